@@ -1,0 +1,221 @@
+"""The models of params.yaml. docs/params.md explains each key."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self, TypeVar, get_args
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+from pydantic_core import ErrorDetails, PydanticCustomError
+
+from mage_pipeline.errors import InputError, suggest
+
+Probability = Annotated[float, Field(ge=0, le=1)]
+Name = Annotated[str, Field(min_length=1)]
+Options = Annotated[dict[str, Any], BeforeValidator(lambda options: {} if options is None else options)]
+
+
+class Section(BaseModel):
+    """A block of settings: frozen, and strict about its keys."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_keys(cls, data: Any) -> Any:
+        if data is None:  # A heading with nothing under it.
+            return {}
+        for key in data if isinstance(data, Mapping) else ():
+            if key not in cls.model_fields:
+                context = {"key": str(key), "hint": suggest(key, cls.model_fields)}
+                raise PydanticCustomError("unknown_key", "unknown key. {hint}", context)
+        return data
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _check_choice(cls, value: Any, info: ValidationInfo) -> Any:
+        choices = get_args(cls.model_fields[info.field_name or ""].annotation)
+        if not choices or not all(isinstance(choice, str) for choice in choices):
+            return value
+        for choice in choices:
+            if choice.lower() == str(value).lower():
+                return choice
+        raise ValueError(f"'{value}' is not an option. {suggest(value, choices)}")
+
+
+class ModelConfig(Section):
+    name: Name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    revision: Name | None = None
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+
+
+class LoraConfig(Section):
+    rank: PositiveInt = 16
+    alpha: PositiveInt = 32
+    modules: tuple[Name, ...] = Field(("q_proj", "v_proj", "o_proj", "down_proj"), min_length=1)
+
+
+class EnvConfig(Section):
+    name: Name = "rps"
+    options: Options = Field(default_factory=dict)
+    max_turns: PositiveInt | None = None
+    reward_scale: PositiveFloat | None = None
+
+
+class TrialConfig(Section):
+    episodes: PositiveInt = 3
+    redeal: bool = True
+    stop_on_success: bool = False
+    memory: Literal["reflection", "history", "both", "none"] = "reflection"
+    seats: tuple[NonNegativeInt, ...] | None = Field(None, min_length=1)
+
+    @property
+    def reflects(self) -> bool:
+        return self.memory in ("reflection", "both")
+
+
+class OpponentConfig(Section):
+    name: Name
+    kind: Name | None = None
+    options: Options = Field(default_factory=dict)
+    weight: NonNegativeFloat = 1.0
+    apart: bool = False
+    """Evaluated and reported, but left out of its split's `all`."""
+
+
+class PopulationConfig(Section):
+    train: tuple[OpponentConfig, ...] | None = None
+    heldout: tuple[OpponentConfig, ...] | None = None
+
+
+class PromptsConfig(Section):
+    play: Name | None = None
+    reflect: Name | None = None
+
+
+class RolloutConfig(Section):
+    engine: Literal["auto", "transformers"] = "auto"
+    groups: PositiveInt = 16
+    group_size: int = Field(8, ge=2)
+    style: Literal["direct", "reasoning"] = "direct"
+    thinking: bool = True
+    temperature: PositiveFloat = 1.0
+    max_prompt_tokens: PositiveInt = 4096
+    max_reply_tokens: PositiveInt | None = None
+    max_note_chars: PositiveInt = 2000
+    pack_tokens: PositiveInt = 1024
+
+    @property
+    def reply_limit(self) -> int:
+        return self.max_reply_tokens or (16 if self.style == "direct" else 1024)
+
+
+class CreditConfig(Section):
+    reward: Literal["differential", "cumulative", "single", "final"] = "differential"
+    baseline: Literal["paper", "episode_anchor", "matched", "opponent_running", "global"] = "paper"
+    gamma_step: Probability = 0.95
+    gamma_episode: Probability = 0.6
+    step_weight: NonNegativeFloat = 1.0
+    divide_by_std: bool = False
+    running_decay: Probability = 0.9
+    invalid_penalty: NonNegativeFloat = 0.5
+    length_penalty: NonNegativeFloat = 0.0
+    length_limit: PositiveInt | None = None
+    function: Name | None = None
+
+
+class WarmupConfig(Section):
+    steps: NonNegativeInt = 0
+    trials: PositiveInt = 16
+    learning_rate: PositiveFloat = 4e-4
+
+
+class TrainConfig(Section):
+    iterations: NonNegativeInt = 40
+    learning_rate: PositiveFloat = 3e-4
+    weight_decay: NonNegativeFloat = 0.01
+    max_grad_norm: PositiveFloat = 1.0
+    clip: float = Field(0.2, gt=0, lt=1)
+    dual_clip: float = Field(3.0, gt=1)
+    entropy: NonNegativeFloat = 0.001
+    note_entropy: NonNegativeFloat = 0.001
+    pull: NonNegativeFloat = 0.0
+    kl: NonNegativeFloat = 0.0
+    epochs: PositiveInt = 1
+    minibatch_steps: PositiveInt | None = None
+    pack_tokens: PositiveInt = 512
+    keep_checkpoints: PositiveInt = 3
+
+
+class EvaluateConfig(Section):
+    trials: int = Field(128, ge=2)
+    episodes: PositiveInt | None = None
+    temperature: PositiveFloat = 0.7
+    top_p: float = Field(0.8, gt=0, le=1)
+    top_k: NonNegativeInt = 20
+    seed: NonNegativeInt = 0
+
+
+class TrackingConfig(Section):
+    experiment: Name = "mage"
+
+
+class Settings(Section):
+    seed: NonNegativeInt = 0
+    model: ModelConfig = ModelConfig()
+    lora: LoraConfig = LoraConfig()
+    env: EnvConfig = EnvConfig()
+    trial: TrialConfig = TrialConfig()
+    population: PopulationConfig = PopulationConfig()
+    prompts: PromptsConfig = PromptsConfig()
+    rollout: RolloutConfig = RolloutConfig()
+    credit: CreditConfig = CreditConfig()
+    warmup: WarmupConfig = WarmupConfig()
+    train: TrainConfig = TrainConfig()
+    evaluate: EvaluateConfig = EvaluateConfig()
+    tracking: TrackingConfig = TrackingConfig()
+
+    @property
+    def warms_up(self) -> bool:
+        """The warm-up teaches notes alone, so a run without notes skips it."""
+        return self.warmup.steps > 0 and self.trial.reflects and self.trial.episodes > 1
+
+    def changed(self, **sections: Mapping[str, Any]) -> Self:
+        """A validated copy with some keys of some sections replaced."""
+        data = self.model_dump()
+        return parse(type(self), data | {name: data[name] | dict(keys) for name, keys in sections.items()})
+
+
+SectionT = TypeVar("SectionT", bound=Section)
+
+
+def parse(model: type[SectionT], data: Any, at: str = "") -> SectionT:
+    """Validate `data`, found under the key `at`. An error names the first wrong key in full."""
+    try:
+        return model.model_validate(data)
+    except ValidationError as error:
+        raise InputError(_describe(error.errors()[0], at)) from None
+
+
+def _describe(error: ErrorDetails, at: str) -> str:
+    parts, message = [*error["loc"]], error["msg"].removeprefix("Value error, ")
+    if error["type"] == "unknown_key":
+        parts.append(error["ctx"]["key"])
+    elif error["type"] == "missing":
+        message = "this key is required."
+    elif error["type"] != "value_error":
+        wanted = {"model_type": "should hold keys and values", "tuple_type": "should be a list"}
+        message = f"{wanted.get(error['type'], message.removeprefix('Input '))}, not {error['input']!r:.80}."
+    key = at + "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in parts)
+    return f"{key.lstrip('.') or 'the file'}: {message}"

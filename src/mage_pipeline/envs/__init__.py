@@ -1,0 +1,5 @@
+"""Games, in text. Subclass `Environment` and `Opponent` to add one."""
+
+from mage_pipeline.envs.base import Environment, Move, Opponent
+
+__all__ = ["Environment", "Move", "Opponent"]

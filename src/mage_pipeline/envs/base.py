@@ -1,0 +1,114 @@
+"""What a game and a scripted opponent must provide."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from random import Random
+from typing import Any, ClassVar, NamedTuple
+
+from mage_pipeline.config import OpponentConfig, Section
+from mage_pipeline.errors import InputError
+
+
+class Move(NamedTuple):
+    seat: int
+    action: str
+
+
+class Opponent(Section):
+    """A scripted player. Its fields are its `options` in params.yaml, and it keeps no state."""
+
+    @abstractmethod
+    def act(self, game: Any, rng: Random, earlier: Sequence[Sequence[Move]]) -> str:
+        """The action for the seat to move. `earlier` holds the moves of the trial's earlier episodes."""
+
+
+class Uniform(Opponent):
+    def act(self, game: "Environment", rng: Random, earlier: Sequence[Sequence[Move]]) -> str:
+        if not (actions := game.legal_actions()):
+            raise InputError(f"random play needs a list of actions, and {type(game).__name__} gives none.")
+        return rng.choice(actions)
+
+
+class Environment(ABC):
+    """One episode of a game. It does not know who sits in its seats, and its text speaks as the player: "I won."."""
+
+    class Options(Section):
+        """The game's `env.options` in params.yaml."""
+
+    seats: ClassVar[int] = 2
+    max_turns: ClassVar[int] = 10
+    """Replies that a seat may give in an episode, invalid ones included."""
+    forfeit_reward: ClassVar[float] = 0.0
+    """For running out of turns. Without a cost, stalling would be a way out of a lost game."""
+    reward_scale: ClassVar[float] = 1.0
+    """Training multiplies rewards by this. Reports do not."""
+
+    rules: ClassVar[str]
+    """In full, for the `reasoning` style."""
+    title: ClassVar[str]
+    """The one line that opens a `direct` prompt."""
+    action_opener: ClassVar[str] = "I play"
+    note_opener: ClassVar[str] = "Next time I should"
+
+    opponents: ClassVar[Mapping[str, type[Opponent] | Opponent]] = {}
+    """By kind: a class, or an instance whose options serve as defaults. Every game also has `random`."""
+    train_pool: ClassVar[Sequence[OpponentConfig]] = (OpponentConfig(name="random"),)
+    heldout_pool: ClassVar[Sequence[OpponentConfig]] = ()
+
+    def __init__(self, options: Any = None) -> None:
+        self.options: Any = self.Options() if options is None else options
+
+    @abstractmethod
+    def reset(self, seed: int) -> None:
+        """Start an episode. The same seed gives the same start."""
+
+    @abstractmethod
+    def to_move(self) -> int | None:
+        """The seat whose turn it is, or None once the episode is over."""
+
+    @abstractmethod
+    def observe(self, seat: int) -> str:
+        """All that the seat knows of this episode. Equal texts count as the same state when credit is assigned."""
+
+    def legal_actions(self) -> Sequence[str]:
+        """Those of the seat to move; none where they cannot be listed."""
+        return ()
+
+    def read_action(self, text: str) -> str | None:
+        """The legal action that a model's text names, or None."""
+        if not (actions := self.legal_actions()):
+            return text.strip() or None
+        named = [action for action in actions if _plain(action) == _plain(text)]
+        return text if text in actions else named[0] if len(named) == 1 else None
+
+    @abstractmethod
+    def step(self, action: str) -> None:
+        """Play a legal action for the seat to move."""
+
+    @abstractmethod
+    def score(self, seat: int) -> float:
+        """The sum of the seat's rewards so far."""
+
+    def succeeded(self, seat: int) -> bool:
+        return self.score(seat) > 0
+
+    @abstractmethod
+    def recap(self, seat: int) -> str:
+        """What the seat saw of the finished episode, and how it ended."""
+
+    def recap_unfinished(self, seat: int) -> str:
+        """The recap when the seat to move has run out of turns."""
+        return f"{self.observe(seat)} {'I' if self.to_move() == seat else 'They'} ran out of turns.".strip()
+
+    def fact(self, seat: int) -> str:
+        """A true ending for `note_opener`, from what the seat saw of the finished episode. The warm-up teaches it."""
+        return ""
+
+
+def verdict(score: float) -> str:
+    return "I won." if score > 0 else "I lost." if score < 0 else "We drew."
+
+
+def _plain(text: str) -> str:
+    return " ".join(re.sub(r"[*_`'\"()\[\].!]", " ", text).casefold().split())

@@ -1,0 +1,91 @@
+"""The part that all OpenSpiel games share."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from functools import cache
+from random import Random
+from typing import Any, ClassVar
+
+import pyspiel
+from pydantic import PositiveFloat, PositiveInt
+
+from mage_pipeline.envs.base import Environment, Move, Opponent
+
+load_game = cache(pyspiel.load_game)
+
+
+class SpielEnvironment(Environment):
+    """OpenSpiel keeps the state and the rules. A subclass puts them into words."""
+
+    spiel_name: ClassVar[str]
+    payoff_scale: ClassVar[float] = 1.0
+
+    @abstractmethod
+    def action_name(self, action: int) -> str:
+        """Of one of OpenSpiel's actions, in the current state."""
+
+    def reset(self, seed: int) -> None:
+        self.state: Any = load_game(self.spiel_name).new_initial_state()
+        self._chance = Random(seed)
+        self._draw_chance()
+
+    def to_move(self) -> int | None:
+        return None if self.state.is_terminal() else int(self.state.current_player())
+
+    def legal_actions(self) -> Sequence[str]:
+        return [self.action_name(action) for action in self.state.legal_actions()]
+
+    def step(self, action: str) -> None:
+        self.state.apply_action(self.state.legal_actions()[self.legal_actions().index(action)])
+        self._draw_chance()
+
+    def score(self, seat: int) -> float:
+        return self.payoff_scale * float(self.state.returns()[seat])
+
+    def _draw_chance(self) -> None:
+        while self.state.is_chance_node():
+            outcomes, weights = zip(*self.state.chance_outcomes(), strict=True)
+            self.state.apply_action(self._chance.choices(outcomes, weights)[0])
+
+
+class Mcts(Opponent):
+    """Tree search on the true state, so only for games that hide nothing."""
+
+    simulations: PositiveInt = 100
+    uct: PositiveFloat = 1.4
+
+    def act(self, game: SpielEnvironment, rng: Random, earlier: Sequence[Sequence[Move]]) -> str:
+        evaluator = pyspiel.RandomRolloutEvaluator(n_rollouts=1, seed=rng.getrandbits(31))
+        bot = pyspiel.MCTSBot(
+            game=load_game(game.spiel_name),
+            evaluator=evaluator,
+            uct_c=self.uct,
+            max_simulations=max(2, self.simulations),  # The first simulation only visits the root.
+            max_memory_mb=1000,
+            solve=True,
+            seed=rng.getrandbits(31),
+            verbose=False,
+        )
+        return game.action_name(bot.step(game.state))
+
+
+class Cfr(Opponent):
+    """Samples the near-equilibrium that counterfactual regret minimisation finds, or plays its likeliest action."""
+
+    iterations: PositiveInt = 1000
+    greedy: bool = False
+
+    def act(self, game: SpielEnvironment, rng: Random, earlier: Sequence[Sequence[Move]]) -> str:
+        policy = solve(game.spiel_name, self.iterations)[game.state.information_state_string()]
+        actions, weights = zip(*policy, strict=True)
+        return game.action_name(
+            actions[weights.index(max(weights))] if self.greedy else rng.choices(actions, weights)[0]
+        )
+
+
+@cache
+def solve(spiel_name: str, iterations: int) -> dict[str, list[tuple[int, float]]]:
+    solver = pyspiel.CFRSolver(load_game(spiel_name))
+    for _ in range(iterations):
+        solver.evaluate_and_update_policy()
+    return dict(solver.tabular_average_policy().policy_table())

@@ -1,0 +1,35 @@
+"""Failures that a user can act on. Commands show them as one message, without a traceback."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from difflib import get_close_matches
+
+
+class MageError(Exception):
+    """A run cannot go on."""
+
+    exit_status = 1
+
+
+class InputError(MageError, ValueError):
+    """A setting, file or argument is wrong."""
+
+    exit_status = 2
+
+
+def suggest(name: object, valid: Iterable[str]) -> str:
+    """The nearest valid name, or all of them when none is near."""
+    names = list(valid)
+    if nearest := get_close_matches(str(name).lower(), names, n=1):
+        return f"Did you mean '{nearest[0]}'?"
+    return f"Choose from: {', '.join(names)}." if names else "None is accepted here."
+
+
+@contextmanager
+def exit_on_error() -> Iterator[None]:
+    try:
+        yield
+    except MageError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(error.exit_status)

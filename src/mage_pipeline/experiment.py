@@ -1,0 +1,135 @@
+"""Settings together with everything that they name, checked and read once. Later edits to files cannot reach a run."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mage_pipeline.config import OpponentConfig, Settings, parse
+from mage_pipeline.envs import Environment, Opponent
+from mage_pipeline.envs.registry import build_opponent, load_environment
+from mage_pipeline.errors import InputError
+from mage_pipeline.params import read_params
+from mage_pipeline.plugins import load_plugin
+from mage_pipeline.prompts import Template, load_template
+
+ALL = "all"
+"""In results, the name of a whole split."""
+
+_Pool = list[tuple[OpponentConfig, Opponent]]
+
+
+@dataclass(frozen=True)
+class Experiment:
+    settings: Settings
+    """Resolved: the defaults that depend on the game or on other keys are filled in."""
+    game: type[Environment]
+    game_options: Any
+    opponents: Mapping[str, Opponent]
+    templates: Mapping[str, Template]
+    credit_function: Callable[..., Any] | None
+    digests: Mapping[str, str]
+    """Of the files behind the settings, by the key that names each."""
+
+    def new_game(self, seed: int) -> Environment:
+        game = self.game(self.game_options)
+        game.reset(seed)
+        return game
+
+    def pool(self, split: str) -> Sequence[OpponentConfig]:
+        return getattr(self.settings.population, split) or ()
+
+    @property
+    def seats(self) -> Sequence[int]:
+        return self.settings.trial.seats or ()
+
+    @property
+    def set_apart(self) -> list[str]:
+        """The opponents that do not count towards their split's `all`."""
+        return [each.name for each in (*self.pool("train"), *self.pool("heldout")) if each.apart or not each.weight]
+
+    @property
+    def evaluation_episodes(self) -> int:
+        return self.settings.evaluate.episodes or self.settings.trial.episodes
+
+
+def load_experiment(params: Path | str) -> Experiment:
+    return resolve(read_params(Path(params)))
+
+
+def resolve(settings: Settings) -> Experiment:
+    with _blaming("env.name"):
+        game, game_digest = load_environment(settings.env.name)
+    options = parse(game.Options, settings.env.options, "env.options")
+    train, heldout = _load_pools(game, settings)
+    templates = {}
+    for phase in ("play", "reflect"):
+        with _blaming(f"prompts.{phase}"):
+            templates[phase] = load_template(
+                getattr(settings.prompts, phase), f"{settings.rollout.style}_{phase}", game
+            )
+    digests = {"env.name": game_digest} | {f"prompts.{phase}": each.digest for phase, each in templates.items()}
+
+    credit_function = None
+    if settings.credit.function:
+        with _blaming("credit.function"):
+            credit_function, digests["credit.function"] = load_plugin(settings.credit.function)
+            if not callable(credit_function):
+                raise InputError(f"{settings.credit.function} is not a function.")
+
+    seats = sorted(set(settings.trial.seats or range(game.seats)))
+    if seats[-1] >= game.seats:
+        raise InputError(f"trial.seats: this game has no seat {seats[-1]}. Seats count from 0.")
+    resolved = settings.changed(
+        env={
+            "options": options.model_dump(mode="json"),
+            "max_turns": settings.env.max_turns or game.max_turns,
+            "reward_scale": settings.env.reward_scale or game.reward_scale,
+        },
+        trial={"seats": seats},
+        population={"train": _spell_out(train), "heldout": _spell_out(heldout)},
+        rollout={"max_reply_tokens": settings.rollout.reply_limit},
+        credit={"length_limit": settings.credit.length_limit or settings.rollout.reply_limit},
+    )
+    opponents = {config.name: opponent for config, opponent in train + heldout}
+    return Experiment(resolved, game, options, opponents, templates, credit_function, digests)
+
+
+@contextmanager
+def _blaming(key: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{key}: {error}") from None
+
+
+def _load_pools(game: type[Environment], settings: Settings) -> tuple[_Pool, _Pool]:
+    given = settings.population
+    train = _load_pool(game, game.train_pool if given.train is None else given.train, "population.train")
+    heldout = _load_pool(game, game.heldout_pool if given.heldout is None else given.heldout, "population.heldout")
+    if not any(config.weight and not config.apart for config, _ in train):
+        raise InputError("population.train: needs an opponent with a weight above 0 that is not set apart.")
+
+    unseen = []
+    for config, opponent in heldout:
+        twin = next((seen.name for seen, other in train if seen.name == config.name or other == opponent), None)
+        if twin is None:
+            unseen.append((config, opponent))
+        elif given.heldout is not None:  # The game's own list just gives way to the user's training pool.
+            raise InputError(f"population.heldout: '{config.name}' is also in the training pool, as '{twin}'.")
+    return train, unseen
+
+
+def _load_pool(game: type[Environment], configs: Sequence[OpponentConfig], key: str) -> _Pool:
+    for index, config in enumerate(configs):
+        if config.name in (ALL, *(other.name for other in configs[:index])):
+            raise InputError(f"{key}[{index}].name: '{config.name}' is taken. Give this opponent another name.")
+    return [(config, build_opponent(game, config, f"{key}[{index}]")) for index, config in enumerate(configs)]
+
+
+def _spell_out(pool: _Pool) -> list[dict[str, Any]]:
+    return [
+        config.model_dump() | {"kind": config.kind or config.name, "options": opponent.model_dump(mode="json")}
+        for config, opponent in pool
+    ]

@@ -1,0 +1,89 @@
+"""Content digests, and files that appear whole or not at all."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from mage_pipeline.errors import InputError
+
+FORMAT = 1
+"""The version of everything stored: tables, checkpoints and JSON records."""
+
+
+def check_format(found: object, path: Path) -> None:
+    if found != FORMAT:
+        raise InputError(f"{path} has format {found}, and this release reads format {FORMAT}. Upgrade mage-pipeline.")
+
+
+def digest_of(*values: Any) -> str:
+    """Of plain JSON values."""
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:20]
+
+
+def digest_path(path: Path) -> str:
+    """Of a file's bytes, or of the names and bytes of a folder's files, hidden ones and bytecode aside."""
+    if path.is_dir():
+        children = (child for child in path.iterdir() if not child.name.startswith((".", "__pycache__")))
+        return digest_of({child.name: digest_path(child) for child in children})
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:20]
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+@contextmanager
+def replacing(target: Path) -> Iterator[Path]:
+    """Yield a path at which to make a file or folder, which then takes the target's place by rename."""
+    draft, old = (target.with_name(f".{target.name}.{suffix}") for suffix in (f"{os.getpid()}.draft", "old"))
+    target.parent.mkdir(parents=True, exist_ok=True)
+    remove(draft)
+    try:
+        yield draft
+        if target.is_dir():  # A rename cannot replace a folder that holds files.
+            remove(old)
+            target.rename(old)
+        draft.replace(target)
+        remove(old)
+    finally:
+        remove(draft)
+
+
+def copy_folder(source: Path, target: Path) -> None:
+    with replacing(target) as draft:
+        # Plain copies: DVC's read-only modes must not come along.
+        shutil.copytree(source, draft, copy_function=shutil.copyfile)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as draft:
+        draft.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2) + "\n")
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise InputError(f"cannot read {path}: save it as UTF-8.") from None
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path} is damaged: {error}.") from None

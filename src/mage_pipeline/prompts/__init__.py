@@ -1,0 +1,65 @@
+"""Prompt templates: the built-in ones in this folder, or a user's own."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import jinja2
+import jinja2.meta
+from jinja2.sandbox import SandboxedEnvironment
+
+from mage_pipeline.envs import Environment
+from mage_pipeline.errors import InputError, suggest
+from mage_pipeline.files import digest_of, read_text
+
+_JINJA = SandboxedEnvironment(undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+_GAME_TEXTS = ("rules", "title", "action_opener", "note_opener")
+
+
+class Memory(NamedTuple):
+    """What is remembered of one earlier episode. A part that the memory mode leaves out is empty."""
+
+    episode: int
+    recap: str
+    note: str
+
+
+class Situation(NamedTuple):
+    """What a template is told, besides the game's fixed texts."""
+
+    episode: int
+    memory: tuple[Memory, ...] = ()
+    observation: str = ""
+    actions: tuple[str, ...] = ()
+    retry: bool = False
+    recap: str = ""
+
+
+@dataclass(frozen=True)
+class Template:
+    path: Path
+    digest: str
+    compiled: jinja2.Template
+
+    def render(self, situation: Situation) -> str:
+        try:
+            return self.compiled.render(situation._asdict()).rstrip()
+        except (jinja2.TemplateError, TypeError, ArithmeticError) as error:
+            raise InputError(f"the prompt {self.path} failed: {error}") from None
+
+
+def load_template(own: str | None, built_in: str, game: type[Environment]) -> Template:
+    path = Path(own) if own else Path(__file__).with_name(f"{built_in}.j2")
+    source = read_text(path)
+    known = [*Situation._fields, *_GAME_TEXTS]
+    try:
+        compiled = _JINJA.from_string(source, globals={name: getattr(game, name) for name in _GAME_TEXTS})
+    except jinja2.TemplateSyntaxError as error:
+        raise InputError(f"{path}, line {error.lineno}: {error.message}") from None
+    for name in sorted(jinja2.meta.find_undeclared_variables(_JINJA.parse(source)) - {*known}):
+        raise InputError(f"{path} uses the unknown variable '{name}'. {suggest(name, known)}")
+    template = Template(path, digest_of(source), compiled)
+    # A trial run finds most other slips before a model loads.
+    if not template.render(Situation(1, (Memory(0, "recap", "note"),), "observation", ("action",), False, "recap")):
+        raise InputError(f"{path} gives an empty prompt.")
+    return template
