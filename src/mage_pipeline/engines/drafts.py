@@ -1,0 +1,90 @@
+"""Replies in the making, and the draw of their next token."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from random import Random
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mage_pipeline.engines import Completion, Request, Sampling
+from mage_pipeline.errors import MageError
+from mage_pipeline.models.passes import allowed_next, chunks_by_kind, read_logits
+from mage_pipeline.models.text import Tokens
+from mage_pipeline.tables import Stop
+
+
+class Draft:
+    """It has a generator of its own, so its neighbours in a batch change none of its draws."""
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.rng = Random(request.seed)
+        self.tokens: Tokens = ()
+        self.logprobs: list[float] = []
+        self.stop: Stop | None = None
+        self.allowed: Tokens = ()
+        self._settle()
+
+    @property
+    def sequence(self) -> Tokens:
+        return self.request.prompt + self.tokens
+
+    def append(self, token: int, logprob: float) -> None:
+        self.tokens += (token,)
+        self.logprobs.append(logprob)
+        self._settle()
+
+    def completion(self) -> Completion:
+        assert self.stop is not None
+        return Completion(self.tokens, tuple(self.logprobs), self.stop)
+
+    def _settle(self) -> None:
+        request = self.request
+        if request.choices:
+            self.allowed = allowed_next(request.choices, self.tokens)
+            if not self.allowed:
+                self.stop = "choice"
+        elif self.tokens and self.tokens[-1] in request.stop:
+            self.stop = "stop"
+        elif len(self.tokens) >= request.max_tokens:
+            self.stop = "length"
+
+    def take_forced(self) -> None:
+        """Append the tokens that leave no choice. They need no pass of the model."""
+        while len(self.allowed) == 1:
+            self.append(self.allowed[0], 0.0)
+
+
+def draw_next(
+    drafts: Sequence[Draft], rows: Sequence[int], states: Tensor, head: Tensor | None, sampling: Sampling
+) -> None:
+    """Append a token to each draft, drawn from its row of `states`. Drafts in the same spot share the arithmetic."""
+    waiting: dict[tuple[int, Tokens], list[Draft]] = defaultdict(list)
+    for draft, row in zip(drafts, rows, strict=True):
+        waiting[row, draft.allowed].append(draft)
+    spots = list(waiting)
+    for chunk in chunks_by_kind([allowed for _, allowed in spots]):
+        chunk_rows, allowed = zip(*(spots[index] for index in chunk), strict=True)
+        logits = read_logits(states[list(chunk_rows)], head, allowed) / sampling.temperature
+        options, logprobs = (tensor.cpu().numpy() for tensor in _truncate(logits, sampling))
+        for place, index in enumerate(chunk):
+            cumulative = np.exp(logprobs[place]).cumsum(dtype=float)
+            if not np.isfinite(cumulative[-1]):
+                raise MageError("the model's probabilities are not finite. Lower train.learning_rate.")
+            for draft in waiting[spots[index]]:
+                drawn = cumulative.searchsorted(draft.rng.random() * cumulative[-1], side="right")
+                option = int(options[place, drawn])
+                draft.append(draft.allowed[option] if draft.allowed else option, float(logprobs[place, drawn]))
+
+
+def _truncate(logits: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
+    """The options that top-k and then top-p leave, and their log-probabilities: both [position, kept]."""
+    width = logits.shape[1]
+    if not sampling.top_k and sampling.top_p == 1:
+        return torch.arange(width).expand_as(logits), logits.log_softmax(1)
+    logits, options = logits.topk(min(sampling.top_k or width, width))
+    probabilities = logits.softmax(1)
+    beyond = probabilities.cumsum(1) - probabilities >= sampling.top_p
+    return options, logits.masked_fill(beyond, -torch.inf).log_softmax(1)

@@ -1,0 +1,83 @@
+"""Sampling with transformers, on the weights that the learner trains."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache, GenerationConfig, LogitsProcessor, LogitsProcessorList
+
+from mage_pipeline.engines import Completion, Request, Sampling
+from mage_pipeline.engines.drafts import Draft, draw_next
+from mage_pipeline.models.passes import tree_states
+from mage_pipeline.models.policy import Policy
+from mage_pipeline.models.tree import PrefixTree, split_into_packs
+
+
+class TransformersEngine:
+    def __init__(self, policy: Policy, pack_tokens: int) -> None:
+        self.policy, self.pack_tokens = policy, pack_tokens
+
+    @torch.no_grad()
+    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
+        drafts = [Draft(request) for request in requests]
+        advance = self._advance_tree if self.policy.packs else self._advance_rows
+        while live := _unfinished(drafts):
+            for pack in split_into_packs([draft.sequence for draft in live], self.pack_tokens, self.policy.packs):
+                advance([live[index] for index in pack], sampling)
+        return [draft.completion() for draft in drafts]
+
+    def _advance_tree(self, drafts: list[Draft], sampling: Sampling) -> None:
+        """Decode over one KV cache that holds each tree node once.
+
+        Attention costs grow with the whole tree, so drafts that branch widely are handed back to be packed anew.
+        """
+        tree, cache = PrefixTree(), DynamicCache(config=self.policy.model.config)
+        head = self.policy.model.get_output_embeddings().weight
+        reached = {draft: (tree.add(draft.sequence), len(draft.tokens)) for draft in drafts}
+        limit = 2 * max(self.pack_tokens, len(tree))
+        states = head.new_empty(0, head.shape[1])
+        while drafts and len(tree) <= limit:
+            if len(tree) > len(states):
+                states = torch.cat([states, tree_states(self.policy, tree, cache)])
+            draw_next(drafts, [reached[draft][0] for draft in drafts], states, head, sampling)
+            drafts = _unfinished(drafts)
+            for draft in drafts:
+                node, done = reached[draft]
+                reached[draft] = tree.add(draft.tokens[done:], node), len(draft.tokens)
+
+    def _advance_rows(self, drafts: list[Draft], sampling: Sampling) -> None:
+        """For any other architecture: `generate` keeps the cache, and we make the draws."""
+        end, width = self.policy.codec.end, max(len(draft.sequence) for draft in drafts)
+        padding = [width - len(draft.sequence) for draft in drafts]
+        rows = [[*[end] * pad, *draft.sequence] for pad, draft in zip(padding, drafts, strict=True)]
+        longest = max(max(map(len, draft.request.choices), default=draft.request.max_tokens) for draft in drafts)
+        self.policy.model.generate(
+            input_ids=torch.tensor(rows, device=self.policy.device),
+            attention_mask=torch.tensor(
+                [[0] * pad + [1] * (width - pad) for pad in padding], device=self.policy.device
+            ),
+            generation_config=GenerationConfig(max_new_tokens=longest, eos_token_id=end, pad_token_id=end),
+            logits_processor=LogitsProcessorList([_Steer(drafts, sampling, end)]),
+        )
+
+
+class _Steer(LogitsProcessor):
+    """Leaves greedy decoding one token to take: the one that we drew, or the end."""
+
+    def __init__(self, drafts: list[Draft], sampling: Sampling, end: int) -> None:
+        self.drafts, self.sampling, self.end = drafts, sampling, end
+        self.rows = list(range(len(drafts)))
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        draw_next([self.drafts[row] for row in self.rows], self.rows, scores, None, self.sampling)
+        steered = torch.full_like(scores, -torch.inf)
+        self.rows = [row for row in self.rows if not self.drafts[row].stop and self.drafts[row].tokens[-1] != self.end]
+        for row, draft in enumerate(self.drafts):
+            steered[row, draft.tokens[-1] if row in self.rows else self.end] = 0
+        return steered
+
+
+def _unfinished(drafts: Sequence[Draft]) -> list[Draft]:
+    for draft in drafts:
+        draft.take_forced()
+    return [draft for draft in drafts if draft.stop is None]

@@ -1,0 +1,114 @@
+"""The policy's log-probabilities for replies, under the constraint and temperature that they were sampled with."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from mage_pipeline.models.passes import allowed_next, chunks_by_kind, read_logits, row_logits, tree_states
+from mage_pipeline.models.policy import Policy
+from mage_pipeline.models.text import Tokens
+from mage_pipeline.models.tree import PrefixTree, split_into_packs
+
+
+class Sample(Protocol):
+    @property
+    def prompt_ids(self) -> Sequence[int]: ...
+    @property
+    def reply_ids(self) -> Sequence[int]: ...
+    @property
+    def choices(self) -> Sequence[Sequence[int]]: ...
+    @property
+    def temperature(self) -> float: ...
+
+
+class Scores(NamedTuple):
+    """One value per reply token, sample after sample."""
+
+    logprob: Tensor
+    entropy: Tensor
+    pull: Tensor
+    """The mean of -log p over the allowed tokens; 0 in a free reply."""
+
+
+class _Spot(NamedTuple):
+    """A place where a token was drawn. Replies that pass through the same one share its distribution."""
+
+    state: int
+    allowed: Tokens
+    temperature: float
+
+
+class Pack:
+    """Samples that go through the model in one pass: as a prefix tree, or else as padded rows."""
+
+    def __init__(self, policy: Policy, samples: Sequence[Sample], indices: Sequence[int]) -> None:
+        self.policy, self.indices = policy, indices
+        self._rows = [_context(samples[index]) for index in indices]
+        self._tree = PrefixTree()
+        width = max(map(len, self._rows))
+        spots: dict[_Spot, int] = {}
+        self._draws: list[tuple[int, int]] = []
+        """For each reply token, its spot and its column in that spot's logits."""
+        for row, index in enumerate(indices):
+            sample = samples[index]
+            prompt, reply = sample.prompt_ids, sample.reply_ids
+            node = self._tree.add(prompt)
+            for done, token in enumerate(reply):
+                if done:
+                    node = self._tree.add(reply[done - 1 : done], node)
+                allowed = allowed_next(sample.choices, reply[:done]) if sample.choices else ()
+                state = node if policy.packs else row * width + len(prompt) + done - 1
+                spot = spots.setdefault(_Spot(state, allowed, sample.temperature), len(spots))
+                self._draws.append((spot, allowed.index(token) if allowed else token))
+        self._spots = list(spots)
+        self.size = len(self._tree) if policy.packs else len(indices) * width
+
+    def score(self) -> Scores:
+        if self.policy.packs:
+            states, head = tree_states(self.policy, self._tree), self.policy.model.get_output_embeddings().weight
+        else:
+            states, head = row_logits(self.policy, self._rows).flatten(0, 1), None
+        order: list[int] = []
+        parts = []
+        for chunk in chunks_by_kind([spot.allowed for spot in self._spots]):
+            place = {spot: row for row, spot in enumerate(chunk)}
+            tokens = [token for token, (spot, _) in enumerate(self._draws) if spot in place]
+            rows, columns = [place[self._draws[token][0]] for token in tokens], [self._draws[t][1] for t in tokens]
+            spots = [self._spots[spot] for spot in chunk]
+            chunk_states = _take(states, [spot.state for spot in spots])
+            # Recomputed in the backward pass, so that only one chunk's logits exist at a time.
+            parts.append(checkpoint(_score_chunk, chunk_states, head, spots, rows, columns, use_reentrant=False))
+            order += tokens
+        return Scores(*torch.cat(parts)[torch.tensor(order).argsort()].unbind(1))
+
+
+def make_packs(policy: Policy, samples: Sequence[Sample], budget: int) -> Iterator[Pack]:
+    for indices in split_into_packs([_context(sample) for sample in samples], budget, policy.packs):
+        yield Pack(policy, samples, indices)
+
+
+def _context(sample: Sample) -> Tokens:
+    """The last reply token predicts nothing, so the model need not see it."""
+    return (*sample.prompt_ids, *sample.reply_ids[:-1])
+
+
+def _take(values: Tensor, indices: Sequence[int]) -> Tensor:
+    # With repeated indices, plain indexing adds its gradients in an order that varies between runs. This does not.
+    return values.index_select(0, torch.tensor(indices, device=values.device))
+
+
+def _score_chunk(
+    states: Tensor, head: Tensor | None, spots: Sequence[_Spot], rows: Sequence[int], columns: Sequence[int]
+) -> Tensor:
+    """[token, 3]: the fields of `Scores`."""
+    temperatures = states.new_tensor([spot.temperature for spot in spots])[:, None]
+    logprobs = (read_logits(states, head, [spot.allowed for spot in spots]) / temperatures).log_softmax(1)
+    possible = logprobs > -torch.inf
+    finite = logprobs.where(possible, 0.0)
+    entropy = -(logprobs.exp() * finite).sum(1)
+    pull = -finite.sum(1) / possible.sum(1) if spots[0].allowed else torch.zeros_like(entropy)
+    drawn = [row * logprobs.shape[1] + column for row, column in zip(rows, columns, strict=True)]
+    return torch.stack([_take(logprobs.flatten(), drawn), _take(entropy, rows), _take(pull, rows)], 1)

@@ -1,0 +1,1 @@
+"""Language models: loading, adapters, checkpoints and prefix-tree passes."""

@@ -1,0 +1,47 @@
+"""Which weights a model name stands for. Nothing here imports torch."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from mage_pipeline.config import ModelConfig
+from mage_pipeline.errors import InputError, suggest
+from mage_pipeline.files import digest_path
+
+TINY_MODELS = ("tiny-llama", "tiny-qwen3")
+
+
+class ModelSource(NamedTuple):
+    name: str
+    revision: str
+    """A commit on the hub, the digest of a folder, or `built-in`."""
+
+
+def local_revision(name: str) -> str | None:
+    """The revision of a model that does not come from the hub."""
+    if name in TINY_MODELS:
+        return "built-in"
+    if Path(name).is_dir():
+        if not (Path(name) / "config.json").is_file():
+            raise InputError(f"model.name: the folder {name} holds no config.json.")
+        return digest_path(Path(name))
+    if name.startswith((".", "/", "~")):
+        raise InputError(f"model.name: there is no folder {name}.")
+    if name.startswith("tiny") and "/" not in name:
+        raise InputError(f"model.name: no built-in model is called '{name}'. {suggest(name, TINY_MODELS)}")
+    return None
+
+
+def pin_model(config: ModelConfig) -> ModelSource:
+    """Fix the revision, downloading the model if need be."""
+    return ModelSource(config.name, local_revision(config.name) or download(config.name, config.revision).name)
+
+
+def download(name: str, revision: str | None) -> Path:
+    from huggingface_hub import snapshot_download  # Slow to import, and `check` does not need it.
+
+    try:
+        patterns = ["*.json", "*.safetensors", "*.txt", "*.jinja", "*.model"]
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    except (OSError, ValueError) as error:
+        reason = str(error).strip().splitlines()[0]
+        raise InputError(f"model.name: cannot get '{name}' from Hugging Face, and it is no folder. {reason}") from None

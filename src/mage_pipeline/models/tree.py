@@ -1,0 +1,72 @@
+"""Token sequences merged by their common prefixes, so that each distinct token is computed once."""
+
+from collections.abc import Iterator, Sequence
+from itertools import takewhile
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mage_pipeline.models.text import Tokens
+
+ROOT = -1
+
+
+class PrefixTree:
+    """Nodes are numbered as they are added, so a parent always comes before its children."""
+
+    def __init__(self) -> None:
+        self.tokens: list[int] = []
+        self.parents: list[int] = []
+        self.depths: list[int] = []
+        self._children: dict[tuple[int, int], int] = {}
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def add(self, tokens: Sequence[int], node: int = ROOT) -> int:
+        """Continue from `node` with `tokens`, and return the last node."""
+        for token in tokens:
+            parent, node = node, self._children.setdefault((node, token), len(self.tokens))
+            if node == len(self.tokens):
+                self.tokens.append(token)
+                self.parents.append(parent)
+                self.depths.append(0 if parent == ROOT else self.depths[parent] + 1)
+        return node
+
+    def mask(self, start: int = 0) -> NDArray[np.bool_]:
+        """A row for each node from `start` on: true at itself and its ancestors."""
+        rows = np.zeros((len(self) - start, len(self)), bool)
+        for row, node in zip(rows, range(start, len(self)), strict=True):
+            row[node], ancestor = True, self.parents[node]
+            while ROOT < ancestor < start:
+                row[ancestor], ancestor = True, self.parents[ancestor]
+            if ancestor != ROOT:
+                row |= rows[ancestor - start]
+        return rows
+
+
+def split_into_packs(sequences: Sequence[Tokens], budget: int, shared: bool = True) -> Iterator[list[int]]:
+    """Indices of sequences, in packs of at most `budget` tree nodes, or padded tokens where nothing is `shared`.
+
+    A sequence that is longer than the budget gets a pack to itself and its copies.
+    """
+    pack: list[int] = []
+    size = 0
+    previous: Tokens = ()
+    # In sorted order, a sequence shares most with the one before it.
+    for index in sorted(range(len(sequences)), key=lambda i: sequences[i] if shared else (len(sequences[i]),)):
+        sequence = sequences[index]
+        grown = size + len(sequence) - _common(previous, sequence) if shared else (len(pack) + 1) * len(sequence)
+        if pack and grown > max(budget, size):
+            yield pack
+            pack, grown = [], len(sequence)
+        pack.append(index)
+        size, previous = grown, sequence
+    if pack:
+        yield pack
+
+
+def _common(left: Tokens, right: Tokens) -> int:
+    if left == right:
+        return len(left)
+    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(left, right, strict=False)))

@@ -1,0 +1,1 @@
+"""Who plays whom, in which seat and with which seeds."""

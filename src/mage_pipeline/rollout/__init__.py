@@ -1,0 +1,1 @@
+"""Playing trials: episodes, reflections and the memory between them."""

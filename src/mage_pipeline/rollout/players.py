@@ -1,0 +1,136 @@
+"""Whoever sits in a seat: a script or a model. Both answer a batch of turns."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from random import Random
+from typing import NamedTuple, Protocol
+
+from mage_pipeline.engines import Completion, Engine, Request, Sampling
+from mage_pipeline.envs import Environment, Move, Opponent
+from mage_pipeline.errors import InputError
+from mage_pipeline.experiment import Experiment
+from mage_pipeline.models.text import Codec, Tokens
+from mage_pipeline.prompts import Situation
+from mage_pipeline.rollout.styles import style_for
+from mage_pipeline.tables import Phase, Reply, Status
+
+
+@dataclass(frozen=True)
+class Turn:
+    game: Environment
+    situation: Situation
+    earlier: Sequence[Sequence[Move]]
+    seed: int
+
+
+class Decision(NamedTuple):
+    action: str | None
+    """None spends the turn and leaves the game as it was."""
+    reply: Reply | None = None
+
+
+class Player(Protocol):
+    def act(self, turns: Sequence[Turn]) -> list[Decision]: ...
+
+
+class ScriptedPlayer:
+    def __init__(self, script: Opponent) -> None:
+        self.script = script
+
+    def act(self, turns: Sequence[Turn]) -> list[Decision]:
+        return [Decision(self._choose(turn)) for turn in turns]
+
+    def _choose(self, turn: Turn) -> str:
+        action = self.script.act(turn.game, Random(turn.seed), turn.earlier)
+        if turn.situation.actions and action not in turn.situation.actions:
+            raise InputError(f"the opponent {type(self.script).__name__} chose {action!r}, which is not legal.")
+        return action
+
+
+class Prompt(NamedTuple):
+    text: str
+    tokens: Tokens
+    trimmed: int
+    choices: tuple[Tokens, ...]
+    fits: bool
+
+
+class ModelPlayer:
+    def __init__(self, experiment: Experiment, engine: Engine, codec: Codec, context: int, sampling: Sampling) -> None:
+        self.engine, self.codec, self.context, self.sampling = engine, codec, context, sampling
+        self.settings, self.templates = experiment.settings.rollout, experiment.templates
+        self.style = style_for(experiment, codec)
+        self.prompt = lru_cache(maxsize=1024)(self._prompt)  # Many trials meet the same situation.
+
+    def act(self, turns: Sequence[Turn]) -> list[Decision]:
+        replies = self._ask("play", [(turn.situation, turn.seed, turn.game.read_action) for turn in turns])
+        return [Decision(reply.answer, reply) for reply in replies]
+
+    def reflect(self, situations: Sequence[Situation], seeds: Sequence[int]) -> list[Reply]:
+        def shorten(note: str) -> str:
+            return note[: self.settings.max_note_chars]
+
+        return self._ask("reflect", [(*pair, shorten) for pair in zip(situations, seeds, strict=True)])
+
+    def _prompt(self, phase: Phase, situation: Situation) -> Prompt:
+        """Forgets the oldest episodes until the prompt fits."""
+        choices = self.style.choices(situation.actions)
+        room = min(self.settings.max_prompt_tokens, self.context - max(map(len, choices), default=1))
+        # A long reply limit must not crowd out the whole prompt: it is promised half the context at most.
+        room = room if choices else min(room, self.context - min(self.settings.reply_limit, self.context // 2))
+        for trimmed in range(len(situation.memory) + 1):
+            shown = situation._replace(memory=situation.memory[trimmed:])
+            text, tokens = self.style.frame(self.templates[phase].render(shown))
+            if len(tokens) <= room:
+                break
+        if not tokens:
+            raise InputError(f"the prompt {self.templates[phase].path} is empty in episode {situation.episode}.")
+        return Prompt(text, tokens, trimmed, choices, fits=len(tokens) <= room)
+
+    def _ask(self, phase: Phase, asks: Sequence[tuple[Situation, int, Callable[[str], str | None]]]) -> list[Reply]:
+        """Each ask ends with the function that turns the reply's text into its answer."""
+        prompts = [self.prompt(phase, situation) for situation, _, _ in asks]
+        stop = self.style.stop_tokens(phase)
+        requests = [
+            Request(prompt.tokens, seed, self._reply_room(prompt), stop, prompt.choices)
+            for prompt, (_, seed, _) in zip(prompts, asks, strict=True)
+            if prompt.fits
+        ]
+        completions = iter(self.engine.generate(requests, self.sampling))
+        replies = []
+        for prompt, (situation, _, accept) in zip(prompts, asks, strict=True):
+            completion = next(completions) if prompt.fits else Completion((), (), "overflow")
+            text = self.codec.decode(completion.tokens)
+            if completion.stop == "choice":
+                answer: str | None = situation.actions[prompt.choices.index(completion.tokens)]
+            else:
+                said = self.style.read(phase, prompt.text, text)
+                answer = None if said is None else accept(said)
+            replies.append(
+                Reply(
+                    prompt=prompt.text,
+                    prompt_ids=prompt.tokens,
+                    trimmed=prompt.trimmed,
+                    choices=prompt.choices,
+                    temperature=self.sampling.temperature,
+                    reply=text,
+                    reply_ids=completion.tokens,
+                    logprobs=completion.logprobs,
+                    stop=completion.stop,
+                    status=_status(completion, answer),
+                    answer=answer,
+                )
+            )
+        return replies
+
+    def _reply_room(self, prompt: Prompt) -> int:
+        return min(self.settings.reply_limit, self.context - len(prompt.tokens))
+
+
+def _status(completion: Completion, answer: str | None) -> Status:
+    if completion.stop == "overflow":
+        return "overflow"
+    if completion.stop == "length":
+        return "cut_off"
+    return "illegal" if answer is None else "ok"

@@ -1,0 +1,28 @@
+"""Whole trials in one call, for use without an orchestrator."""
+
+from collections.abc import Iterable
+
+from mage_pipeline.experiment import Experiment
+from mage_pipeline.rollout.episode import play_episode
+from mage_pipeline.rollout.players import ModelPlayer, Player
+from mage_pipeline.rollout.reflection import reflect
+from mage_pipeline.rollout.trial import Trials
+from mage_pipeline.tables import Episode, Matchup, Step
+
+
+def play_trials(
+    experiment: Experiment, agent: Player, matchups: Iterable[Matchup], length: int
+) -> tuple[list[Episode], list[Step]]:
+    trials, settings = Trials(matchups), experiment.settings.trial
+    all_episodes: list[Episode] = []
+    all_steps: list[Step] = []
+    for number in range(length):
+        notes = (
+            reflect(settings, agent, trials) if number and settings.reflects and isinstance(agent, ModelPlayer) else []
+        )
+        trials.record(steps=notes)
+        episodes, steps = play_episode(experiment, agent, trials)
+        trials.record(episodes)
+        all_episodes += episodes
+        all_steps += notes + steps
+    return all_episodes, all_steps

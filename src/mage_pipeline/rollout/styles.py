@@ -1,0 +1,95 @@
+"""The two reply styles: how a prompt is framed, where a reply ends, and how its answer is read."""
+
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Protocol
+
+from mage_pipeline.experiment import Experiment
+from mage_pipeline.models.text import THINK_CLOSE, THINK_OPEN, Codec, Tokens
+from mage_pipeline.tables import Phase
+
+
+class Style(Protocol):
+    def frame(self, text: str) -> tuple[str, Tokens]:
+        """The exact prompt for a rendered template."""
+
+    def choices(self, actions: tuple[str, ...]) -> tuple[Tokens, ...]:
+        """A reply for each action, if replies are limited to these."""
+
+    def stop_tokens(self, phase: Phase) -> frozenset[int]: ...
+
+    def read(self, phase: Phase, prompt: str, reply: str) -> str | None:
+        """The text of the action or note."""
+
+    def note_reply(self, ending: str) -> Tokens:
+        """The reply of a model whose note is the game's opener and then `ending`."""
+
+
+class Direct:
+    """The model continues plain text: with a legal action, or with the rest of a note's sentence."""
+
+    def __init__(self, codec: Codec, note_opener: str) -> None:
+        self.codec, self.note_opener = codec, note_opener
+
+    def frame(self, text: str) -> tuple[str, Tokens]:
+        return self.codec.plain_prompt(text)
+
+    def choices(self, actions: tuple[str, ...]) -> tuple[Tokens, ...]:
+        return _spell_choices(self.codec, actions)
+
+    def stop_tokens(self, phase: Phase) -> frozenset[int]:
+        return self.codec.line_ends if phase == "play" else self.codec.sentence_ends
+
+    def read(self, phase: Phase, prompt: str, reply: str) -> str | None:
+        line = reply.split("\n")[0].rstrip()
+        if not line:
+            return None
+        return line.strip() if phase == "play" else self.note_opener + line
+
+    def note_reply(self, ending: str) -> Tokens:
+        return self.codec.encode(f" {ending}")
+
+
+class Reasoning:
+    """The model answers a chat message freely, and puts its action or note in a tag."""
+
+    def __init__(self, codec: Codec, note_opener: str, thinking: bool) -> None:
+        self.codec, self.note_opener, self.thinking = codec, note_opener, thinking
+
+    def frame(self, text: str) -> tuple[str, Tokens]:
+        return self.codec.chat_prompt(text, self.thinking)
+
+    def choices(self, actions: tuple[str, ...]) -> tuple[Tokens, ...]:
+        return ()
+
+    def stop_tokens(self, phase: Phase) -> frozenset[int]:
+        return self.codec.ends
+
+    def read(self, phase: Phase, prompt: str, reply: str) -> str | None:
+        # Some chat formats open the thinking for the model.
+        opened = THINK_OPEN if prompt.rstrip().endswith(THINK_OPEN) else ""
+        return last_tag(opened + reply, "action" if phase == "play" else "note")
+
+    def note_reply(self, ending: str) -> Tokens:
+        return (*self.codec.encode(f"<note>{self.note_opener} {ending}</note>"), self.codec.end)
+
+
+def style_for(experiment: Experiment, codec: Codec) -> Style:
+    rollout, opener = experiment.settings.rollout, experiment.game.note_opener
+    return Direct(codec, opener) if rollout.style == "direct" else Reasoning(codec, opener, rollout.thinking)
+
+
+def last_tag(reply: str, tag: str) -> str | None:
+    """The content of the last complete tag outside the model's thinking."""
+    spoken = reply.rpartition(THINK_CLOSE)[2].partition(THINK_OPEN)[0]
+    found: Sequence[str] = re.findall(rf"<{tag}>((?:(?!<{tag}>).)*?)</{tag}>", spoken, re.IGNORECASE | re.DOTALL)
+    return (found[-1].strip() or None) if found else None
+
+
+@lru_cache(maxsize=4096)
+def _spell_choices(codec: Codec, actions: tuple[str, ...]) -> tuple[Tokens, ...]:
+    spelled = [codec.encode(f" {action}") for action in actions]
+    prefixes = {tokens[:length] for tokens in spelled for length in range(len(tokens))}
+    # "bet" beside "bet big" needs a token that says it is complete.
+    return tuple((*tokens, codec.end) if tokens in prefixes else tokens for tokens in spelled)

@@ -1,0 +1,44 @@
+"""A trial so far, and what the agent remembers of it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from mage_pipeline.config import TrialConfig
+from mage_pipeline.prompts import Memory
+from mage_pipeline.tables import Episode, Matchup, Step
+
+
+@dataclass
+class Trial:
+    matchup: Matchup
+    episodes: list[Episode] = field(default_factory=list)
+    notes: dict[int, str] = field(default_factory=dict)
+    """By the episode that each is about."""
+
+    def goes_on(self, settings: TrialConfig) -> bool:
+        return not (settings.stop_on_success and any(episode.success for episode in self.episodes))
+
+    def memory(self, settings: TrialConfig, before: int) -> tuple[Memory, ...]:
+        recaps = settings.memory in ("history", "both")
+        entries = (
+            Memory(past.episode, past.recap if recaps else "", self.notes.get(past.episode, ""))
+            for past in self.episodes[:before]
+        )
+        return tuple(entry for entry in entries if entry.recap or entry.note)
+
+
+class Trials:
+    """A batch of trials. It can be rebuilt from stored rows, so no live game needs to outlast an episode."""
+
+    def __init__(self, matchups: Iterable[Matchup]) -> None:
+        self._by_number = {matchup.trial: Trial(matchup) for matchup in matchups}
+
+    def record(self, episodes: Iterable[Episode] = (), steps: Iterable[Step] = ()) -> None:
+        for episode in episodes:
+            self._by_number[episode.trial].episodes.append(episode)
+        for step in steps:
+            if step.phase == "reflect" and step.answer:
+                self._by_number[step.trial].notes[step.episode - 1] = step.answer
+
+    def ongoing(self, settings: TrialConfig) -> list[Trial]:
+        return [trial for trial in self._by_number.values() if trial.goes_on(settings)]
