@@ -1,0 +1,38 @@
+SHELL := bash
+PYTHON ?= python3
+VENV ?= .venv
+
+# DVC's stages call the `python` that is first on PATH.
+export PATH := $(if $(filter /%,$(VENV)),,$(CURDIR)/)$(VENV)/bin:$(PATH)
+export DO_NOT_TRACK ?= 1
+export MLFLOW_DISABLE_TELEMETRY ?= true
+
+.PHONY: run test lint mlflow install lock
+
+run: install ## Train, evaluate and report, doing only what is out of date
+	@git rev-parse --git-dir >/dev/null 2>&1 || git init --quiet
+	@before=$$(cksum dvc.lock 2>/dev/null); \
+	MAGE_MAKE_PID=$$PPID dvc repro && python -m mage_pipeline.stages show && \
+	if [ "$$before" = "$$(cksum dvc.lock)" ]; then printf '\nNothing to do: these results are up to date.\n'; fi
+
+test: lint ## Lint, then run every test
+	@pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+lint: install
+	@ruff check . && ruff format --check . && mypy && lint-imports
+
+mlflow: install ## Browse the runs at http://127.0.0.1:5000
+	@mlflow ui --host 127.0.0.1 --backend-store-uri sqlite:///outputs/mlflow.db
+
+install: $(VENV)/installed
+
+$(VENV)/installed: requirements.txt pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
+	test -x "$(VENV)/bin/pip" || $(PYTHON) -m venv "$(VENV)"
+	"$(VENV)/bin/python" -m pip install --requirement requirements.txt
+	"$(VENV)/bin/python" -m pip install --quiet --no-deps --editable .
+	@touch "$@"
+
+lock: install ## Pin the packages that are installed, after a change to pyproject.toml
+	python -m pip install --editable '.[dev]'
+	{ echo '# Written by `make lock`.'; python -m pip freeze --exclude-editable | sed 's/+cpu$$//' | grep -Eiv '^(nvidia-|cuda-|triton)'; } > requirements.txt

@@ -1,0 +1,57 @@
+"""The `mage-pipeline` command."""
+
+import json
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from mage_pipeline.errors import exit_on_error
+from mage_pipeline.experiment import load_experiment, resolve
+from mage_pipeline.models.source import local_revision
+from mage_pipeline.params import read_params, to_yaml
+
+app = typer.Typer(
+    help="The tools around the MAGE pipeline.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+@app.command()
+def check(
+    file: Annotated[Path, typer.Argument(help="The params file.")] = Path("params.yaml"), as_json: AsJson = False
+) -> None:
+    """Validate a params file, and print its settings with every default filled in."""
+    with exit_on_error(), redirect_stdout(sys.stderr):  # What a plug-in prints must not spoil the output.
+        settings = load_experiment(file).settings
+        local_revision(settings.model.name)
+    resolved = settings.model_dump(mode="json")
+    print(json.dumps(resolved, indent=2) if as_json else to_yaml(resolved).rstrip())
+
+
+@app.command("eval")
+def evaluate(
+    agent: Annotated[str, typer.Option(help="base, random, a checkpoint folder, or an opponent's name.")],
+    params: Annotated[Path, typer.Option(help="The params file.")] = Path("params.yaml"),
+    trials: Annotated[int | None, typer.Option(help="Per opponent, in place of evaluate.trials.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Play an agent against the training and held-out opponents, and report its reward by episode."""
+    with exit_on_error(), redirect_stdout(sys.stderr):
+        settings = read_params(params)
+        experiment = resolve(settings if trials is None else settings.changed(evaluate={"trials": trials}))
+        # Imported late, to keep `check` and `--help` quick.
+        from mage_pipeline.evaluation.agents import evaluate_agent
+        from mage_pipeline.evaluation.results import as_summary
+        from mage_pipeline.report.text import print_results
+
+        summary = as_summary(evaluate_agent(experiment, agent))
+    if as_json:
+        print(json.dumps(summary, indent=2))
+    else:
+        print_results({Path(agent).name: summary["results"]}, experiment.set_apart)

@@ -1,0 +1,81 @@
+"""The small DVC stages around the two flows. dvc.yaml and the Makefile call these; they are not a public interface."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from mage_pipeline.errors import InputError, exit_on_error
+from mage_pipeline.experiment import load_experiment
+from mage_pipeline.files import read_json
+from mage_pipeline.fingerprint import fingerprint
+from mage_pipeline.models.source import pin_model
+from mage_pipeline.params import read_params
+from mage_pipeline.report.text import print_results
+from mage_pipeline.tracking import describe_store
+from mage_pipeline.workspace import RUN_RECORD, Workspace
+
+_PARAMS = "params.yaml"
+_STAGES = ("pin", "train", "evaluate", "report")
+_PLOT = "reward.png"
+
+
+def resolve(workspace: Workspace) -> None:
+    """Freeze each stage's inputs. Later stages read these and never params.yaml, which may be edited meanwhile."""
+    experiment = load_experiment(_PARAMS)
+    for stage in _STAGES:
+        workspace.write_resolved(stage, fingerprint(experiment, stage))
+    workspace.adopt_published()
+
+
+def pin(workspace: Workspace) -> None:
+    workspace.write_pinned_model(pin_model(read_params(workspace.resolved("pin") / _PARAMS).model))
+
+
+def prepare(workspace: Workspace) -> None:
+    # Imported late here and below: `resolve` runs every time, and must stay quick.
+    from mage_pipeline.population.sampling import evaluation_matchups
+    from mage_pipeline.tables import MATCHUPS
+
+    experiment = load_experiment(workspace.resolved("evaluate") / _PARAMS)
+    workspace.confirm_resolved("evaluate", fingerprint(experiment, "evaluate"))
+    MATCHUPS.write(workspace.prepared_trials / MATCHUPS.file, evaluation_matchups(experiment))
+
+
+def report(workspace: Workspace) -> None:
+    from mage_pipeline.report.plot import draw_run
+
+    draw_run(workspace.report / _PLOT, read_json(workspace.train / "curve.json"), _agents(workspace))
+    if "MAGE_MAKE_PID" not in os.environ:  # `make run` shows the results last, after DVC's own lines.
+        show(workspace)
+
+
+def show(workspace: Workspace) -> None:
+    record = read_json(workspace.evaluation / RUN_RECORD)
+    print_results(_agents(workspace), record["apart"])
+    print(f"  Plot     {workspace.report / _PLOT}")
+    print(f"  Adapter  {workspace.train / 'checkpoint'}")
+    print(f"  MLflow   run {record['mlflow_run']}, {describe_store(workspace.out)}")
+    if not _is_current(workspace):
+        print(
+            "\nThe settings or their files were edited during this run. These results are for the old ones: run again."
+        )
+
+
+def _agents(workspace: Workspace) -> dict[str, Any]:
+    folder = workspace.evaluation
+    summaries = read_json(folder / "controls.json") | {"trained": read_json(folder / "summary.json")}
+    return {agent: summary["results"] for agent, summary in summaries.items()}
+
+
+def _is_current(workspace: Workspace) -> bool:
+    try:
+        experiment = load_experiment(_PARAMS)
+        return all(workspace.is_resolved(stage, fingerprint(experiment, stage)) for stage in _STAGES)
+    except InputError:
+        return False
+
+
+if __name__ == "__main__":
+    with exit_on_error():
+        {each.__name__: each for each in (resolve, pin, prepare, report, show)}[sys.argv[1]](Workspace(Path("outputs")))

@@ -1,0 +1,1 @@
+"""The cached Prefect tasks and the runs that they belong to: the only use of Prefect, and private to `flows`."""

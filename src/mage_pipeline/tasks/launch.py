@@ -1,0 +1,76 @@
+"""Running a flow from the command line."""
+
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Annotated
+
+import psutil
+import typer
+from prefect.events.worker import EventsWorker
+from prefect.logging.handlers import APILogWorker, PrefectConsoleHandler
+from prefect.settings import PREFECT_API_URL, temporary_settings
+
+from mage_pipeline.errors import exit_on_error
+from mage_pipeline.experiment import load_experiment
+from mage_pipeline.tasks.server import private_server
+from mage_pipeline.workspace import Workspace, claim
+
+
+def launch(flow: Callable[[str, str, bool], None]) -> None:
+    def command(
+        params: Annotated[str, typer.Option(metavar="FILE", help="The params file.")] = "params.yaml",
+        out: Annotated[str, typer.Option(metavar="DIR", help="The output folder.")] = "outputs",
+        staged: Annotated[bool, typer.Option(hidden=True)] = False,
+    ) -> None:
+        with exit_on_error():
+            load_experiment(params)  # Bad input should not wait for a server.
+            if staged:
+                _exit_with_launchers()
+            _quieten_prefect()
+            with _prefect_api(Workspace(out)):
+                flow(params, out, staged)
+
+    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+    app.command(help=flow.__doc__)(command)
+    app()
+
+
+@contextmanager
+def _prefect_api(workspace: Workspace) -> Iterator[None]:
+    if PREFECT_API_URL.value():
+        yield
+        return
+    home = workspace.out.absolute() / ".prefect"
+    with claim(home), private_server(home) as url, temporary_settings({PREFECT_API_URL: url}):
+        try:
+            yield
+        finally:
+            EventsWorker.drain_all(timeout=10)
+            APILogWorker.drain_all(timeout=10)
+
+
+def _quieten_prefect() -> None:
+    """Its lines for each task would bury the progress. The server still gets them, and errors are raised anyway."""
+    for logger in (logging.getLogger(), logging.getLogger("prefect")):
+        for handler in logger.handlers:
+            if isinstance(handler, PrefectConsoleHandler):
+                handler.addFilter(lambda record: not record.name.startswith(("prefect.flow_runs", "prefect.task_runs")))
+
+
+def _exit_with_launchers() -> None:
+    """A stage whose DVC was killed would train on unseen, and block the next run."""
+    launchers = [psutil.Process(os.getppid())]
+
+    def watch() -> None:
+        with suppress(psutil.Error):
+            while all(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in launchers):
+                time.sleep(0.2)
+        os._exit(1)
+
+    if make := os.environ.get("MAGE_MAKE_PID"):
+        launchers += [parent for parent in psutil.Process().parents() if parent.pid == int(make)]
+    threading.Thread(target=watch, daemon=True).start()

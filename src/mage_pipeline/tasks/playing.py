@@ -1,0 +1,40 @@
+"""The tasks that training and evaluation share. `played` is the matchups and then each task's output so far."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from mage_pipeline.rollout import episode, reflection
+from mage_pipeline.rollout.agents import seat_model
+from mage_pipeline.rollout.trial import Trials
+from mage_pipeline.tables import EPISODES, MATCHUPS, STEPS, Table
+from mage_pipeline.tasks.caching import Ref, Run, cached
+
+RowT = TypeVar("RowT")
+
+
+@cached
+def play_episode(run: Run, into: Path, checkpoint: Ref | None, played: Sequence[Ref]) -> None:
+    agent = seat_model(run.experiment, run.policy(checkpoint), run.evaluating)
+    episodes, steps = episode.play_episode(run.experiment, agent, _trials(run, played))
+    EPISODES.write(into / EPISODES.file, episodes)
+    STEPS.write(into / STEPS.file, steps)
+
+
+@cached
+def synthesize_reflections(run: Run, into: Path, checkpoint: Ref | None, played: Sequence[Ref]) -> None:
+    agent = seat_model(run.experiment, run.policy(checkpoint), run.evaluating)
+    STEPS.write(into / STEPS.file, reflection.reflect(run.experiment.settings.trial, agent, _trials(run, played)))
+
+
+def rows(run: Run, table: Table[RowT], refs: Sequence[Ref]) -> Iterator[RowT]:
+    for ref in refs:
+        if (file := run.path(ref) / table.file).exists():
+            yield from table.read(file)
+
+
+def _trials(run: Run, played: Sequence[Ref]) -> Trials:
+    reflections = [ref for ref in played if ref.task == synthesize_reflections.__name__]
+    trials = Trials(rows(run, MATCHUPS, played))
+    trials.record(rows(run, EPISODES, played), rows(run, STEPS, reflections))
+    return trials

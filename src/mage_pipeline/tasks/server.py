@@ -1,0 +1,71 @@
+"""A private Prefect server that cannot outlive its flow. Prefect's own temporary one survives a `kill -9`."""
+
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+from mage_pipeline.errors import MageError
+
+_START_SECONDS, _STOP_SECONDS = 300, 10
+
+
+@contextmanager
+def private_server(home: Path) -> Iterator[str]:
+    """Yields the URL of its API, on loopback."""
+    home.mkdir(parents=True, exist_ok=True)
+    log_file = home / "server.log"
+    settings = {
+        "PREFECT_HOME": str(home),
+        "PREFECT_SERVER_MEMO_STORE_PATH": str(home / "memo_store.toml"),
+        "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
+    }
+    # The socket is bound here, so no other program can take the port, and requests wait until the server is up.
+    with socket.create_server(("127.0.0.1", 0)) as listener, log_file.open("w") as log:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}/api"
+        server = subprocess.Popen(
+            [sys.executable, "-m", __name__, str(listener.fileno())],
+            stdin=subprocess.PIPE,
+            stdout=log,
+            stderr=log,
+            pass_fds=[listener.fileno()],
+            env=os.environ | settings,
+            start_new_session=True,  # Ctrl-C must leave it up, to hear how the flow ended.
+        )
+    with server:  # Leaving closes the pipe and waits.
+        try:
+            httpx.get(f"{url}/health", timeout=_START_SECONDS, trust_env=False).raise_for_status()
+        except httpx.HTTPError:
+            raise MageError(f"the Prefect server did not start. Its log is {log_file}.") from None
+        yield url
+
+
+def _serve(descriptor: int) -> None:
+    servers: list[Any] = []
+
+    def stop_when_pipe_closes() -> None:
+        sys.stdin.buffer.read()
+        for server in servers:
+            server.should_exit = True
+            time.sleep(_STOP_SECONDS)
+        os._exit(1)
+
+    threading.Thread(target=stop_when_pipe_closes, daemon=True).start()
+    import uvicorn
+    from prefect.server.api.server import create_app
+
+    servers.append(uvicorn.Server(uvicorn.Config(create_app(ephemeral=True, final=True), log_level="warning")))
+    servers[0].run([socket.socket(fileno=descriptor)])
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    _serve(int(sys.argv[1]))

@@ -1,0 +1,116 @@
+"""The bookkeeping around training: resuming, recording each iteration, and publishing."""
+
+import shutil
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from mage_pipeline.experiment import Experiment, load_experiment
+from mage_pipeline.files import FORMAT, copy_folder, read_json, remove, replacing, write_json, write_text
+from mage_pipeline.fingerprint import fingerprint
+from mage_pipeline.models.checkpoint import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from mage_pipeline.models.source import ModelSource, pin_model
+from mage_pipeline.params import to_yaml
+from mage_pipeline.report.metrics import reward_by_episode, rollout_metrics
+from mage_pipeline.report.progress import TrainingProgress, say
+from mage_pipeline.tables import ADVANTAGES, EPISODES, MATCHUPS
+from mage_pipeline.tasks.caching import Ref, Run
+from mage_pipeline.tasks.playing import rows
+from mage_pipeline.tracking import Tracker, track
+from mage_pipeline.workspace import RUN_RECORD, Workspace, claim
+
+
+class TrainingRun(Run):
+    evaluating = False
+
+    def __init__(
+        self, experiment: Experiment, model: ModelSource, key: str, workspace: Workspace, tracker: Tracker
+    ) -> None:
+        self.workspace, self.tracker, self.history = workspace, tracker, workspace.history(key)
+        super().__init__(experiment, model, key, self.history.folder)
+        self.episodes, self.iterations = experiment.settings.trial.episodes, experiment.settings.train.iterations
+
+    @property
+    def started(self) -> bool:
+        return self.history.is_whole(0)
+
+    def keep_checkpoint(self, iteration: int, made: Ref) -> Ref:
+        with replacing(self.history.checkpoint(iteration)) as draft:
+            (self.path(made) / "checkpoint").rename(draft)
+        return self.refer(self.history.checkpoint(iteration))
+
+    def resume(self) -> tuple[Ref, range]:
+        """The newest checkpoint, and the iterations that remain."""
+        done = self.history.newest(up_to=self.iterations)
+        if done:
+            say(f"Continuing from the checkpoint of iteration {done}.")
+        # MLflow may lag the checkpoints after a kill, or be empty in a fresh clone.
+        for iteration in sorted({*range(1, done + 1)} - self.tracker.logged_steps("tokens/sampled")):
+            self.tracker.log_metrics(iteration, self._metrics(iteration))
+        self._progress = TrainingProgress(self.iterations)
+        return self.refer(self.history.checkpoint(done)), range(done + 1, self.iterations + 1)
+
+    def record(self, iteration: int, played: Sequence[Ref], advantages: Ref, updated: Ref) -> Ref:
+        """File a finished iteration, and return its checkpoint. Once that is in place, a resume starts after it."""
+        episodes, steps = list(rows(self, EPISODES, played)), list(rows(self, ADVANTAGES, [advantages]))
+        seconds: dict[str, float] = defaultdict(float)
+        for ref in (*played, advantages, updated):
+            seconds[f"seconds/{ref.task}"] += ref.seconds
+        metrics = rollout_metrics(episodes, steps) | read_json(self.path(updated) / "metrics.json") | seconds
+        with replacing(self.history.rollouts(iteration)) as draft:
+            EPISODES.write(draft / EPISODES.file, episodes)
+            shutil.copyfile(self.path(played[0]) / MATCHUPS.file, draft / MATCHUPS.file)
+            shutil.copyfile(self.path(advantages) / ADVANTAGES.file, draft / ADVANTAGES.file)
+            write_json(draft / "metrics.json", metrics)
+        checkpoint = self.keep_checkpoint(iteration, updated)
+
+        remove(self.scratch)
+        self.history.prune(iteration, self.experiment.settings.train.keep_checkpoints)
+        if iteration not in self.tracker.logged_steps("tokens/sampled"):
+            self.tracker.log_metrics(iteration, metrics)
+        self._progress.show(iteration, metrics, steps)
+        return checkpoint
+
+    def publish(self, checkpoint: Ref) -> None:
+        curve = []
+        with replacing(self.workspace.train) as draft:
+            copy_folder(self.path(checkpoint), draft / "checkpoint")
+            copy_folder(self.history.checkpoint(0), draft / "start")
+            (draft / "rollouts").mkdir()
+            for iteration in range(1, self.iterations + 1):
+                copy_folder(folder := self.history.rollouts(iteration), draft / "rollouts" / folder.name)
+                rewards = reward_by_episode(self._metrics(iteration))
+                curve.append({"iteration": iteration, "first_episode": rewards[0], "last_episode": rewards[-1]})
+            write_json(draft / "curve.json", curve)
+            write_json(draft / "metrics.json", curve[-1] if curve else {"iteration": 0})
+            write_json(
+                draft / RUN_RECORD, {"format": FORMAT, "key": self.key, "warmed_up": self.experiment.settings.warms_up}
+            )
+            write_text(draft / "params.yaml", to_yaml(fingerprint(self.experiment, "train").params))
+        published = self.workspace.train
+        self.tracker.log_files(
+            "adapter", [published / "checkpoint" / name for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)]
+        )
+        self.tracker.log_files("train", [published / "params.yaml", published / "curve.json"])
+
+    def _metrics(self, iteration: int) -> dict[str, float]:
+        return dict(read_json(self.history.rollouts(iteration) / "metrics.json"))
+
+
+@contextmanager
+def open_training(params: str, out: str, staged: bool) -> Iterator[TrainingRun]:
+    """`staged`: as a DVC stage, which takes the model that the `pin` stage fixed."""
+    experiment, workspace = load_experiment(params), Workspace(out)
+    inputs = fingerprint(experiment, "train")
+    with claim(workspace.out):
+        if staged:
+            workspace.confirm_resolved("train", inputs)
+        model = workspace.read_pinned_model() if staged else pin_model(experiment.settings.model)
+        key = inputs.key(model)
+        workspace.adopt_published()
+        with (
+            claim(workspace.history(key).folder),
+            track(workspace.out, experiment.settings.tracking.experiment, key) as tracker,
+        ):
+            tracker.log_settings(inputs.params | {"pinned_revision": model.revision, "tracking": {}})
+            yield TrainingRun(experiment, model, key, workspace, tracker)

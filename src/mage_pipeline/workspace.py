@@ -1,0 +1,117 @@
+"""The output folder: what is published in it, and the resume state that DVC never sees."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from mage_pipeline.errors import InputError, MageError
+from mage_pipeline.files import check_format, copy_folder, read_json, remove, write_json, write_text
+from mage_pipeline.fingerprint import Fingerprint
+from mage_pipeline.models.checkpoint import CheckpointState
+from mage_pipeline.models.source import ModelSource
+from mage_pipeline.params import to_yaml
+
+RUN_RECORD = "run.json"
+
+
+class Workspace:
+    def __init__(self, out: Path | str) -> None:
+        self.out = Path(out)
+        self._pinned_model = self.out / "prepared" / "model.json"
+        self.prepared_trials = self.out / "prepared" / "trials"
+        self.train = self.out / "train"
+        self.evaluation = self.out / "evaluation"
+        self.report = self.out / "report"
+        self.work = Path(os.environ.get("MAGE_WORK_DIR") or self.out / ".work").absolute()
+
+    def resolved(self, stage: str) -> Path:
+        return self.out / "resolved" / stage
+
+    def write_resolved(self, stage: str, inputs: Fingerprint) -> None:
+        write_text(self.resolved(stage) / "params.yaml", to_yaml(inputs.params))
+        write_json(self.resolved(stage) / "digests.json", inputs.digests)
+
+    def confirm_resolved(self, stage: str, inputs: Fingerprint) -> None:
+        """DVC will file this stage's outputs under the resolved digests, so those must be of what was loaded."""
+        resolved = read_json(self.resolved(stage) / "digests.json")
+        if changed := [name for name, digest in inputs.digests.items() if resolved.get(name) != digest]:
+            raise MageError(f"{', '.join(changed)} changed during this run. Run it again; finished work is kept.")
+
+    def is_resolved(self, stage: str, inputs: Fingerprint) -> bool:
+        folder = self.resolved(stage)
+        same_params = (folder / "params.yaml").read_text(encoding="utf-8") == to_yaml(inputs.params)
+        return same_params and read_json(folder / "digests.json") == inputs.digests
+
+    def write_pinned_model(self, model: ModelSource) -> None:
+        write_json(self._pinned_model, model._asdict())
+
+    def read_pinned_model(self) -> ModelSource:
+        return ModelSource(**read_json(self._pinned_model))
+
+    def history(self, key: str) -> "History":
+        return History(self.work / "train" / key)
+
+    def trained_key(self) -> str:
+        record = read_json(self.train / RUN_RECORD)
+        check_format(record["format"], self.train)
+        return str(record["key"])
+
+    def adopt_published(self) -> None:
+        """Make the published run resumable, as after `dvc pull`. DVC deletes it before the train stage starts."""
+        with suppress(InputError):  # Nothing whole is published.
+            history = self.history(self.trained_key())
+            for folder in sorted((self.train / "rollouts").glob("[0-9]*")):
+                if not history.rollouts(int(folder.name)).exists():
+                    copy_folder(folder, history.rollouts(int(folder.name)))
+            for folder in (self.train / "start", self.train / "checkpoint"):
+                iteration = CheckpointState.read(folder).iteration
+                if not history.is_whole(iteration):
+                    copy_folder(folder, history.checkpoint(iteration))
+
+
+class History:
+    """The checkpoints and rollouts of one training run, by iteration. Checkpoint 0 is the agent before any RL."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def checkpoint(self, iteration: int) -> Path:
+        return self.folder / "checkpoints" / f"{iteration:06}"
+
+    def rollouts(self, iteration: int) -> Path:
+        return self.folder / "rollouts" / f"{iteration:06}"
+
+    def is_whole(self, iteration: int) -> bool:
+        try:
+            CheckpointState.read(self.checkpoint(iteration))
+        except InputError:
+            return False
+        return True
+
+    def newest(self, up_to: int) -> int:
+        """The last iteration that has a whole checkpoint and all the rollouts that led to it."""
+        recorded = next((done for done in range(up_to) if not self.rollouts(done + 1).exists()), up_to)
+        return next((iteration for iteration in range(recorded, 0, -1) if self.is_whole(iteration)), 0)
+
+    def prune(self, newest: int, keep: int) -> None:
+        """Later checkpoints, from a longer run with the same settings, stay."""
+        for folder in self.checkpoint(0).parent.glob("[0-9]*"):
+            if 0 < int(folder.name) <= newest - keep:
+                remove(folder)
+
+
+@contextmanager
+def claim(folder: Path) -> Iterator[None]:
+    """One run at a time in a folder. The system frees the lock when its holder dies."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(folder / ".lock").acquire(timeout=3)
+    except Timeout:
+        raise MageError(f"another run is using {folder}. Wait for it, or choose another output folder.") from None
+    except OSError as error:
+        raise InputError(f"cannot write to {folder}: {error.strerror}.") from None
+    with lock:
+        yield
