@@ -44,8 +44,11 @@ class Section(BaseModel):
 
     @field_validator("*", mode="before")
     @classmethod
-    def _check_choice(cls, value: Any, info: ValidationInfo) -> Any:
-        choices = get_args(cls.model_fields[info.field_name or ""].annotation)
+    def _check_value(cls, value: Any, info: ValidationInfo) -> Any:
+        annotation = cls.model_fields[info.field_name or ""].annotation
+        if isinstance(value, bool) and annotation in (int, float):
+            raise ValueError(f"should be a number, not {str(value).lower()}.")
+        choices = get_args(annotation)
         if not choices or not all(isinstance(choice, str) for choice in choices):
             return value
         for choice in choices:

@@ -20,8 +20,10 @@ class InputError(MageError, ValueError):
 
 def suggest(name: object, valid: Iterable[str]) -> str:
     """The nearest valid name, or all of them when none is near."""
-    names = list(valid)
-    if nearest := get_close_matches(str(name).lower(), names, n=1):
+    typed, names = str(name).lower(), list(valid)
+    swapped = [other for other in names if sorted(other) == sorted(typed)]
+    begun = [other for other in names if typed and other.startswith(typed)]
+    if nearest := swapped or get_close_matches(typed, names, n=1) or begun:
         return f"Did you mean '{nearest[0]}'?"
     return f"Choose from: {', '.join(names)}." if names else "None is accepted here."
 

@@ -10,7 +10,7 @@ from mage_pipeline.models.source import ModelSource, local_revision
 
 _PLAYING = (
     *("engines", "envs", "models", "population", "rollout"),
-    *("experiment.py", "prompts/__init__.py", "seeds.py", "tables.py", "tasks/playing.py"),
+    *("config.py", "experiment.py", "prompts/__init__.py", "seeds.py", "tables.py", "tasks/playing.py"),
 )
 _CODE = {
     "train": (*_PLAYING, "credit.py", "learner", "tasks/training.py"),

@@ -25,7 +25,7 @@ def read_params(path: Path) -> Settings:
 
 def to_yaml(data: dict[str, Any]) -> str:
     yaml, text = YAML(typ="safe", pure=True), io.StringIO()
-    yaml.width = 120
+    yaml.default_flow_style = False
     yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
     yaml.dump(data, text)
     return text.getvalue()

@@ -12,7 +12,7 @@ from mage_pipeline.fingerprint import Fingerprint, fingerprint
 from mage_pipeline.models.checkpoint import CheckpointState
 from mage_pipeline.report.metrics import evaluation_metrics, headline
 from mage_pipeline.report.progress import say
-from mage_pipeline.report.text import AGENT_LABELS
+from mage_pipeline.report.text import AGENT_LABELS, print_results
 from mage_pipeline.tables import EPISODES, RESULTS, STEPS, Result
 from mage_pipeline.tasks.caching import Ref, Run
 from mage_pipeline.tasks.playing import rows
@@ -45,18 +45,19 @@ class EvaluationRun(Run):
     def publish(self, scores: Mapping[str, Ref], played: Sequence[Ref]) -> None:
         """`played` are the trained agent's trials."""
         results = {agent: list(rows(self, RESULTS, [ref])) for agent, ref in scores.items()}
-        settings, published = self.experiment.settings, self.workspace.evaluation
+        settings, apart, published = self.experiment.settings, self.experiment.set_apart, self.workspace.evaluation
         with track(self.workspace.out, settings.tracking.experiment, self.workspace.trained_key()) as tracker:
             with replacing(published) as draft:
                 self._write_results(draft, results)
                 EPISODES.write(draft / "trials" / EPISODES.file, rows(self, EPISODES, played))
                 STEPS.write(draft / "trials" / STEPS.file, rows(self, STEPS, played))
-                apart = self.experiment.set_apart
                 write_json(draft / RUN_RECORD, {"format": FORMAT, "mlflow_run": tracker.run_id, "apart": apart})
             tracker.log_settings({"evaluate": settings.evaluate.model_dump()})
             for agent, each in results.items():
                 tracker.log_metrics(self.state.iteration, evaluation_metrics(agent, each))
             tracker.log_files("evaluation", [published / "summary.json", published / "controls.json"])
+        if self.prepared is None:  # Under DVC, the report stage shows them.
+            print_results({agent: as_summary(each)["results"] for agent, each in results.items()}, apart)
 
     @staticmethod
     def _write_results(folder: Path, results: Mapping[str, list[Result]]) -> None:

@@ -29,6 +29,7 @@ class TrainingRun(Run):
         self.workspace, self.tracker, self.history = workspace, tracker, workspace.history(key)
         super().__init__(experiment, model, key, self.history.folder)
         self.episodes, self.iterations = experiment.settings.trial.episodes, experiment.settings.train.iterations
+        self._logged = tracker.logged_steps("tokens/sampled")
 
     @property
     def started(self) -> bool:
@@ -45,8 +46,8 @@ class TrainingRun(Run):
         if done:
             say(f"Continuing from the checkpoint of iteration {done}.")
         # MLflow may lag the checkpoints after a kill, or be empty in a fresh clone.
-        for iteration in sorted({*range(1, done + 1)} - self.tracker.logged_steps("tokens/sampled")):
-            self.tracker.log_metrics(iteration, self._metrics(iteration))
+        for iteration in range(1, done + 1):
+            self._log(iteration)
         self._progress = TrainingProgress(self.iterations)
         return self.refer(self.history.checkpoint(done)), range(done + 1, self.iterations + 1)
 
@@ -66,8 +67,7 @@ class TrainingRun(Run):
 
         remove(self.scratch)
         self.history.prune(iteration, self.experiment.settings.train.keep_checkpoints)
-        if iteration not in self.tracker.logged_steps("tokens/sampled"):
-            self.tracker.log_metrics(iteration, metrics)
+        self._log(iteration)
         self._progress.show(iteration, metrics, steps)
         return checkpoint
 
@@ -92,6 +92,10 @@ class TrainingRun(Run):
             "adapter", [published / "checkpoint" / name for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)]
         )
         self.tracker.log_files("train", [published / "params.yaml", published / "curve.json"])
+
+    def _log(self, iteration: int) -> None:
+        if iteration not in self._logged:
+            self.tracker.log_metrics(iteration, self._metrics(iteration))
 
     def _metrics(self, iteration: int) -> dict[str, float]:
         return dict(read_json(self.history.rollouts(iteration) / "metrics.json"))

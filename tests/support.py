@@ -1,0 +1,92 @@
+"""Builders that several test files share."""
+
+from pathlib import Path
+
+import torch
+
+from mage_pipeline.config import LoraConfig, Settings, parse
+from mage_pipeline.engines import Completion, Sampling
+from mage_pipeline.experiment import resolve
+from mage_pipeline.learner.advantages import credit_steps
+from mage_pipeline.models import tiny
+from mage_pipeline.models.policy import Policy
+from mage_pipeline.models.source import ModelSource
+from mage_pipeline.models.text import Codec
+from mage_pipeline.population.sampling import sample_matchups
+from mage_pipeline.rollout.agents import seat_model
+from mage_pipeline.rollout.players import ModelPlayer
+from mage_pipeline.rollout.series import play_trials
+
+ROOT = Path(__file__).parent.parent
+TOKENIZER = tiny.build_tokenizer()
+CODEC = Codec(TOKENIZER)
+SMALL = {"model": {"name": "tiny-llama"}, "rollout": {"groups": 3, "group_size": 4, "max_reply_tokens": 4}}
+
+
+def merged(base, **sections):
+    return base | {
+        name: base.get(name, {}) | keys if isinstance(keys, dict) else keys for name, keys in sections.items()
+    }
+
+
+def make_experiment(**sections):
+    return resolve(parse(Settings, merged(SMALL, **sections)))
+
+
+def make_policy(architecture="llama", adapter=True, **config):
+    """With an adapter that is not zero, so that it matters and all its weights get gradients."""
+    model = tiny.build_model(architecture, TOKENIZER, **config)
+    policy = Policy(model, TOKENIZER, ModelSource(f"tiny-{architecture}", "built-in"))
+    if adapter:
+        policy.new_adapter(LoraConfig(rank=4, alpha=8), seed=0)
+        shake(policy, seed=1)
+    return policy
+
+
+def shake(policy, seed):
+    draws = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for weight in policy.trainable().values():
+            weight.normal_(0, 0.05, generator=draws)
+    policy.mark_changed()
+
+
+def play(experiment, agent):
+    return play_trials(experiment, agent, sample_matchups(experiment, 1), experiment.settings.trial.episodes)
+
+
+def credited_steps(experiment, policy):
+    return credit_steps(experiment, play(experiment, seat_model(experiment, policy))[1], {})
+
+
+def plain_logprobs(model, prompt, reply, choices=(), temperature=1.0):
+    """The reference: one unpadded row through the model's own forward pass. [reply token, vocabulary]"""
+    logits = model(torch.tensor([[*prompt, *reply]])).logits[0, len(prompt) - 1 : -1] / temperature
+    barred = torch.zeros_like(logits, dtype=torch.bool)
+    for done in range(len(reply) if choices else 0):
+        barred[done] = True
+        barred[done, [choice[done] for choice in choices if list(choice[:done]) == list(reply[:done])]] = False
+    return logits.masked_fill(barred, -torch.inf).log_softmax(1)
+
+
+class Puppet:
+    """An engine that replies as told: `say(prompt)` gives text, or token ids."""
+
+    def __init__(self, say):
+        self.say, self.requests = say, []
+
+    def generate(self, requests, sampling):
+        self.requests += requests
+        return [self._complete(request) for request in requests]
+
+    def _complete(self, request):
+        said = self.say(TOKENIZER.decode(request.prompt))
+        tokens = CODEC.encode(said) if isinstance(said, str) else said
+        if request.choices:
+            return Completion(tokens, (-1.0,) * len(tokens), "choice")
+        kept = tokens[: request.max_tokens]
+        return Completion(kept, (-1.0,) * len(kept), "stop" if kept == tokens else "length")
+
+
+def puppet_player(experiment, say, context=4096):
+    return ModelPlayer(experiment, Puppet(say), CODEC, context, Sampling())

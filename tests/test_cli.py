@@ -1,0 +1,177 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from pytest import approx
+from support import ROOT
+from typer.testing import CliRunner
+
+from mage_pipeline.cli import app
+from mage_pipeline.config import Section, Settings
+
+pytestmark = pytest.mark.usefixtures("in_tmp_path")
+
+
+def run(params, *arguments):
+    Path("params.yaml").write_bytes(params if isinstance(params, bytes) else params.encode())
+    return CliRunner().invoke(app, list(arguments))
+
+
+def resolved(params):
+    result = run(params, "check", "--json")
+    assert result.exit_code == 0, result.output
+    return json.loads(result.stdout)
+
+
+@pytest.mark.parametrize(
+    "file", [ROOT / "params.yaml", *sorted((ROOT / "presets").glob("*.yaml"))], ids=lambda p: p.name
+)
+def test_resolved_settings_are_a_params_file_that_resolves_to_itself(file):
+    settings = resolved(file.read_text())
+    assert resolved(run(file.read_text(), "check").stdout) == settings
+    assert resolved(json.dumps(settings)) == settings
+
+
+def test_the_game_supplies_pools_and_limits():
+    settings = resolved("env: {name: kuhn_poker}")
+    pool = [(each["kind"], each["weight"]) for each in settings["population"]["train"]]
+    assert pool == [("conservative", 0.3), ("aggressive", 0.3), ("intermediate", 0.4)]
+    assert (settings["env"]["max_turns"], settings["env"]["reward_scale"]) == (6, 5)
+
+
+def test_the_games_held_out_pool_gives_way_to_a_users_training_pool():
+    settings = resolved("{env: {name: kuhn_poker}, population: {train: [{name: cfr}]}}")
+    assert [each["name"] for each in settings["population"]["heldout"]] == ["maniac", "caller", "folder"]
+
+
+def test_a_file_as_people_save_it():
+    messy = b"\xef\xbb\xbftrial:\r\n  memory: History\r\n  redeal: no\r\ncredit:\r\n"
+    messy += b'train: {learning_rate: 1e-6, epochs: "2"}\r\n'
+    assert resolved(messy) == resolved(
+        "{trial: {memory: history, redeal: false}, train: {learning_rate: 0.000001, epochs: 2}}"
+    )
+
+
+@pytest.mark.parametrize(
+    ("params", "message"),
+    [
+        ("trian: {}", "trian: unknown key. Did you mean 'train'?"),
+        ("train: {learning_rat: 1}", "train.learning_rat: unknown key. Did you mean 'learning_rate'?"),
+        ("trial: {memory: reflexion}", "trial.memory: 'reflexion' is not an option. Did you mean 'reflection'?"),
+        ("env: {name: kuhn}", "env.name: no environment is called 'kuhn'. Did you mean 'kuhn_poker'?"),
+        (
+            "env: {name: kuhn_poker, options: {reveal: true}}",
+            "env.options.reveal: unknown key. Did you mean 'reveal_cards'",
+        ),
+        ("env: {name: 'gone.py:Game'}", "env.name: cannot read gone.py"),
+        ("env: {name: 'json:loads'}", "not a subclass"),
+        ("model: {name: tiny-lama}", "Did you mean 'tiny-llama'?"),
+        ("model: {name: ./gone}", "model.name: there is no folder"),
+        (
+            "population: {train: [{name: cyclr}]}",
+            "population.train[0].name: this game has no opponent of kind 'cyclr'. Did",
+        ),
+        (
+            "population: {train: [{name: biased, options: {p: 2}}]}",
+            "population.train[0].options.p: should be less than",
+        ),
+        ("population: {train: [{name: biased, options: {favorite: rock}}]}", "Did you mean 'favourite'?"),
+        ("population: {train: [{name: random, weight: 0}]}", "population.train: needs an opponent with a weight"),
+        ("population: {train: [{name: random, weight: -1}]}", "population.train[0].weight"),
+        ("population: {train: [{name: random}, {name: random}]}", "'random' is taken"),
+        ("population: {train: [{weight: 1}]}", "population.train[0].name: this key is required"),
+        ("population: {heldout: [{name: x, kind: biased}]}", "'x' is also in the training pool, as 'rock_85'"),
+        ("rollout: {group_size: 1}", "rollout.group_size: should be greater than or equal to 2, not 1"),
+        ("rollout: {top_p: 0.9}", "rollout.top_p: unknown key"),
+        ("train: {learning_rate: .nan}", "train.learning_rate"),
+        ("train: {iterations: true}", "train.iterations"),
+        ("trial: {seats: [2]}", "trial.seats"),
+        ("credit: {function: mine}", "credit.function: 'mine' should look like"),
+        ("credit: {function: 'json:lods'}", "Did you mean 'loads'?"),
+        ("prompts: {play: gone.j2}", "prompts.play: cannot read gone.j2"),
+        ("train: 3", "train: should hold keys and values"),
+        ("- 1", "the file: should hold keys and values"),
+        ("seed: 1\nseed: 2", "line 2: found duplicate key"),
+        ("train:\n\tepochs: 2", "line 2"),
+    ],
+)
+def test_bad_params_get_one_clear_line(params, message):
+    result = run(params, "check")
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert message in result.stderr
+    assert result.stderr.count("\n") == 1
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        ("{{ observaton }}", "Did you mean 'observation'?"),
+        ("a\n{% if %}", "line 2"),
+        ("{{ memory[0].nope }}", "nope"),
+        ("", "empty"),
+    ],
+)
+def test_a_bad_template_is_caught_before_a_run(template, message):
+    Path("play.j2").write_text(template)
+    result = run("prompts: {play: play.j2}", "check")
+    assert result.exit_code == 2
+    assert message in result.stderr
+
+
+def test_check_loads_no_heavy_library():
+    code = "import sys; from mage_pipeline import cli; cli.check(cli.Path(sys.argv[1])); print(*sys.modules)"
+    output = subprocess.run(
+        [sys.executable, "-c", code, ROOT / "params.yaml"], capture_output=True, text=True, check=True
+    )
+    assert not {"torch", "pandas", "prefect", "mlflow", "transformers"} & set(output.stdout.split())
+
+
+def test_every_key_is_documented():
+    page = (ROOT / "docs/params.md").read_text()
+    for name, value in Settings():
+        keys = [f"{name}.{key}" for key, _ in value] if isinstance(value, Section) else [name]
+        assert [key for key in keys if f"`{key}`" not in page] == []
+
+
+def results(params, *arguments):
+    result = run(params, "eval", "--json", *arguments)
+    assert result.exit_code == 0, result.output
+    return {(row["split"], row["opponent"], row["episode"]): row for row in json.loads(result.stdout)["results"]}
+
+
+def test_eval_seats_a_scripted_agent():
+    rows = results("", "--agent", "paper_100", "--trials", "10")
+    assert [rows["heldout", name, 2]["reward"] for name in ("rock_100", "paper_100", "scissors_100")] == [1, 0, -1]
+    assert (rows["heldout", "rock_100", 0]["trials"], rows["heldout", "all", 0]["trials"]) == (10, 60)
+
+
+def test_a_coin_flip_gets_its_exact_pass_at_k_under_the_papers_protocol():
+    params = (
+        "{env: {name: kuhn_poker}, trial: {redeal: no, stop_on_success: yes, seats: [0]}, population: {heldout: []}}"
+    )
+    rows = results(params, "--agent", "random", "--trials", "3000")
+    assert [rows["train", "all", n]["pass_at_k"] for n in (0, 2)] == approx([0.5042, 0.5987], abs=0.02)
+    assert rows["train", "all", 0]["reward"] == approx(-13 / 60, abs=0.05)
+
+
+def test_eval_prints_a_table_for_the_base_model():
+    result = run("{model: {name: tiny-qwen3}, evaluate: {episodes: 4}}", "eval", "--agent", "base", "--trials", "2")
+    assert "episode 4" in result.stdout
+    assert "counter *" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--agent", "randm"], "Did you mean 'random'?"),
+        (["--agent", "."], "not a checkpoint"),
+        (["--agent", "random", "--trials", "0"], "evaluate.trials"),
+        (["--agent", "random", "--params", "gone.yaml"], "cannot read gone.yaml"),
+    ],
+)
+def test_eval_refuses_bad_arguments(arguments, message):
+    result = run("", "eval", *arguments)
+    assert result.exit_code == 2
+    assert message in result.stderr

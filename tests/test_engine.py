@@ -1,0 +1,94 @@
+from collections import Counter
+
+import pytest
+import torch
+from pytest import approx
+from support import CODEC, make_policy, plain_logprobs, shake
+
+from mage_pipeline.engines import Request, Sampling
+from mage_pipeline.engines.transformers_engine import TransformersEngine
+
+CHOICES = tuple(CODEC.encode(text) for text in (" rock", " paper and X", " paper and O", " paper then 1"))
+PROMPTS = [CODEC.encode("Rock, paper, scissors. " * count + "I play") for count in (1, 2, 5)]
+REQUESTS = [
+    Request(PROMPTS[seed % 3], seed, 12, frozenset(range(20)) | CODEC.ends, CHOICES if seed % 2 else ())
+    for seed in range(36)
+]
+MODELS = {"llama": {}, "qwen3": {}, "mistral": {"sliding_window": 8}, "gemma2": {"final_logit_softcapping": 2.0}}
+
+
+@pytest.fixture(scope="module", params=MODELS)
+def policy(request):
+    policy = make_policy(request.param, **MODELS[request.param])
+    assert policy.packs == (not MODELS[request.param])
+    return policy
+
+
+def generate(policy, requests, pack_tokens=1024, **sampling):
+    return TransformersEngine(policy, pack_tokens).generate(requests, Sampling(**sampling))
+
+
+@pytest.mark.parametrize("pack_tokens", [8, 1024])
+def test_logprobs_are_the_models_own_under_temperature_and_constraint(policy, pack_tokens):
+    for request, reply in zip(REQUESTS, generate(policy, REQUESTS, pack_tokens, temperature=0.6), strict=True):
+        expected = plain_logprobs(policy.model, request.prompt, reply.tokens, request.choices, 0.6)
+        assert reply.logprobs == approx(expected[range(len(reply.tokens)), reply.tokens].tolist(), abs=1e-4)
+
+
+def test_replies_end_as_asked(policy):
+    replies = generate(policy, REQUESTS)
+    assert {reply.stop for reply in replies} == {"choice", "stop", "length"}
+    for request, reply in zip(REQUESTS, replies, strict=True):
+        if request.choices:
+            assert reply.tokens in CHOICES
+        else:
+            assert not request.stop & set(reply.tokens[:-1])
+            assert reply.tokens[-1] in request.stop if reply.stop == "stop" else len(reply.tokens) == 12
+
+
+def test_a_reply_depends_on_its_seed_and_not_on_its_batch(policy):
+    together = [reply.tokens for reply in generate(policy, REQUESTS)]
+    assert len(set(together[::6])) == 6
+    assert [reply.tokens for reply in generate(policy, REQUESTS[::-1], pack_tokens=30)] == together[::-1]
+    assert generate(policy, REQUESTS[4:5])[0].tokens == together[4]
+
+
+@pytest.mark.parametrize(("top_k", "top_p"), [(0, 1.0), (5, 1.0), (0, 0.5), (20, 0.8)])
+def test_draws_follow_the_distribution_that_transformers_would_cut(top_k, top_p):
+    from transformers import TopKLogitsWarper, TopPLogitsWarper
+
+    policy, prompt = make_policy(), PROMPTS[0]
+    logits = plain_logprobs(policy.model, prompt, [0], temperature=0.3).detach()
+    expected = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 10**6)(None, logits)).softmax(1)[0]
+    replies = generate(
+        policy, [Request(prompt, seed, 1) for seed in range(4000)], temperature=0.3, top_k=top_k, top_p=top_p
+    )
+    counts = Counter(reply.tokens[0] for reply in replies)
+    assert [counts[token] / 4000 for token in range(len(expected))] == approx(expected.tolist(), abs=0.03)
+    assert [reply.logprobs[0] for reply in replies] == approx(
+        expected.log()[[r.tokens[0] for r in replies]].tolist(), abs=1e-4
+    )
+
+
+def test_a_shared_prompt_is_computed_once():
+    policy, seen = make_policy(), []
+    policy.model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].numel()))
+    generate(policy, [Request(PROMPTS[2], seed, 1) for seed in range(100)])
+    assert seen == [len(PROMPTS[2])]
+
+
+def test_a_new_adapter_is_not_served_from_the_old_ones_cache():
+    used, fresh = make_policy(), make_policy()
+    engine = TransformersEngine(used, 1024)
+    before = engine.generate(REQUESTS, Sampling())
+    for policy in (used, fresh):
+        shake(policy, seed=2)
+    assert engine.generate(REQUESTS, Sampling()) == generate(fresh, REQUESTS) != before
+
+
+def test_a_broken_model_is_reported():
+    policy = make_policy()
+    with torch.no_grad():
+        next(iter(policy.trainable().values())).fill_(torch.nan)
+    with pytest.raises(Exception, match="not finite"):
+        generate(policy, REQUESTS)

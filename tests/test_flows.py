@@ -1,0 +1,204 @@
+"""The flows, in this process, against a real Prefect server and a real MLflow store."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from mlflow import MlflowClient
+from prefect.settings import PREFECT_API_URL, temporary_settings
+from pytest import approx
+from support import ROOT, SMALL, merged
+from typer.testing import CliRunner
+
+from flows.evaluate import evaluate
+from flows.train import train
+from mage_pipeline.cli import app
+from mage_pipeline.errors import InputError, MageError
+from mage_pipeline.files import digest_path, read_json
+from mage_pipeline.params import read_params
+from mage_pipeline.rollout import episode
+from mage_pipeline.tables import ADVANTAGES
+from mage_pipeline.tasks import training
+from mage_pipeline.workspace import claim
+
+pytestmark = pytest.mark.slow
+BASE = merged(
+    SMALL,
+    trial={"episodes": 2},
+    credit={"baseline": "opponent_running"},
+    warmup={"steps": 2},
+    train={"iterations": 4, "minibatch_steps": 20, "keep_checkpoints": 2},
+    evaluate={"trials": 4},
+)
+
+
+@pytest.fixture(autouse=True)
+def connected(prefect_url, in_tmp_path):
+    with temporary_settings({PREFECT_API_URL: prefect_url}):
+        yield
+
+
+@pytest.fixture
+def episodes_played(monkeypatch):
+    calls, real = [], episode.play_episode
+    monkeypatch.setattr(episode, "play_episode", lambda *arguments: calls.append(1) or real(*arguments))
+    return calls
+
+
+def run_training(out="outputs", base=BASE, **sections):
+    Path("params.yaml").write_text(json.dumps(merged(base, **sections)))
+    train("params.yaml", out)
+    return digest_path(Path(out, "train/checkpoint"))
+
+
+def interrupt_third_update(monkeypatch):
+    calls, real = [], training.update
+
+    def update(*arguments):
+        calls.append(1)
+        metrics = real(*arguments)  # The weights in memory have moved, and no checkpoint has them.
+        if len(calls) == 3:
+            raise RuntimeError("interrupted")
+        return metrics
+
+    monkeypatch.setattr(training, "update", update)
+    with pytest.raises(RuntimeError, match="interrupted"):
+        run_training()
+
+
+def mlflow_run():
+    client = MlflowClient(f"sqlite:///{Path('outputs/mlflow.db').absolute()}")
+    [run] = client.search_runs([client.get_experiment_by_name("mage").experiment_id])
+    return client, run
+
+
+@pytest.mark.parametrize("memory", ["history", "none"])
+def test_a_tiny_model_learns_to_adapt_only_when_it_has_a_memory(memory):
+    preset = read_params(ROOT / "presets/tiny-rps.yaml").model_dump(mode="json")
+    run_training(base=preset, trial={"memory": memory}, evaluate={"trials": 256})
+    evaluate()
+    curve = read_json(Path("outputs/evaluation/curve.json"))
+    for split in ("train", "heldout"):
+        assert curve[-1][f"{split}_base"] == approx(0, abs=0.2)
+        assert curve[0][f"{split}_trained"] == approx(0, abs=0.1)
+        last = curve[-1][f"{split}_trained"]
+        assert last > 0.5 if memory == "history" else last == approx(0, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    "sections",
+    [
+        {"env": {"name": "kuhn_poker"}, "trial": {"redeal": False, "stop_on_success": True, "memory": "both"}},
+        {"env": {"name": "tic_tac_toe"}, "model": {"name": "tiny-qwen3"}},
+        {"model": {"name": "tiny-qwen3"}, "rollout": {"style": "reasoning"}, "credit": {"length_penalty": 2}},
+        {"rollout": {"max_prompt_tokens": 2}, "warmup": {"steps": 0}},
+    ],
+    ids=["kuhn-paper", "tic-tac-toe", "reasoning", "no-room"],
+)
+def test_each_game_and_style_trains_and_the_command_evaluates_like_the_flow(sections):
+    run_training(train={"iterations": 2}, **sections)
+    evaluate()
+    printed = CliRunner().invoke(app, ["eval", "--agent", "outputs/train/checkpoint", "--json"]).stdout
+    assert json.loads(printed) == read_json(Path("outputs/evaluation/summary.json"))
+    metrics = read_json(Path("outputs/train/rollouts/000002/metrics.json"))
+    steps = ADVANTAGES.read(Path("outputs/train/rollouts/000002/advantages.parquet"))
+    assert metrics["tokens/trained"] == sum(len(step.reply_ids) for step in steps)
+    assert metrics.get("sampler_mismatch", 0) < 1e-3
+
+
+def test_an_interrupted_iteration_resumes_from_its_cached_tasks(monkeypatch, episodes_played):
+    interrupt_third_update(monkeypatch)
+    assert mlflow_run()[1].info.status == "FAILED"
+    assert not Path("outputs/train").exists()
+    episodes_played.clear()
+    resumed = run_training()
+    assert len(episodes_played) == 2
+    assert resumed == run_training("unbroken")
+    assert read_json(Path("outputs/train/checkpoint/state.json"))["running"]["step"]
+
+    client, run = mlflow_run()
+    assert run.info.status == "FINISHED"
+    assert sorted(metric.step for metric in client.get_metric_history(run.info.run_id, "loss")) == [1, 2, 3, 4]
+    kept = [folder.name for folder in sorted(Path("outputs/.work").glob("train/*/checkpoints/*"))]
+    assert kept == ["000000", "000003", "000004"]
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "tasks/play_episode-*/steps.parquet",
+        "tasks/records/*",
+        "checkpoints/000002/optimizer.safetensors",
+        "checkpoints/*/*",
+    ],
+)
+def test_damaged_work_is_redone(monkeypatch, pattern):
+    interrupt_third_update(monkeypatch)
+    files = list(Path("outputs/.work").glob(f"train/*/{pattern}"))
+    assert files
+    for file in files:
+        file.write_bytes(file.read_bytes()[:40])
+    assert run_training() == run_training("unbroken")
+
+
+def test_more_or_fewer_iterations_give_the_result_of_a_fresh_run(episodes_played):
+    shorter = run_training(train={"iterations": 1})
+    shutil.rmtree("outputs/.work")
+    episodes_played.clear()
+    assert run_training() == run_training("unbroken")
+    assert len(episodes_played) == 2 * (3 + 4)
+    assert run_training(train={"iterations": 1}) == shorter
+    assert [folder.name for folder in Path("outputs/train/rollouts").iterdir()] == ["000001"]
+
+
+def test_no_change_of_input_reuses_stale_work():
+    Path("play.j2").write_text("I play")
+    Path("mine.py").write_text("def credit(steps, settings): return steps")
+    base = merged(BASE, train={"iterations": 1}, prompts={"play": "play.j2"}, credit={"function": "mine.py:credit"})
+
+    def weights(**sections):
+        run_training(base=base, **sections)
+        return digest_path(Path("outputs/train/checkpoint/adapter_model.safetensors"))
+
+    seen = [weights(), weights(train={"learning_rate": 1e-2}), weights(seed=1)]
+    seen += [weights(population={"train": [{"name": "biased", "options": {"p": p}}]}) for p in (0.9, 0.1)]
+    assert weights(evaluate={"trials": 9}) == seen[0]
+    Path("play.j2").write_text("Now I play")
+    seen.append(weights())
+    Path("mine.py").write_text("def credit(steps, settings): return steps.assign(advantage=-steps.advantage)")
+    seen.append(weights())
+    assert len(set(seen)) == 7
+
+
+def test_the_base_model_is_evaluated_once_for_all_training_runs(episodes_played):
+    for iterations, agents in [(1, 3), (2, 1)]:
+        run_training(train={"iterations": iterations})
+        episodes_played.clear()
+        evaluate()
+        assert len(episodes_played) == 2 * agents
+    assert list(read_json(Path("outputs/evaluation/controls.json"))) == ["base", "warmup"]
+
+
+def test_mlflow_gets_params_metrics_and_artifacts():
+    run_training(train={"iterations": 1})
+    evaluate()
+    client, run = mlflow_run()
+    assert run.data.params["train.learning_rate"] == "0.0003"
+    assert set(run.data.metrics) >= {
+        *("reward/all/episode_1", "reward/rock_85/episode_0", "entropy", "kl", "sampler_mismatch", "invalid_share"),
+        *("cut_off_share", "zero_advantage_share", "tokens/sampled", "seconds/play_episode", "seconds/update_policy"),
+        *("seconds/synthesize_reflections", "evaluation/trained/heldout/all/episode_1"),
+    }
+    files = {
+        file.path for folder in ("adapter", "evaluation") for file in client.list_artifacts(run.info.run_id, folder)
+    }
+    assert files >= {"adapter/adapter_model.safetensors", "evaluation/summary.json"}
+
+
+def test_evaluating_too_early_or_sharing_a_folder_gets_a_message():
+    Path("params.yaml").write_text("")
+    with pytest.raises(InputError, match="Train first"):
+        evaluate()
+    with claim(Path("outputs")), pytest.raises(MageError, match="another run is using"):
+        run_training()

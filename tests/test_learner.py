@@ -1,0 +1,159 @@
+import math
+from dataclasses import replace
+from random import Random
+
+import pytest
+import torch
+from pytest import approx
+from support import CODEC, credited_steps, make_experiment, make_policy, plain_logprobs, play, puppet_player
+
+from mage_pipeline.config import TrainConfig
+from mage_pipeline.errors import MageError
+from mage_pipeline.learner.advantages import credit_steps
+from mage_pipeline.learner.loss import token_losses
+from mage_pipeline.learner.optimizer import Optimizer
+from mage_pipeline.learner.scoring import Scores, make_packs
+from mage_pipeline.learner.update import accumulate_gradients, update
+from mage_pipeline.learner.warmup import make_lessons, warm_up
+from mage_pipeline.rollout.agents import seat_model
+
+SETTINGS = TrainConfig(entropy=0.1, note_entropy=0.02, pull=0.05, kl=0.3)
+# Tic-tac-toe has several turns, and actions of several tokens.
+EXPERIMENT = make_experiment(
+    env={"name": "tic_tac_toe"}, trial={"episodes": 2, "memory": "both"}, rollout={"temperature": 0.6, "groups": 2}
+)
+
+
+def take_gradients(policy):
+    gradients = torch.cat([weight.grad.flatten() for weight in policy.trainable().values()])
+    policy.model.zero_grad()
+    return gradients
+
+
+def plain_row_pass(policy, steps):
+    """The loss written out from its formula, a row per step. The ratio is 1 here, so nothing is clipped."""
+    losses, drawn = [], []
+    for step in steps:
+        row = step.prompt_ids, step.reply_ids, step.choices, step.temperature
+        with policy.as_base():
+            base = plain_logprobs(policy.model, *row)
+        for place, everything in enumerate(plain_logprobs(policy.model, *row)):
+            token, allowed = step.reply_ids[place], everything[everything.isfinite()]
+            gap = base[place, token] - everything[token]
+            entropy = -(allowed.exp() * allowed).sum()
+            extra = -0.1 * entropy - 0.05 * allowed.mean() if step.choices else -0.02 * entropy
+            ratio = (everything[token] - step.logprobs[place]).exp()
+            losses.append(-step.advantage * ratio + extra + 0.3 * (gap.exp() - gap - 1))
+            drawn.append(everything[token].item())
+    torch.stack(losses).mean().backward()
+    return drawn, take_gradients(policy)
+
+
+@pytest.fixture(scope="module", params=["llama", "qwen3", "gemma2"])
+def batch(request):
+    policy, rng = make_policy(request.param), Random(0)
+    steps = [replace(step, advantage=rng.gauss(0, 1)) for step in credited_steps(EXPERIMENT, policy)]
+    return policy, steps, *plain_row_pass(policy, steps)
+
+
+@pytest.mark.parametrize("pack_tokens", [1, 200, 100_000])
+def test_packs_of_any_size_give_the_logprobs_and_gradients_of_plain_rows(batch, pack_tokens):
+    policy, steps, logprobs, gradients = batch
+    by_step = {}
+    for pack in make_packs(policy, steps, pack_tokens):
+        scored = pack.score().logprob.split([len(steps[index].reply_ids) for index in pack.indices])
+        by_step |= dict(zip(pack.indices, scored, strict=True))
+    assert torch.cat([by_step[index] for index in range(len(steps))]).tolist() == approx(logprobs, abs=1e-4)
+
+    accumulate_gradients(policy, steps, SETTINGS.model_copy(update={"pack_tokens": pack_tokens}))
+    assert (take_gradients(policy) - gradients).norm() < 1e-4 * gradients.norm()
+
+
+def test_every_sampled_token_is_trained_from_a_ratio_of_one():
+    policy = make_policy()
+    steps = credited_steps(EXPERIMENT, policy)
+    assert {step.phase for step in steps} == {"play", "reflect"}
+    settings = SETTINGS.model_copy(update={"minibatch_steps": 7})
+    metrics = update(policy, Optimizer(policy, settings), steps, settings, seed=0)
+    assert metrics["tokens/trained"] == sum(len(step.reply_ids) for step in steps)
+    assert metrics["sampler_mismatch"] < 1e-3
+    assert metrics["kl"] > 0
+    # The weights have moved since, and the metric can tell.
+    assert accumulate_gradients(policy, steps, SETTINGS)["sampler_mismatch"] > 1e-2
+
+
+def test_minibatches_and_epochs_set_the_number_of_optimiser_steps(monkeypatch):
+    policy, calls = make_policy(), []
+    steps = credited_steps(make_experiment(), policy)[:25]
+    monkeypatch.setattr(Optimizer, "step", lambda self: calls.append(1) or 0.0)
+    settings = TrainConfig(minibatch_steps=10, epochs=2)
+    update(policy, Optimizer(policy, settings), steps, settings, seed=0)
+    assert len(calls) == 6
+
+
+def test_the_tree_computes_far_fewer_tokens_than_rows():
+    policy = make_policy()
+    steps = credited_steps(
+        make_experiment(trial={"memory": "history"}, rollout={"groups": 16, "group_size": 8}), policy
+    )
+    computed = accumulate_gradients(policy, steps, SETTINGS)["tokens/computed"]
+    assert 10 * computed < sum(len(step.prompt_ids) for step in steps)
+
+
+def test_the_learner_trains_on_the_samplers_own_split_of_a_reply():
+    experiment, policy = make_experiment(rollout={"max_reply_tokens": 9}), make_policy()
+    unusual = tuple(token for letter in " rock." for token in CODEC.encode(letter))
+    assert unusual != CODEC.encode(" rock.")
+    _, steps = play(
+        experiment, puppet_player(experiment, lambda prompt: " rock" if prompt.endswith("I play") else unusual)
+    )
+    note = next(step for step in credit_steps(experiment, steps, {}) if step.phase == "reflect")
+    [pack] = make_packs(policy, [note], 1000)
+    expected = plain_logprobs(policy.model, note.prompt_ids, unusual)[range(len(unusual)), unusual]
+    assert pack.score().logprob.tolist() == approx(expected.tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("ratio", "advantage", "loss", "learns"),
+    [
+        (1.1, 2, -2.2, True),
+        (1.5, 2, -2.4, False),
+        (0.5, 2, -1, True),
+        (0.5, -2, 1.6, False),
+        (2, -2, 4, True),
+        (5, -2, 6, False),
+    ],
+)
+def test_clip_and_dual_clip(ratio, advantage, loss, learns):
+    logprob, zero = torch.tensor([math.log(ratio)], requires_grad=True), torch.zeros(1)
+    parts = token_losses(Scores(logprob, zero, zero), zero, zero, zero + advantage, zero.bool(), TrainConfig())
+    parts["loss"].backward()
+    assert parts["loss"].item() == approx(loss)
+    assert (logprob.grad.item() != 0) == learns == (parts["clipped_share"].item() == 0)
+
+
+def test_a_gradient_that_is_not_finite_is_never_applied():
+    policy = make_policy()
+    steps = [replace(step, advantage=math.nan) for step in credited_steps(make_experiment(), policy)]
+    with pytest.raises(MageError, match="not finite"):
+        update(policy, Optimizer(policy, SETTINGS), steps, SETTINGS, seed=0)
+    assert all(weight.isfinite().all() for weight in policy.trainable().values())
+
+
+@pytest.mark.parametrize("style", ["direct", "reasoning"])
+def test_warm_up_lessons_are_true_notes_that_the_reader_accepts(style):
+    experiment = make_experiment(rollout={"style": style}, warmup={"trials": 5})
+    writer = seat_model(experiment, make_policy())
+    lessons = list(make_lessons(experiment, writer, step=0))
+    assert len(lessons) == 10
+    for lesson in lessons:
+        prompt = CODEC.decode(lesson.prompt_ids)
+        throw = prompt.rpartition("they played ")[2].partition(".")[0]
+        assert (
+            writer.style.read("reflect", prompt, CODEC.decode(lesson.reply_ids)) == f"Note: they like to play {throw}."
+        )
+
+
+def test_the_warm_up_learns_its_notes():
+    losses = list(warm_up(make_experiment(warmup={"steps": 30, "learning_rate": 1e-2}), make_policy()))
+    assert losses[-1] < losses[0] / 3

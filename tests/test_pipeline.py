@@ -1,0 +1,197 @@
+"""`make run` and DVC, as a user runs them, in a copy of the project."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+from support import ROOT, SMALL, merged
+
+from mage_pipeline.files import digest_path, read_json
+
+pytestmark = pytest.mark.slow
+PARAMS = merged(
+    SMALL,
+    prompts={"play": "play.j2"},
+    warmup={"steps": 2},
+    train={"iterations": 16, "learning_rate": 0.001},
+    evaluate={"trials": 4},
+)
+PROMPT = "{% for past in memory %}{{ past.note }}{% endfor %} I play"
+MAKE_RUN = ["make", "run", f"VENV={sys.prefix}", f"--old-file={sys.prefix}/installed"]
+
+
+class Project:
+    def __init__(self, folder, prefect_url=None):
+        self.folder = folder
+        self.env = {name: value for name, value in os.environ.items() if not name.startswith(("MAKE", "GIT_"))}
+        self.env |= {"PATH": f"{sys.prefix}/bin:{os.environ['PATH']}", "DVC_SITE_CACHE_DIR": f"{folder}.site"}
+        self.env |= {f"GIT_{role}_{key}": "test" for role in ("AUTHOR", "COMMITTER") for key in ("NAME", "EMAIL")}
+        if prefect_url:  # Saves the start of a server for each stage.
+            self.env["PREFECT_API_URL"] = prefect_url
+
+    def create(self):
+        (self.folder / ".dvc").mkdir(parents=True)
+        for name in ("Makefile", "dvc.yaml", ".gitignore", ".dvc/config", ".dvc/.gitignore"):
+            shutil.copy(ROOT / name, self.folder / name)
+        self.edit()
+        return self
+
+    def edit(self, prompt=PROMPT, **sections):
+        (self.folder / "params.yaml").write_text(json.dumps(merged(PARAMS, **sections)))
+        (self.folder / "play.j2").write_text(prompt)
+
+    def start(self, *command):
+        return subprocess.Popen(
+            command or MAKE_RUN,
+            cwd=self.folder,
+            env=self.env,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+
+    def start_training(self):
+        """Returns once an iteration is done."""
+        process, seen = self.start(), ""
+        while not iterations_run(seen):
+            line = process.stdout.readline()
+            assert line, seen
+            seen += line
+        [self.reached] = iterations_run(seen)
+        return process
+
+    def run(self, *command, status=0):
+        process = self.start(*command)
+        output = process.communicate(timeout=600)[0]
+        assert process.returncode == status, output
+        return output
+
+    @property
+    def checkpoint(self):
+        return digest_path(self.folder / "outputs/train/checkpoint")
+
+
+def stages_run(output):
+    return re.findall(r"Running stage '(\w+)'", output)
+
+
+def iterations_run(output):
+    return [int(number) for number in re.findall(r"Iteration +(\d+)/", output)]
+
+
+@pytest.fixture(scope="module")
+def first(tmp_path_factory):
+    """With no git repository and no server to begin with, in a folder with an awkward name."""
+    project = Project(tmp_path_factory.mktemp("first") / "my café").create()
+    project.output = project.run()
+    return project
+
+
+@pytest.fixture
+def project(first, tmp_path, prefect_url):
+    shutil.copytree(first.folder, tmp_path / "copy", ignore=shutil.ignore_patterns("mlflow.db"))
+    return Project(tmp_path / "copy", prefect_url)
+
+
+def test_a_run_shows_progress_results_and_where_things_are(first):
+    assert iterations_run(first.output) == list(range(1, 17))
+    for text in (
+        "s left",
+        "Note: they like",
+        "before training",
+        "after warm-up",
+        "Held-out",
+        "±",
+        "outputs/train/checkpoint",
+    ):
+        assert text in first.output
+    assert read_json(first.folder / "outputs/evaluation/run.json")["mlflow_run"] in first.output
+    assert (first.folder / "outputs/report/reward.png").read_bytes().startswith(b"\x89PNG")
+    for text in ("Traceback", "Nothing to do", "edited during"):
+        assert text not in first.output
+    assert str(first.folder) not in (first.folder / "dvc.lock").read_text()
+
+
+def test_a_second_run_does_nothing_and_says_so(project):
+    output = project.run()
+    assert stages_run(output) == ["resolve"]
+    assert "Nothing to do" in output
+
+
+def test_bad_params_stop_at_once_and_lose_nothing(project, first):
+    project.edit(train={"learning_rte": 1})
+    output = project.run(status=2)
+    assert stages_run(output) == ["resolve"]
+    assert "Did you mean 'learning_rate'?" in output
+    assert project.checkpoint == first.checkpoint
+    project.edit()
+    assert "Nothing to do" in project.run()
+
+
+def test_an_evaluation_setting_does_not_retrain(project):
+    project.edit(evaluate={"trials": 6}, population={"heldout": [{"name": "counter"}]})
+    assert stages_run(project.run()) == ["resolve", "prepare", "evaluate", "report"]
+    last = read_json(project.folder / "outputs/evaluation/summary.json")["results"][-1]
+    assert (last["opponent"], last["trials"]) == ("counter", 6)
+
+
+def test_metrics_and_plots_show(project):
+    assert "heldout.last_episode" in project.run("dvc", "metrics", "show")
+    project.run("dvc", "plots", "show")
+    page = (project.folder / "dvc_plots/index.html").read_text()
+    assert all(text in page for text in ("Reward during training", "train_trained", "reward.png"))
+
+
+def test_a_clone_pulls_the_run_and_an_experiment_continues_it(project, tmp_path, prefect_url):
+    project.run("dvc", "remote", "add", "--default", "store", str(tmp_path / "remote"))
+    project.run("dvc", "push")
+    project.run("git", "add", "--all")
+    project.run("git", "commit", "--message", "Train")
+    project.run("git", "clone", ".", str(tmp_path / "clone"))
+    clone = Project(tmp_path / "clone", prefect_url)
+    clone.run("dvc", "pull")
+    assert clone.checkpoint == project.checkpoint
+    assert iterations_run(clone.run("dvc", "exp", "run", "-S", "train.iterations=18")) == [17, 18]
+    assert len(list((clone.folder / "outputs/train/rollouts").iterdir())) == 18
+    assert "outputs/train/metrics.json iteration 16 18 2" in " ".join(clone.run("dvc", "metrics", "diff").split())
+
+
+def test_after_kill_9_of_make_dvc_or_the_trainer_the_adapter_is_the_unbroken_runs(tmp_path, first):
+    project = Project(tmp_path / "killed").create()
+    done = 0
+    for victim in ("make", "dvc", "flows.train"):
+        with project.start_training() as process:
+            assert project.reached > done
+            done = project.reached
+            family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
+            next(each for each in family if victim in (Path(word).name for word in each.cmdline()[:3])).kill()
+            process.communicate(timeout=60)
+        assert [
+            each for each in psutil.wait_procs(family, timeout=20)[1] if each.status() != psutil.STATUS_ZOMBIE
+        ] == []
+    assert iterations_run(project.run("dvc", "repro", "train"))[0] > done
+    assert project.checkpoint == first.checkpoint
+
+
+def test_edits_during_a_run_are_neither_mixed_in_nor_missed(tmp_path, first, prefect_url):
+    project = Project(tmp_path / "edited", prefect_url).create()
+    with project.start_training() as process:
+        project.edit(prompt="Now I play", train={"learning_rate": 0.01})
+        assert "prompts.play changed during this run" in process.communicate()[0]
+    assert project.checkpoint == first.checkpoint
+
+    with project.start_training() as process:
+        project.edit(prompt="Now I play")
+        assert "edited during this run" in process.communicate()[0]
+    assert project.checkpoint != first.checkpoint
+    assert "learning_rate: 0.01\n" in (project.folder / "outputs/train/params.yaml").read_text()
+
+    project.edit()
+    assert iterations_run(project.run("dvc", "repro", "train")) == []
+    assert project.checkpoint == first.checkpoint

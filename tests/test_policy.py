@@ -1,0 +1,62 @@
+import peft
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from support import TOKENIZER, make_policy
+
+from mage_pipeline.config import LoraConfig, ModelConfig
+from mage_pipeline.errors import InputError
+from mage_pipeline.models import tiny
+from mage_pipeline.models.checkpoint import ADAPTER_WEIGHTS
+from mage_pipeline.models.policy import load_policy
+from mage_pipeline.models.source import pin_model
+
+
+def logits(model):
+    return model(torch.arange(10)[None]).logits
+
+
+def test_a_saved_adapter_differs_from_the_base_and_opens_in_plain_peft(tmp_path):
+    trained, other = make_policy(), make_policy(adapter=False)
+    base = logits(other.model)
+    trained.save_adapter(tmp_path)
+    other.load_adapter(tmp_path)
+    assert not torch.allclose(logits(trained.model), base, atol=1e-2)
+    assert torch.equal(logits(other.model), logits(trained.model))
+    plain = peft.PeftModel.from_pretrained(tiny.build_model("llama", TOKENIZER), tmp_path)
+    assert torch.allclose(logits(plain), logits(trained.model), atol=1e-6)
+
+    with other.as_base():
+        assert torch.equal(logits(other.model), base)
+    assert other.trainable().keys() == trained.trainable().keys()
+    other.load_adapter(None)
+    assert torch.equal(logits(other.model), base)
+
+
+def test_misnamed_adapter_weights_are_refused(tmp_path):
+    make_policy().save_adapter(tmp_path)
+    weights = load_file(tmp_path / ADAPTER_WEIGHTS)
+    save_file(
+        {name.replace("layers", "blocks"): each.clone() for name, each in weights.items()}, tmp_path / ADAPTER_WEIGHTS
+    )
+    with pytest.raises(InputError, match="do not fit"):
+        make_policy(adapter=False).load_adapter(tmp_path)
+
+
+def test_a_misspelt_lora_module_is_refused():
+    with pytest.raises(InputError, match="Did you mean 'v_proj'"):
+        make_policy().new_adapter(LoraConfig(modules=["q_proj", "v_prj"]), seed=0)
+
+
+def test_a_model_folder_is_pinned_by_its_content(tmp_path):
+    model = tiny.build_model("qwen3", TOKENIZER)
+    model.save_pretrained(tmp_path)
+    TOKENIZER.save_pretrained(tmp_path)
+    source = pin_model(ModelConfig(name=str(tmp_path)))
+    assert torch.allclose(logits(load_policy(source, "cpu").model), logits(model))
+
+    tiny.build_model("llama", TOKENIZER).save_pretrained(tmp_path)
+    assert pin_model(ModelConfig(name=str(tmp_path))) != source
+    load_policy.cache_clear()
+    with pytest.raises(InputError, match="have changed"):
+        load_policy(source, "cpu")

@@ -1,0 +1,58 @@
+from dataclasses import replace
+
+import pandas as pd
+import pyarrow.parquet as pq
+import pytest
+from support import credited_steps, make_experiment, make_policy
+
+from mage_pipeline.errors import InputError
+from mage_pipeline.tables import ADVANTAGES, EPISODES
+
+
+@pytest.fixture(scope="module")
+def steps():
+    return credited_steps(make_experiment(), make_policy())
+
+
+@pytest.fixture
+def file(tmp_path, steps):
+    ADVANTAGES.write(tmp_path / "table.parquet", steps)
+    return tmp_path / "table.parquet"
+
+
+def test_tokens_and_numbers_come_back_exactly(file, steps):
+    def essentials(step):
+        return [*step.prompt_ids], [*step.reply_ids], [*step.logprobs], [*map(list, step.choices)], step.answer
+
+    assert list(map(essentials, ADVANTAGES.read(file))) == list(map(essentials, steps))
+    assert list(pd.read_parquet(file).advantage) == [step.advantage for step in steps]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"advantage": float("nan")}, {"reward": float("inf")}, {"phase": "think"}, {"logprobs": ()}, {"episode": -1}],
+)
+def test_a_bad_row_is_refused_and_the_old_file_stays(file, steps, change):
+    with pytest.raises(InputError, match="breaks the schema"):
+        ADVANTAGES.write(file, [replace(steps[0], **change)])
+    assert len(ADVANTAGES.read(file)) == len(steps)
+
+
+def test_a_step_cannot_be_stored_twice(file, steps):
+    with pytest.raises(InputError, match="breaks the schema"):
+        ADVANTAGES.write(file, steps[:1] * 2)
+
+
+def test_reading_checks_kind_schema_format_and_damage(file):
+    with pytest.raises(InputError, match="not a table of episodes"):
+        EPISODES.read(file)
+    table = pq.read_table(file)
+    pq.write_table(table.drop_columns("anchor"), file)
+    with pytest.raises(InputError, match="breaks the schema"):
+        ADVANTAGES.read(file)
+    pq.write_table(table.replace_schema_metadata({"table": "advantages", "format": "2"}), file)
+    with pytest.raises(InputError, match="format 2"):
+        ADVANTAGES.read(file)
+    file.write_bytes(file.read_bytes()[:100])
+    with pytest.raises(InputError, match="cannot read"):
+        ADVANTAGES.read(file)
