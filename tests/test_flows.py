@@ -152,6 +152,14 @@ def test_more_or_fewer_iterations_give_the_result_of_a_fresh_run(episodes_played
     assert [folder.name for folder in Path("outputs/train/rollouts").iterdir()] == ["000001"]
 
 
+def test_a_published_checkpoint_from_another_run_is_never_continued():
+    run_training(train={"iterations": 1})
+    run_training("other", seed=1, train={"iterations": 2})
+    shutil.copytree("other/train/checkpoint", "outputs/train/checkpoint", dirs_exist_ok=True)
+    shutil.copytree("other/train/rollouts", "outputs/train/rollouts", dirs_exist_ok=True)
+    assert run_training(train={"iterations": 2}) == run_training("unbroken", train={"iterations": 2})
+
+
 def test_no_change_of_input_reuses_stale_work():
     Path("play.j2").write_text("I play")
     Path("mine.py").write_text("def credit(steps, settings): return steps")

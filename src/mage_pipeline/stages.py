@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from mage_pipeline.errors import InputError, exit_on_error
-from mage_pipeline.experiment import load_experiment
+from mage_pipeline.experiment import Experiment, load_experiment
 from mage_pipeline.files import read_json
 from mage_pipeline.fingerprint import fingerprint
 from mage_pipeline.models.source import pin_model
-from mage_pipeline.params import read_params
 from mage_pipeline.report.text import print_results
 from mage_pipeline.tracking import describe_store
 from mage_pipeline.workspace import RUN_RECORD, Workspace
@@ -29,7 +28,7 @@ def resolve(workspace: Workspace) -> None:
 
 
 def pin(workspace: Workspace) -> None:
-    workspace.write_pinned_model(pin_model(read_params(workspace.resolved("pin") / _PARAMS).model))
+    workspace.write_pinned_model(pin_model(_frozen(workspace, "pin").settings.model))
 
 
 def prepare(workspace: Workspace) -> None:
@@ -37,9 +36,7 @@ def prepare(workspace: Workspace) -> None:
     from mage_pipeline.population.sampling import evaluation_matchups
     from mage_pipeline.tables import MATCHUPS
 
-    experiment = load_experiment(workspace.resolved("evaluate") / _PARAMS)
-    workspace.confirm_resolved("evaluate", fingerprint(experiment, "evaluate"))
-    MATCHUPS.write(workspace.prepared_trials / MATCHUPS.file, evaluation_matchups(experiment))
+    MATCHUPS.write(workspace.prepared_trials / MATCHUPS.file, evaluation_matchups(_frozen(workspace, "evaluate")))
 
 
 def report(workspace: Workspace) -> None:
@@ -60,6 +57,12 @@ def show(workspace: Workspace) -> None:
         print(
             "\nThe settings or their files were edited during this run. These results are for the old ones: run again."
         )
+
+
+def _frozen(workspace: Workspace, stage: str) -> Experiment:
+    experiment = load_experiment(workspace.resolved(stage) / _PARAMS)
+    workspace.confirm_resolved(stage, fingerprint(experiment, stage))
+    return experiment
 
 
 def _agents(workspace: Workspace) -> dict[str, Any]:

@@ -4,11 +4,12 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
 from mage_pipeline.errors import InputError, MageError
-from mage_pipeline.files import check_format, copy_folder, read_json, remove, write_json, write_text
+from mage_pipeline.files import check_format, copy_folder, digest_path, read_json, remove, write_json, write_text
 from mage_pipeline.fingerprint import Fingerprint
 from mage_pipeline.models.checkpoint import CheckpointState
 from mage_pipeline.models.source import ModelSource
@@ -54,22 +55,26 @@ class Workspace:
     def history(self, key: str) -> "History":
         return History(self.work / "train" / key)
 
-    def trained_key(self) -> str:
-        record = read_json(self.train / RUN_RECORD)
+    def training_record(self) -> dict[str, Any]:
+        """The published run's `key`, whether it `warmed_up`, and the digests of its `checkpoints`."""
+        record: dict[str, Any] = read_json(self.train / RUN_RECORD)
         check_format(record["format"], self.train)
-        return str(record["key"])
+        return record
 
     def adopt_published(self) -> None:
         """Make the published run resumable, as after `dvc pull`. DVC deletes it before the train stage starts."""
         with suppress(InputError):  # Nothing whole is published.
-            history = self.history(self.trained_key())
+            record = self.training_record()
+            iterations = {name: CheckpointState.read(self.train / name).iteration for name in record["checkpoints"]}
+            if any(digest_path(self.train / name) != digest for name, digest in record["checkpoints"].items()):
+                return  # A partial checkout has mixed two runs.
+            history = self.history(record["key"])
             for folder in sorted((self.train / "rollouts").glob("[0-9]*")):
                 if not history.rollouts(int(folder.name)).exists():
                     copy_folder(folder, history.rollouts(int(folder.name)))
-            for folder in (self.train / "start", self.train / "checkpoint"):
-                iteration = CheckpointState.read(folder).iteration
+            for name, iteration in iterations.items():
                 if not history.is_whole(iteration):
-                    copy_folder(folder, history.checkpoint(iteration))
+                    copy_folder(self.train / name, history.checkpoint(iteration))
 
 
 class History:

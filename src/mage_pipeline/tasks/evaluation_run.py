@@ -7,7 +7,7 @@ from pathlib import Path
 from mage_pipeline.errors import InputError
 from mage_pipeline.evaluation.results import as_summary
 from mage_pipeline.experiment import ALL, Experiment, load_experiment
-from mage_pipeline.files import FORMAT, read_json, replacing, write_json
+from mage_pipeline.files import FORMAT, replacing, write_json
 from mage_pipeline.fingerprint import Fingerprint, fingerprint
 from mage_pipeline.models.checkpoint import CheckpointState
 from mage_pipeline.report.metrics import evaluation_metrics, headline
@@ -27,6 +27,7 @@ class EvaluationRun(Run):
         if not (workspace.train / "checkpoint").exists():
             raise InputError(f"{workspace.train} holds no checkpoint. Train first, with the same output folder.")
         self.workspace, self.state = workspace, CheckpointState.read(workspace.train / "checkpoint")
+        self.training = workspace.training_record()
         key = inputs.key(self.state.model)
         super().__init__(experiment, self.state.model, key, workspace.work / "evaluate" / key)
         self.episodes = experiment.evaluation_episodes
@@ -36,7 +37,7 @@ class EvaluationRun(Run):
         """The controls, and then the trained agent."""
         train = self.workspace.train
         folders: dict[str, Path | None] = {"base": None, "warmup": train / "start", "trained": train / "checkpoint"}
-        if not read_json(train / RUN_RECORD)["warmed_up"]:
+        if not self.training["warmed_up"]:
             del folders["warmup"]
         for name, folder in folders.items():
             say(f"Evaluating the agent {AGENT_LABELS[name]}.")
@@ -46,7 +47,7 @@ class EvaluationRun(Run):
         """`played` are the trained agent's trials."""
         results = {agent: list(rows(self, RESULTS, [ref])) for agent, ref in scores.items()}
         settings, apart, published = self.experiment.settings, self.experiment.set_apart, self.workspace.evaluation
-        with track(self.workspace.out, settings.tracking.experiment, self.workspace.trained_key()) as tracker:
+        with track(self.workspace.out, settings.tracking.experiment, self.training["key"]) as tracker:
             with replacing(published) as draft:
                 self._write_results(draft, results)
                 EPISODES.write(draft / "trials" / EPISODES.file, rows(self, EPISODES, played))

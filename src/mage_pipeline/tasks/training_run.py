@@ -72,10 +72,17 @@ class TrainingRun(Run):
         return checkpoint
 
     def publish(self, checkpoint: Ref) -> None:
-        curve = []
-        with replacing(self.workspace.train) as draft:
-            copy_folder(self.path(checkpoint), draft / "checkpoint")
-            copy_folder(self.history.checkpoint(0), draft / "start")
+        checkpoints = {"checkpoint": checkpoint, "start": self.refer(self.history.checkpoint(0))}
+        record = {
+            "format": FORMAT,
+            "key": self.key,
+            "warmed_up": self.experiment.settings.warms_up,
+            "checkpoints": {name: ref.digest for name, ref in checkpoints.items()},
+        }
+        curve, published = [], self.workspace.train
+        with replacing(published) as draft:
+            for name, ref in checkpoints.items():
+                copy_folder(self.path(ref), draft / name)
             (draft / "rollouts").mkdir()
             for iteration in range(1, self.iterations + 1):
                 copy_folder(folder := self.history.rollouts(iteration), draft / "rollouts" / folder.name)
@@ -83,14 +90,10 @@ class TrainingRun(Run):
                 curve.append({"iteration": iteration, "first_episode": rewards[0], "last_episode": rewards[-1]})
             write_json(draft / "curve.json", curve)
             write_json(draft / "metrics.json", curve[-1] if curve else {"iteration": 0})
-            write_json(
-                draft / RUN_RECORD, {"format": FORMAT, "key": self.key, "warmed_up": self.experiment.settings.warms_up}
-            )
+            write_json(draft / RUN_RECORD, record)
             write_text(draft / "params.yaml", to_yaml(fingerprint(self.experiment, "train").params))
-        published = self.workspace.train
-        self.tracker.log_files(
-            "adapter", [published / "checkpoint" / name for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)]
-        )
+        adapter = [published / "checkpoint" / name for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)]
+        self.tracker.log_files("adapter", adapter)
         self.tracker.log_files("train", [published / "params.yaml", published / "curve.json"])
 
     def _log(self, iteration: int) -> None:
