@@ -1,0 +1,37 @@
+"""What format 1 stored must open in every release."""
+
+from pathlib import Path
+
+import pytest
+from pytest import approx
+from support import plain_logprobs
+
+from mage_pipeline.experiment import load_experiment
+from mage_pipeline.learner.optimizer import Optimizer
+from mage_pipeline.models.checkpoint import OPTIMIZER, CheckpointState
+from mage_pipeline.models.policy import load_policy
+from mage_pipeline.tables import ADVANTAGES, EPISODES, MATCHUPS, RESULTS, STEPS
+
+STORED = Path(__file__).parent / "data/format-1"
+
+
+@pytest.mark.parametrize(("table", "rows"), [(MATCHUPS, 4), (EPISODES, 8), (ADVANTAGES, 12), (STEPS, 6), (RESULTS, 4)])
+def test_tables_open(table, rows):
+    assert len(table.read(STORED / table.file)) == rows
+
+
+def test_the_checkpoint_opens_whole_and_plays_as_it_did(tmp_path):
+    state = CheckpointState.read(STORED / "checkpoint")
+    assert (state.iteration, state.pool[0]["name"], list(state.running["step"])) == (1, "rock_85", ["rock_85"])
+    policy = load_policy(state.model, "cpu")
+    policy.load_adapter(STORED / "checkpoint")
+
+    step = STEPS.read(STORED / STEPS.file)[0]
+    assert list(policy.codec.plain_prompt(step.prompt)[1]) == step.prompt_ids
+    logprobs = plain_logprobs(policy.model, step.prompt_ids, step.reply_ids, step.choices)
+    assert logprobs[logprobs.isfinite()].tolist() == approx([-0.84319, -0.84561, -1.96346], abs=1e-4)
+
+    optimizer = Optimizer(policy, load_experiment(STORED / "params.yaml").settings.train)
+    optimizer.load(STORED / "checkpoint")
+    optimizer.save(tmp_path)
+    assert (tmp_path / OPTIMIZER).read_bytes() == (STORED / "checkpoint" / OPTIMIZER).read_bytes()
