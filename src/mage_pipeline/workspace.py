@@ -9,8 +9,9 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from mage_pipeline.errors import InputError, MageError
+from mage_pipeline.experiment import Experiment, load_experiment
 from mage_pipeline.files import check_format, copy_folder, digest_path, read_json, remove, write_json, write_text
-from mage_pipeline.fingerprint import Fingerprint
+from mage_pipeline.fingerprint import Fingerprint, fingerprint
 from mage_pipeline.models.checkpoint import CheckpointState
 from mage_pipeline.models.source import ModelSource
 from mage_pipeline.params import to_yaml
@@ -106,6 +107,17 @@ class History:
         for folder in self.checkpoint(0).parent.glob("[0-9]*"):
             if 0 < int(folder.name) <= newest - keep:
                 remove(folder)
+
+
+@contextmanager
+def open_stage(stage: str, params: str, out: str, staged: bool) -> Iterator[tuple[Experiment, Fingerprint, Workspace]]:
+    """Load a flow's inputs and claim its folder. `staged`: under DVC, where they must be the resolved inputs."""
+    experiment, workspace = load_experiment(params), Workspace(out)
+    inputs = fingerprint(experiment, stage)
+    with claim(workspace.out):
+        if staged:
+            workspace.confirm_resolved(stage, inputs)
+        yield experiment, inputs, workspace
 
 
 @contextmanager

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from mage_pipeline.errors import InputError
 from mage_pipeline.evaluation.results import as_summary
-from mage_pipeline.experiment import ALL, Experiment, load_experiment
+from mage_pipeline.experiment import ALL, Experiment
 from mage_pipeline.files import FORMAT, replacing, write_json
-from mage_pipeline.fingerprint import Fingerprint, fingerprint
+from mage_pipeline.fingerprint import Fingerprint
 from mage_pipeline.models.checkpoint import CheckpointState
 from mage_pipeline.report.metrics import evaluation_metrics, headline
 from mage_pipeline.report.progress import say
@@ -17,7 +17,7 @@ from mage_pipeline.tables import EPISODES, RESULTS, STEPS, Result
 from mage_pipeline.tasks.caching import Ref, Run
 from mage_pipeline.tasks.playing import rows
 from mage_pipeline.tracking import track
-from mage_pipeline.workspace import RUN_RECORD, Workspace, claim
+from mage_pipeline.workspace import RUN_RECORD, Workspace, open_stage
 
 
 class EvaluationRun(Run):
@@ -78,9 +78,5 @@ class EvaluationRun(Run):
 @contextmanager
 def open_evaluation(params: str, out: str, staged: bool) -> Iterator[EvaluationRun]:
     """`staged`: as a DVC stage, which plays the trials that the `prepare` stage fixed."""
-    experiment, workspace = load_experiment(params), Workspace(out)
-    inputs = fingerprint(experiment, "evaluate")
-    with claim(workspace.out):
-        if staged:
-            workspace.confirm_resolved("evaluate", inputs)
+    with open_stage("evaluate", params, out, staged) as (experiment, inputs, workspace):
         yield EvaluationRun(experiment, inputs, workspace, staged)

@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from mage_pipeline.experiment import Experiment, load_experiment
+from mage_pipeline.experiment import Experiment
 from mage_pipeline.files import FORMAT, copy_folder, read_json, remove, replacing, write_json, write_text
-from mage_pipeline.fingerprint import fingerprint
+from mage_pipeline.fingerprint import Fingerprint
 from mage_pipeline.models.checkpoint import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from mage_pipeline.models.source import ModelSource, pin_model
 from mage_pipeline.params import to_yaml
@@ -17,16 +17,17 @@ from mage_pipeline.tables import ADVANTAGES, EPISODES, MATCHUPS
 from mage_pipeline.tasks.caching import Ref, Run
 from mage_pipeline.tasks.playing import rows
 from mage_pipeline.tracking import Tracker, track
-from mage_pipeline.workspace import RUN_RECORD, Workspace, claim
+from mage_pipeline.workspace import RUN_RECORD, Workspace, claim, open_stage
 
 
 class TrainingRun(Run):
     evaluating = False
 
     def __init__(
-        self, experiment: Experiment, model: ModelSource, key: str, workspace: Workspace, tracker: Tracker
+        self, experiment: Experiment, inputs: Fingerprint, model: ModelSource, workspace: Workspace, tracker: Tracker
     ) -> None:
-        self.workspace, self.tracker, self.history = workspace, tracker, workspace.history(key)
+        key = inputs.key(model)
+        self.inputs, self.workspace, self.tracker, self.history = inputs, workspace, tracker, workspace.history(key)
         super().__init__(experiment, model, key, self.history.folder)
         self.episodes, self.iterations = experiment.settings.trial.episodes, experiment.settings.train.iterations
         self._logged = tracker.logged_steps("tokens/sampled")
@@ -91,7 +92,7 @@ class TrainingRun(Run):
             write_json(draft / "curve.json", curve)
             write_json(draft / "metrics.json", curve[-1] if curve else {"iteration": 0})
             write_json(draft / RUN_RECORD, record)
-            write_text(draft / "params.yaml", to_yaml(fingerprint(self.experiment, "train").params))
+            write_text(draft / "params.yaml", to_yaml(self.inputs.params))
         adapter = [published / "checkpoint" / name for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)]
         self.tracker.log_files("adapter", adapter)
         self.tracker.log_files("train", [published / "params.yaml", published / "curve.json"])
@@ -107,11 +108,7 @@ class TrainingRun(Run):
 @contextmanager
 def open_training(params: str, out: str, staged: bool) -> Iterator[TrainingRun]:
     """`staged`: as a DVC stage, which takes the model that the `pin` stage fixed."""
-    experiment, workspace = load_experiment(params), Workspace(out)
-    inputs = fingerprint(experiment, "train")
-    with claim(workspace.out):
-        if staged:
-            workspace.confirm_resolved("train", inputs)
+    with open_stage("train", params, out, staged) as (experiment, inputs, workspace):
         model = workspace.read_pinned_model() if staged else pin_model(experiment.settings.model)
         key = inputs.key(model)
         workspace.adopt_published()
@@ -120,4 +117,4 @@ def open_training(params: str, out: str, staged: bool) -> Iterator[TrainingRun]:
             track(workspace.out, experiment.settings.tracking.experiment, key) as tracker,
         ):
             tracker.log_settings(inputs.params | {"pinned_revision": model.revision, "tracking": {}})
-            yield TrainingRun(experiment, model, key, workspace, tracker)
+            yield TrainingRun(experiment, inputs, model, workspace, tracker)
