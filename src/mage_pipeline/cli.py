@@ -10,7 +10,7 @@ import typer
 
 from mage_pipeline.errors import exit_on_error
 from mage_pipeline.experiment import load_experiment, resolve
-from mage_pipeline.models.source import local_revision
+from mage_pipeline.models.source import check_model_name
 from mage_pipeline.params import read_params, to_yaml
 
 app = typer.Typer(
@@ -29,7 +29,7 @@ def check(
     """Validate a params file, and print its settings with every default filled in."""
     with exit_on_error(), redirect_stdout(sys.stderr):  # What a plug-in prints must not spoil the output.
         settings = load_experiment(file).settings
-        local_revision(settings.model.name)
+        check_model_name(settings.model.name)
     resolved = settings.model_dump(mode="json")
     print(json.dumps(resolved, indent=2) if as_json else to_yaml(resolved).rstrip())
 

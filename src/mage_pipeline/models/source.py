@@ -16,19 +16,25 @@ class ModelSource(NamedTuple):
     """A commit on the hub, the digest of a folder, or `built-in`."""
 
 
-def local_revision(name: str) -> str | None:
-    """The revision of a model that does not come from the hub."""
+def check_model_name(name: str) -> None:
+    """Catches what can be caught without the hub, and reads no weights."""
     if name in TINY_MODELS:
-        return "built-in"
+        return
     if Path(name).is_dir():
         if not (Path(name) / "config.json").is_file():
             raise InputError(f"model.name: the folder {name} holds no config.json.")
-        return digest_path(Path(name))
-    if name.startswith((".", "/", "~")):
+    elif name.startswith((".", "/", "~")):
         raise InputError(f"model.name: there is no folder {name}.")
-    if name.startswith("tiny") and "/" not in name:
+    elif name.startswith("tiny") and "/" not in name:
         raise InputError(f"model.name: no built-in model is called '{name}'. {suggest(name, TINY_MODELS)}")
-    return None
+
+
+def local_revision(name: str) -> str | None:
+    """The revision of a model that does not come from the hub."""
+    check_model_name(name)
+    if name in TINY_MODELS:
+        return "built-in"
+    return digest_path(Path(name)) if Path(name).is_dir() else None
 
 
 def pin_model(config: ModelConfig) -> ModelSource:
