@@ -1,4 +1,5 @@
 import os
+from importlib.util import find_spec
 
 import pytest
 
@@ -8,6 +9,16 @@ import mage_pipeline  # noqa: F401  It turns telemetry off before the other libr
 os.environ["OMP_NUM_THREADS"] = "1"
 for name in ("MLFLOW_TRACKING_URI", "PREFECT_API_URL", "MAGE_WORK_DIR"):
     os.environ.pop(name, None)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("vllm") and not find_spec("vllm"):
+        pytest.skip("vLLM is not installed")
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("there is no CUDA device")
 
 
 @pytest.fixture(scope="session")
@@ -22,3 +33,12 @@ def prefect_url(tmp_path_factory):
 def in_tmp_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     return tmp_path
+
+
+@pytest.fixture
+def connected(prefect_url, in_tmp_path):
+    """For flows that run in this process, in an empty folder."""
+    from prefect.settings import PREFECT_API_URL, temporary_settings
+
+    with temporary_settings({PREFECT_API_URL: prefect_url}):
+        yield

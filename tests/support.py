@@ -6,6 +6,7 @@ import torch
 
 from mage_pipeline.config import LoraConfig, Settings, parse
 from mage_pipeline.engines import Completion, Sampling
+from mage_pipeline.engines.transformers_engine import TransformersEngine
 from mage_pipeline.experiment import resolve
 from mage_pipeline.learner.advantages import credit_steps
 from mage_pipeline.models import tiny
@@ -19,8 +20,11 @@ from mage_pipeline.rollout.series import play_trials
 
 ROOT = Path(__file__).parent.parent
 TOKENIZER = tiny.build_tokenizer()
-CODEC = Codec(TOKENIZER)
-SMALL = {"model": {"name": "tiny-llama"}, "rollout": {"groups": 3, "group_size": 4, "max_reply_tokens": 4}}
+CODEC = Codec(TOKENIZER, context=tiny.CONTEXT)
+SMALL = {
+    "model": {"name": "tiny-llama", "device": "cpu"},
+    "rollout": {"groups": 3, "group_size": 4, "max_reply_tokens": 4},
+}
 
 
 def merged(base, **sections):
@@ -36,11 +40,18 @@ def make_experiment(**sections):
 def make_policy(architecture="llama", adapter=True, **config):
     """With an adapter that is not zero, so that it matters and all its weights get gradients."""
     model = tiny.build_model(architecture, TOKENIZER, **config)
-    policy = Policy(model, TOKENIZER, ModelSource(f"tiny-{architecture}", "built-in"))
+    policy = Policy(model, CODEC, ModelSource(f"tiny-{architecture}", "built-in"))
     if adapter:
         policy.new_adapter(LoraConfig(rank=4, alpha=8), seed=0)
         shake(policy, seed=1)
     return policy
+
+
+def save_tiny_model(folder, architecture="llama"):
+    """As a folder, which vLLM needs, and with heads as wide as its kernels need."""
+    tiny.build_model(architecture, TOKENIZER, head_dim=64).save_pretrained(folder)
+    TOKENIZER.save_pretrained(folder)
+    return folder
 
 
 def shake(policy, seed):
@@ -51,12 +62,16 @@ def shake(policy, seed):
     policy.mark_changed()
 
 
+def seat_policy(experiment, policy):
+    return seat_model(experiment, TransformersEngine(policy, 1024, 16384), policy.codec)
+
+
 def play(experiment, agent):
     return play_trials(experiment, agent, sample_matchups(experiment, 1), experiment.settings.trial.episodes)
 
 
 def credited_steps(experiment, policy):
-    return credit_steps(experiment, play(experiment, seat_model(experiment, policy))[1], {})
+    return credit_steps(experiment, play(experiment, seat_policy(experiment, policy))[1], {})
 
 
 def plain_logprobs(model, prompt, reply, choices=(), temperature=1.0):

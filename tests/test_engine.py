@@ -25,7 +25,7 @@ def policy(request):
 
 
 def generate(policy, requests, pack_tokens=1024, **sampling):
-    return TransformersEngine(policy, pack_tokens).generate(requests, Sampling(**sampling))
+    return TransformersEngine(policy, pack_tokens, 16 * pack_tokens).generate(requests, Sampling(**sampling))
 
 
 @pytest.mark.parametrize("pack_tokens", [8, 1024])
@@ -79,7 +79,7 @@ def test_a_shared_prompt_is_computed_once():
 
 def test_a_new_adapter_is_not_served_from_the_old_ones_cache():
     used, fresh = make_policy(), make_policy()
-    engine = TransformersEngine(used, 1024)
+    engine = TransformersEngine(used, 1024, 4096)
     before = engine.generate(REQUESTS, Sampling())
     for policy in (used, fresh):
         shake(policy, seed=2)

@@ -5,10 +5,11 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from mlflow import MlflowClient
-from prefect.settings import PREFECT_API_URL, temporary_settings
 from pytest import approx
-from support import ROOT, SMALL, merged
+from support import ROOT, SMALL, make_policy, merged, shake
+from transformers import AutoModelForCausalLM
 from typer.testing import CliRunner
 
 from flows.evaluate import evaluate
@@ -16,13 +17,13 @@ from flows.train import train
 from mage_pipeline.cli import app
 from mage_pipeline.errors import InputError, MageError
 from mage_pipeline.files import digest_path, read_json
+from mage_pipeline.learner import checkpoints
 from mage_pipeline.params import read_params
 from mage_pipeline.rollout import episode
 from mage_pipeline.tables import ADVANTAGES
-from mage_pipeline.tasks import training
 from mage_pipeline.workspace import claim
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("connected")]
 BASE = merged(
     SMALL,
     trial={"episodes": 2},
@@ -31,12 +32,6 @@ BASE = merged(
     train={"iterations": 4, "minibatch_steps": 20, "keep_checkpoints": 2},
     evaluate={"trials": 4},
 )
-
-
-@pytest.fixture(autouse=True)
-def connected(prefect_url, in_tmp_path):
-    with temporary_settings({PREFECT_API_URL: prefect_url}):
-        yield
 
 
 @pytest.fixture
@@ -53,16 +48,16 @@ def run_training(out="outputs", base=BASE, **sections):
 
 
 def interrupt_third_update(monkeypatch):
-    calls, real = [], training.update
+    calls, real = [], checkpoints.update
 
-    def update(*arguments):
+    def update(*arguments, **options):
         calls.append(1)
-        metrics = real(*arguments)  # The weights in memory have moved, and no checkpoint has them.
+        metrics = real(*arguments, **options)  # The weights in memory have moved, and no checkpoint has them.
         if len(calls) == 3:
             raise RuntimeError("interrupted")
         return metrics
 
-    monkeypatch.setattr(training, "update", update)
+    monkeypatch.setattr(checkpoints, "update", update)
     with pytest.raises(RuntimeError, match="interrupted"):
         run_training()
 
@@ -210,3 +205,74 @@ def test_evaluating_too_early_or_sharing_a_folder_gets_a_message():
         evaluate()
     with claim(Path("outputs")), pytest.raises(MageError, match="another run is using"):
         run_training()
+
+
+def test_a_fully_tuned_model_resumes_and_opens_in_plain_transformers(episodes_played):
+    full = {"method": "full", "kl": 0.1, "learning_rate": 1e-3}
+    run_training(train=full | {"iterations": 1})
+    assert run_training(train=full | {"iterations": 2}) == run_training("unbroken", train=full | {"iterations": 2})
+    assert len(episodes_played) == 2 * (2 + 2)
+    assert read_json(Path("outputs/train/rollouts/000002/metrics.json"))["kl"] > 0
+    tuned, base = (
+        AutoModelForCausalLM.from_pretrained("outputs/train/checkpoint/model"),
+        make_policy(adapter=False).model,
+    )
+    assert not any(map(torch.equal, tuned.parameters(), base.parameters()))
+    evaluate()
+    assert (
+        read_json(Path("outputs/evaluation/summary.json"))
+        != read_json(Path("outputs/evaluation/controls.json"))["base"]
+    )
+
+
+@pytest.mark.parametrize("method", ["lora", "full"])
+def test_a_run_starts_from_an_existing_adapter(method):
+    def start():
+        run_training(warmup={"steps": 0}, train={"iterations": 0, "init_adapter": "mine", "method": method})
+        policy = make_policy(adapter=False)
+        policy.load(Path("outputs/train/checkpoint"))
+        return policy.model(torch.arange(9)[None]).logits
+
+    mine = make_policy()
+    for seed in range(2):  # The second time, the folder has changed under the same name.
+        shake(mine, seed)
+        mine.save(Path("mine"))
+        assert torch.allclose(start(), mine.model(torch.arange(9)[None]).logits, atol=1e-4)
+    with pytest.raises(InputError, match="would overwrite"):
+        run_training(train={"init_adapter": "outputs/train/checkpoint"})
+
+
+@pytest.mark.parametrize(
+    ("where", "advice"),
+    [("engines.transformers_engine", "rollout.cache_tokens"), ("learner.scoring", "train.pack_tokens")],
+)
+def test_running_out_of_memory_gives_advice_and_following_it_loses_nothing(monkeypatch, episodes_played, where, advice):
+    run_training(train={"iterations": 1})
+    with monkeypatch.context() as patched:
+        patched.setattr(f"mage_pipeline.{where}.tree_states", lambda *_: torch.empty(1 << 58, dtype=torch.uint8))
+        with pytest.raises(MageError, match=f"ran out of memory. Lower {advice}"):
+            run_training(train={"iterations": 2})
+    episodes_played.clear()
+    run_training(
+        train={"iterations": 2, "pack_tokens": 64, "gradient_checkpointing": True}, rollout={"cache_tokens": 64}
+    )
+    assert len(episodes_played) == (0 if "train" in advice else 2)
+    assert mlflow_run()[1].data.tags["train.pack_tokens"] == "64"
+
+
+@pytest.mark.parametrize("preset", sorted(file.name for file in ROOT.glob("presets/[gp]*-*.yaml")))
+def test_each_large_preset_trains_when_shrunk_to_a_tiny_model(preset):
+    run_training(
+        base=read_params(ROOT / "presets" / preset).model_dump(mode="json"),
+        model={"name": "tiny-qwen3", "device": "cpu", "dtype": "bfloat16"},
+        env={"max_turns": 2},
+        rollout={"groups": 2, "group_size": 2, "max_reply_tokens": 6},
+        ray={"address": None},
+        train={"iterations": 2, "processes": 1},
+        evaluate={"trials": 2},
+    )
+    evaluate()
+    metrics = read_json(Path("outputs/train/rollouts/000002/metrics.json"))
+    assert metrics["tokens/trained"] == metrics["tokens/sampled"] > 0
+    assert metrics["sampler_gap"] < 0.05
+    assert metrics["grad_norm"] > 0

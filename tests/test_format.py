@@ -6,10 +6,11 @@ import pytest
 from pytest import approx
 from support import plain_logprobs
 
+from mage_pipeline.config import ModelConfig
 from mage_pipeline.experiment import load_experiment
 from mage_pipeline.learner.optimizer import Optimizer
 from mage_pipeline.models.checkpoint import OPTIMIZER, CheckpointState
-from mage_pipeline.models.policy import load_policy
+from mage_pipeline.models.loading import load_policy
 from mage_pipeline.tables import ADVANTAGES, EPISODES, MATCHUPS, RESULTS, STEPS
 
 STORED = Path(__file__).parent / "data/format-1"
@@ -23,8 +24,8 @@ def test_tables_open(table, rows):
 def test_the_checkpoint_opens_whole_and_plays_as_it_did(tmp_path):
     state = CheckpointState.read(STORED / "checkpoint")
     assert (state.iteration, state.pool[0]["name"], list(state.running["step"])) == (1, "rock_85", ["rock_85"])
-    policy = load_policy(state.model, "cpu")
-    policy.load_adapter(STORED / "checkpoint")
+    policy = load_policy(state.model, ModelConfig(device="cpu"))
+    policy.load(STORED / "checkpoint")
 
     step = STEPS.read(STORED / STEPS.file)[0]
     assert list(policy.codec.plain_prompt(step.prompt)[1]) == step.prompt_ids

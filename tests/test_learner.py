@@ -5,17 +5,25 @@ from random import Random
 import pytest
 import torch
 from pytest import approx
-from support import CODEC, credited_steps, make_experiment, make_policy, plain_logprobs, play, puppet_player
+from support import (
+    CODEC,
+    credited_steps,
+    make_experiment,
+    make_policy,
+    plain_logprobs,
+    play,
+    puppet_player,
+    seat_policy,
+)
 
 from mage_pipeline.config import TrainConfig
 from mage_pipeline.errors import MageError
 from mage_pipeline.learner.advantages import credit_steps
-from mage_pipeline.learner.loss import token_losses
+from mage_pipeline.learner.loss import Logprobs, token_losses
 from mage_pipeline.learner.optimizer import Optimizer
 from mage_pipeline.learner.scoring import Scores, make_packs
-from mage_pipeline.learner.update import accumulate_gradients, update
+from mage_pipeline.learner.update import Learner, update
 from mage_pipeline.learner.warmup import make_lessons, warm_up
-from mage_pipeline.rollout.agents import seat_model
 
 SETTINGS = TrainConfig(entropy=0.1, note_entropy=0.02, pull=0.05, kl=0.3)
 # Tic-tac-toe has several turns, and actions of several tokens.
@@ -65,7 +73,7 @@ def test_packs_of_any_size_give_the_logprobs_and_gradients_of_plain_rows(batch, 
         by_step |= dict(zip(pack.indices, scored, strict=True))
     assert torch.cat([by_step[index] for index in range(len(steps))]).tolist() == approx(logprobs, abs=1e-4)
 
-    accumulate_gradients(policy, steps, SETTINGS.model_copy(update={"pack_tokens": pack_tokens}))
+    Learner(policy, SETTINGS.model_copy(update={"pack_tokens": pack_tokens})).accumulate(steps)
     assert (take_gradients(policy) - gradients).norm() < 1e-4 * gradients.norm()
 
 
@@ -79,7 +87,7 @@ def test_every_sampled_token_is_trained_from_a_ratio_of_one():
     assert metrics["sampler_mismatch"] < 1e-3
     assert metrics["kl"] > 0
     # The weights have moved since, and the metric can tell.
-    assert accumulate_gradients(policy, steps, SETTINGS)["sampler_mismatch"] > 1e-2
+    assert Learner(policy, SETTINGS).accumulate(steps)["sampler_mismatch"] > 1e-2
 
 
 def test_minibatches_and_epochs_set_the_number_of_optimiser_steps(monkeypatch):
@@ -96,7 +104,7 @@ def test_the_tree_computes_far_fewer_tokens_than_rows():
     steps = credited_steps(
         make_experiment(trial={"memory": "history"}, rollout={"groups": 16, "group_size": 8}), policy
     )
-    computed = accumulate_gradients(policy, steps, SETTINGS)["tokens/computed"]
+    computed = Learner(policy, SETTINGS).accumulate(steps)["tokens/computed"]
     assert 10 * computed < sum(len(step.prompt_ids) for step in steps)
 
 
@@ -126,7 +134,9 @@ def test_the_learner_trains_on_the_samplers_own_split_of_a_reply():
 )
 def test_clip_and_dual_clip(ratio, advantage, loss, learns):
     logprob, zero = torch.tensor([math.log(ratio)], requires_grad=True), torch.zeros(1)
-    parts = token_losses(Scores(logprob, zero, zero), zero, zero, zero + advantage, zero.bool(), TrainConfig())
+    parts = token_losses(
+        Scores(logprob, zero, zero), Logprobs(zero, zero), zero + advantage, zero.bool(), TrainConfig()
+    )
     parts["loss"].backward()
     assert parts["loss"].item() == approx(loss)
     assert (logprob.grad.item() != 0) == learns == (parts["clipped_share"].item() == 0)
@@ -143,7 +153,7 @@ def test_a_gradient_that_is_not_finite_is_never_applied():
 @pytest.mark.parametrize("style", ["direct", "reasoning"])
 def test_warm_up_lessons_are_true_notes_that_the_reader_accepts(style):
     experiment = make_experiment(rollout={"style": style}, warmup={"trials": 5})
-    writer = seat_model(experiment, make_policy())
+    writer = seat_policy(experiment, make_policy())
     lessons = list(make_lessons(experiment, writer, step=0))
     assert len(lessons) == 10
     for lesson in lessons:
@@ -157,3 +167,47 @@ def test_warm_up_lessons_are_true_notes_that_the_reader_accepts(style):
 def test_the_warm_up_learns_its_notes():
     losses = list(warm_up(make_experiment(warmup={"steps": 30, "learning_rate": 1e-2}), make_policy()))
     assert losses[-1] < losses[0] / 3
+
+
+@pytest.mark.parametrize(("gap", "weight"), [(0.4, math.exp(0.4)), (-2, math.exp(-2)), (3, 2.0), (1e-4, 1.0)])
+def test_a_samplers_mismatch_weighs_the_gradient_up_to_the_cap_and_is_not_clipped(gap, weight):
+    logprob, zero = torch.tensor([-1.0], requires_grad=True), torch.zeros(1)
+    logprobs = Logprobs(sampled=logprob.detach() - gap, start=logprob.detach())
+    parts = token_losses(Scores(logprob, zero, zero), logprobs, zero + 1, zero.bool(), TrainConfig())
+    parts["loss"].backward()
+    assert logprob.grad.item() == approx(-weight, abs=1e-6)
+    assert (parts["truncated_share"].item(), parts["clipped_share"].item()) == (gap == 3, 0)
+
+
+def test_later_minibatches_are_clipped_against_the_learners_own_start():
+    """A sampler that is off by the same factor everywhere scales the gradient, which Adam ignores."""
+    settings, weights = TrainConfig(entropy=0, note_entropy=0, minibatch_steps=20, learning_rate=0.003), []
+    steps = credited_steps(EXPERIMENT, make_policy())
+    for gap in (0, 0.5):
+        policy = make_policy()
+        shifted = [replace(step, logprobs=[each - gap for each in step.logprobs]) for step in steps]
+        unclipped = settings.model_copy(update={"max_grad_norm": 1e9})
+        metrics = update(policy, Optimizer(policy, unclipped), shifted, unclipped, seed=0)
+        assert metrics["sampler_gap"] == approx(gap, abs=1e-4)
+        assert metrics["clipped_share"] > 0
+        weights.append(torch.cat([weight.flatten() for weight in policy.trainable().values()]))
+    assert torch.allclose(*weights, atol=1e-4)
+
+
+def test_gradient_checkpointing_gives_the_same_gradients_and_stores_far_less(batch):
+    policy, steps, _, gradients = batch
+    stored = {}
+    for enabled in (False, True):
+        sizes = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t, seen=sizes: seen.append(t.numel()) or t, lambda t: t):
+            Learner(policy, SETTINGS.model_copy(update={"gradient_checkpointing": enabled})).accumulate(steps)
+        assert (take_gradients(policy) - gradients).norm() < 1e-4 * gradients.norm()
+        stored[enabled] = sum(sizes)
+    assert stored[True] < stored[False] / 3
+
+
+def test_a_kl_that_the_loss_does_not_use_is_computed_only_when_asked_for():
+    policy = make_policy()
+    steps = credited_steps(make_experiment(), policy)
+    assert "kl" not in Learner(policy, TrainConfig()).accumulate(steps)
+    assert Learner(policy, TrainConfig(), measure_kl=True).accumulate(steps)["kl"] > 0

@@ -8,7 +8,7 @@ from mage_pipeline.config import LoraConfig, ModelConfig
 from mage_pipeline.errors import InputError
 from mage_pipeline.models import tiny
 from mage_pipeline.models.checkpoint import ADAPTER_WEIGHTS
-from mage_pipeline.models.policy import load_policy
+from mage_pipeline.models.loading import load_policy, model_folder
 from mage_pipeline.models.source import pin_model
 
 
@@ -19,8 +19,8 @@ def logits(model):
 def test_a_saved_adapter_differs_from_the_base_and_opens_in_plain_peft(tmp_path):
     trained, other = make_policy(), make_policy(adapter=False)
     base = logits(other.model)
-    trained.save_adapter(tmp_path)
-    other.load_adapter(tmp_path)
+    trained.save(tmp_path)
+    other.load(tmp_path)
     assert not torch.allclose(logits(trained.model), base, atol=1e-2)
     assert torch.equal(logits(other.model), logits(trained.model))
     plain = peft.PeftModel.from_pretrained(tiny.build_model("llama", TOKENIZER), tmp_path)
@@ -29,18 +29,18 @@ def test_a_saved_adapter_differs_from_the_base_and_opens_in_plain_peft(tmp_path)
     with other.as_base():
         assert torch.equal(logits(other.model), base)
     assert other.trainable().keys() == trained.trainable().keys()
-    other.load_adapter(None)
+    other.load(None)
     assert torch.equal(logits(other.model), base)
 
 
 def test_misnamed_adapter_weights_are_refused(tmp_path):
-    make_policy().save_adapter(tmp_path)
+    make_policy().save(tmp_path)
     weights = load_file(tmp_path / ADAPTER_WEIGHTS)
     save_file(
         {name.replace("layers", "blocks"): each.clone() for name, each in weights.items()}, tmp_path / ADAPTER_WEIGHTS
     )
     with pytest.raises(InputError, match="do not fit"):
-        make_policy(adapter=False).load_adapter(tmp_path)
+        make_policy(adapter=False).load(tmp_path)
 
 
 def test_a_misspelt_lora_module_is_refused():
@@ -53,10 +53,10 @@ def test_a_model_folder_is_pinned_by_its_content(tmp_path):
     model.save_pretrained(tmp_path)
     TOKENIZER.save_pretrained(tmp_path)
     source = pin_model(ModelConfig(name=str(tmp_path)))
-    assert torch.allclose(logits(load_policy(source, "cpu").model), logits(model))
+    assert torch.allclose(logits(load_policy(source, ModelConfig(device="cpu")).model), logits(model))
 
     tiny.build_model("llama", TOKENIZER).save_pretrained(tmp_path)
     assert pin_model(ModelConfig(name=str(tmp_path))) != source
-    load_policy.cache_clear()
+    model_folder.cache_clear()
     with pytest.raises(InputError, match="have changed"):
-        load_policy(source, "cpu")
+        model_folder(source)

@@ -4,13 +4,12 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support import CODEC, TOKENIZER, make_experiment, make_policy, play, puppet_player
+from support import CODEC, TOKENIZER, make_experiment, make_policy, play, puppet_player, seat_policy
 
 from mage_pipeline.envs.base import Uniform
 from mage_pipeline.learner.advantages import credit_steps
 from mage_pipeline.population.sampling import sample_matchups
 from mage_pipeline.report.metrics import rollout_metrics
-from mage_pipeline.rollout.agents import seat_model
 from mage_pipeline.rollout.players import ScriptedPlayer
 from mage_pipeline.rollout.series import play_trials
 from mage_pipeline.rollout.styles import Direct, Reasoning, last_tag
@@ -51,7 +50,7 @@ def test_a_users_template_replaces_the_prompt(in_tmp_path):
 
 def kuhn(**trial):
     experiment = make_experiment(env={"name": "kuhn_poker"}, trial=trial, rollout={"groups": 12})
-    return play(experiment, seat_model(experiment, make_policy()))
+    return play(experiment, seat_policy(experiment, make_policy()))
 
 
 @pytest.mark.parametrize("redeal", [False, True])
@@ -84,7 +83,7 @@ def test_kuhn_trains_on_five_times_the_chips_and_anchors_hold_no_memory():
 
 def test_members_of_a_group_differ_and_a_rerun_in_any_order_repeats_them():
     experiment = make_experiment()
-    agent, matchups = seat_model(experiment, make_policy()), sample_matchups(experiment, 1)
+    agent, matchups = seat_policy(experiment, make_policy()), sample_matchups(experiment, 1)
 
     def replies(order):
         steps = play_trials(experiment, agent, order, 3)[1]

@@ -19,6 +19,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+Params = Annotated[Path, typer.Option(help="The params file.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -36,8 +37,8 @@ def check(
 
 @app.command("eval")
 def evaluate(
-    agent: Annotated[str, typer.Option(help="base, random, a checkpoint folder, or an opponent's name.")],
-    params: Annotated[Path, typer.Option(help="The params file.")] = Path("params.yaml"),
+    agent: Annotated[str, typer.Option(help="base, random, a checkpoint folder, or an opponent's or guest's name.")],
+    params: Params = Path("params.yaml"),
     trials: Annotated[int | None, typer.Option(help="Per opponent, in place of evaluate.trials.")] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -55,3 +56,18 @@ def evaluate(
         print(json.dumps(summary, indent=2))
     else:
         print_results({Path(agent).name: summary["results"]}, experiment.set_apart)
+
+
+@app.command("estimate")
+def estimate_cost(
+    params: Params = Path("params.yaml"),
+    groups: Annotated[int | None, typer.Option(min=1, help="Play only so many groups, and scale up.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Play and learn from one iteration, keep nothing, and project the run's hours, tokens and memory."""
+    with exit_on_error(), redirect_stdout(sys.stderr):
+        experiment = load_experiment(params)
+        from mage_pipeline.estimate import describe, estimate
+
+        cost = estimate(experiment, groups)
+    print(json.dumps(vars(cost), indent=2) if as_json else describe(cost))

@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, TypeVar, get_args
+from urllib.parse import urlsplit
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -21,6 +23,25 @@ from pydantic_core import ErrorDetails, PydanticCustomError
 
 from mage_pipeline.errors import InputError, suggest
 
+
+def _check_url(url: str) -> str:
+    """URLs are stored and logged, so they may hold no secret. For that reason, no message repeats one."""
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError("should look like http://host:8000/v1.")
+    if "@" in parts.netloc or parts.query or parts.fragment:
+        raise ValueError("should hold no password or query. Name the key's environment variable in api_key_env.")
+    return url.rstrip("/")
+
+
+def _check_variable(name: str) -> str:
+    if not (name.isidentifier() and name.isupper()):
+        raise ValueError("should be the name of an environment variable, in capitals, and not the key itself.")
+    return name
+
+
+Url = Annotated[str, AfterValidator(_check_url)]
+Variable = Annotated[str, AfterValidator(_check_variable)]
 Probability = Annotated[float, Field(ge=0, le=1)]
 Name = Annotated[str, Field(min_length=1)]
 Options = Annotated[dict[str, Any], BeforeValidator(lambda options: {} if options is None else options)]
@@ -61,6 +82,7 @@ class ModelConfig(Section):
     name: Name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     revision: Name | None = None
     device: Literal["auto", "cpu", "cuda"] = "auto"
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
 
 
 class LoraConfig(Section):
@@ -97,9 +119,27 @@ class OpponentConfig(Section):
     """Evaluated and reported, but left out of its split's `all`."""
 
 
+class ChatConfig(Section):
+    """The options of a player of kind `chat`: a frozen model behind an OpenAI-compatible endpoint."""
+
+    url: Url
+    model: Name
+    persona: str = ""
+    temperature: NonNegativeFloat = 0.7
+    max_tokens: PositiveInt = 1024
+    body: Options = Field(default_factory=dict)
+    api_key_env: Variable | None = None
+    requests_per_minute: PositiveFloat | None = None
+    token_budget: PositiveInt | None = None
+    concurrency: PositiveInt = 8
+    timeout: PositiveFloat = 300
+    patience: NonNegativeFloat = 300
+
+
 class PopulationConfig(Section):
     train: tuple[OpponentConfig, ...] | None = None
     heldout: tuple[OpponentConfig, ...] | None = None
+    guests: tuple[OpponentConfig, ...] = ()
 
 
 class PromptsConfig(Section):
@@ -108,7 +148,7 @@ class PromptsConfig(Section):
 
 
 class RolloutConfig(Section):
-    engine: Literal["auto", "transformers"] = "auto"
+    engine: Literal["auto", "transformers", "vllm", "server"] = "auto"
     groups: PositiveInt = 16
     group_size: int = Field(8, ge=2)
     style: Literal["direct", "reasoning"] = "direct"
@@ -118,10 +158,35 @@ class RolloutConfig(Section):
     max_reply_tokens: PositiveInt | None = None
     max_note_chars: PositiveInt = 2000
     pack_tokens: PositiveInt = 1024
+    cache_tokens: PositiveInt = 16384
 
     @property
     def reply_limit(self) -> int:
         return self.max_reply_tokens or (16 if self.style == "direct" else 1024)
+
+
+class VllmConfig(Section):
+    gpu_memory: float = Field(0.8, gt=0, le=1)
+    options: Options = Field(default_factory=dict)
+    urls: tuple[Url, ...] = ()
+    api_key_env: Variable = "VLLM_API_KEY"
+    concurrency: PositiveInt = 128
+    timeout: PositiveFloat = 1800
+    patience: NonNegativeFloat = 600
+
+    @field_validator("options")
+    @classmethod
+    def _check_options(cls, options: dict[str, Any]) -> dict[str, Any]:
+        for name in sorted({"model", "logprobs_mode", "generation_config", "enable_lora"} & {*options}):
+            raise ValueError(f"{name} cannot be changed, since training depends on it.")
+        return options
+
+
+class RayConfig(Section):
+    address: Name | None = None
+    workers: PositiveInt | None = None
+    cpus: PositiveInt = 1
+    gpus: NonNegativeInt | None = None
 
 
 class CreditConfig(Section):
@@ -145,12 +210,15 @@ class WarmupConfig(Section):
 
 
 class TrainConfig(Section):
+    method: Literal["lora", "full"] = "lora"
+    init_adapter: Name | None = None
     iterations: NonNegativeInt = 40
     learning_rate: PositiveFloat = 3e-4
     weight_decay: NonNegativeFloat = 0.01
     max_grad_norm: PositiveFloat = 1.0
     clip: float = Field(0.2, gt=0, lt=1)
     dual_clip: float = Field(3.0, gt=1)
+    importance_cap: float = Field(2.0, ge=1)
     entropy: NonNegativeFloat = 0.001
     note_entropy: NonNegativeFloat = 0.001
     pull: NonNegativeFloat = 0.0
@@ -158,6 +226,9 @@ class TrainConfig(Section):
     epochs: PositiveInt = 1
     minibatch_steps: PositiveInt | None = None
     pack_tokens: PositiveInt = 512
+    gradient_checkpointing: bool | None = None
+    processes: PositiveInt = 1
+    strategy: Literal["ddp", "fsdp"] = "ddp"
     keep_checkpoints: PositiveInt = 3
 
 
@@ -183,6 +254,8 @@ class Settings(Section):
     population: PopulationConfig = PopulationConfig()
     prompts: PromptsConfig = PromptsConfig()
     rollout: RolloutConfig = RolloutConfig()
+    vllm: VllmConfig = VllmConfig()
+    ray: RayConfig = RayConfig()
     credit: CreditConfig = CreditConfig()
     warmup: WarmupConfig = WarmupConfig()
     train: TrainConfig = TrainConfig()

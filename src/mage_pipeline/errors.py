@@ -1,5 +1,6 @@
 """Failures that a user can act on. Commands show them as one message, without a traceback."""
 
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -16,6 +17,16 @@ class InputError(MageError, ValueError):
     """A setting, file or argument is wrong."""
 
     exit_status = 2
+
+
+@contextmanager
+def advising_on_memory(work: str, advice: str) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, MemoryError) or re.search("out of memory|allocate memory", str(error)):
+            raise MageError(f"{work} ran out of memory. {advice} Finished work is kept.") from None
+        raise
 
 
 def suggest(name: object, valid: Iterable[str]) -> str:

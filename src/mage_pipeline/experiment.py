@@ -1,15 +1,18 @@
 """Settings together with everything that they name, checked and read once. Later edits to files cannot reach a run."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mage_pipeline.config import OpponentConfig, Settings, parse
+from mage_pipeline.config import ChatConfig, OpponentConfig, Settings, parse
 from mage_pipeline.envs import Environment, Opponent
 from mage_pipeline.envs.registry import build_opponent, load_environment
 from mage_pipeline.errors import InputError
+from mage_pipeline.models.checkpoint import digest_adapter
+from mage_pipeline.models.source import TINY_MODELS
 from mage_pipeline.params import read_params
 from mage_pipeline.plugins import load_plugin
 from mage_pipeline.prompts import Template, load_template
@@ -17,7 +20,7 @@ from mage_pipeline.prompts import Template, load_template
 ALL = "all"
 """In results, the name of a whole split."""
 
-_Pool = list[tuple[OpponentConfig, Opponent]]
+_Pool = list[tuple[OpponentConfig, Opponent | ChatConfig]]
 
 
 @dataclass(frozen=True)
@@ -26,11 +29,15 @@ class Experiment:
     """Resolved: the defaults that depend on the game or on other keys are filled in."""
     game: type[Environment]
     game_options: Any
-    opponents: Mapping[str, Opponent]
+    opponents: Mapping[str, Opponent | ChatConfig]
     templates: Mapping[str, Template]
+    chat_templates: Mapping[str, Template]
+    """For chat models, which reason whatever the agent's style."""
     credit_function: Callable[..., Any] | None
     digests: Mapping[str, str]
     """Of the files behind the settings, by the key that names each."""
+    work: Path
+    """The folder for resume state."""
 
     def new_game(self, seed: int) -> Environment:
         game = self.game(self.game_options)
@@ -54,15 +61,19 @@ class Experiment:
         return self.settings.evaluate.episodes or self.settings.trial.episodes
 
 
-def load_experiment(params: Path | str) -> Experiment:
-    return resolve(read_params(Path(params)))
+def work_folder(out: Path | str) -> Path:
+    return Path(os.environ.get("MAGE_WORK_DIR") or Path(out, ".work")).absolute()
 
 
-def resolve(settings: Settings) -> Experiment:
+def load_experiment(params: Path | str, out: Path | str = "outputs") -> Experiment:
+    return resolve(read_params(Path(params)), out)
+
+
+def resolve(settings: Settings, out: Path | str = "outputs") -> Experiment:
     with _blaming("env.name"):
         game, game_digest = load_environment(settings.env.name)
     options = parse(game.Options, settings.env.options, "env.options")
-    train, heldout = _load_pools(game, settings)
+    train, heldout, guests = _load_pools(game, settings)
     templates = {}
     for phase in ("play", "reflect"):
         with _blaming(f"prompts.{phase}"):
@@ -70,6 +81,14 @@ def resolve(settings: Settings) -> Experiment:
                 getattr(settings.prompts, phase), f"{settings.rollout.style}_{phase}", game
             )
     digests = {"env.name": game_digest} | {f"prompts.{phase}": each.digest for phase, each in templates.items()}
+    chat_templates = templates
+    if settings.rollout.style != "reasoning":
+        chat_templates = {phase: load_template(None, f"reasoning_{phase}", game) for phase in templates}
+    if any(isinstance(player, ChatConfig) for _, player in train + heldout):
+        digests["chat prompt"] = chat_templates["play"].digest
+    if settings.train.init_adapter:
+        with _blaming("train.init_adapter"):
+            digests["train.init_adapter"] = _digest_outside(Path(settings.train.init_adapter), Path(out))
 
     credit_function = None
     if settings.credit.function:
@@ -88,12 +107,32 @@ def resolve(settings: Settings) -> Experiment:
             "reward_scale": settings.env.reward_scale or game.reward_scale,
         },
         trial={"seats": seats},
-        population={"train": _spell_out(train), "heldout": _spell_out(heldout)},
-        rollout={"max_reply_tokens": settings.rollout.reply_limit},
+        population={"train": _spell_out(train), "heldout": _spell_out(heldout), "guests": _spell_out(guests)},
+        rollout={"engine": _check_engine(settings), "max_reply_tokens": settings.rollout.reply_limit},
         credit={"length_limit": settings.credit.length_limit or settings.rollout.reply_limit},
     )
-    opponents = {config.name: opponent for config, opponent in train + heldout}
-    return Experiment(resolved, game, options, opponents, templates, credit_function, digests)
+    opponents = {config.name: opponent for config, opponent in train + heldout + guests}
+    return Experiment(
+        resolved, game, options, opponents, templates, chat_templates, credit_function, digests, work_folder(out)
+    )
+
+
+def _digest_outside(adapter: Path, out: Path) -> str:
+    if adapter.resolve().is_relative_to((out / "train").resolve()):
+        raise InputError(f"this run would overwrite {adapter}. Copy it to another folder, and name the copy.")
+    return digest_adapter(adapter)
+
+
+def _check_engine(settings: Settings) -> str:
+    """`auto` stays where the choice is the machine's."""
+    engine = "server" if settings.rollout.engine == "auto" and settings.vllm.urls else settings.rollout.engine
+    if engine == "server" and not settings.vllm.urls:
+        raise InputError("vllm.urls: rollout.engine 'server' needs at least one.")
+    if engine == "server" and settings.train.method == "full":
+        raise InputError("train.method: a vLLM server takes adapters only. For 'full', use rollout.engine 'vllm'.")
+    if engine in ("server", "vllm") and settings.model.name in TINY_MODELS:
+        raise InputError(f"rollout.engine: vLLM cannot load the built-in {settings.model.name}.")
+    return engine
 
 
 @contextmanager
@@ -104,7 +143,7 @@ def _blaming(key: str) -> Iterator[None]:
         raise InputError(f"{key}: {error}") from None
 
 
-def _load_pools(game: type[Environment], settings: Settings) -> tuple[_Pool, _Pool]:
+def _load_pools(game: type[Environment], settings: Settings) -> tuple[_Pool, _Pool, _Pool]:
     given = settings.population
     train = _load_pool(game, game.train_pool if given.train is None else given.train, "population.train")
     heldout = _load_pool(game, game.heldout_pool if given.heldout is None else given.heldout, "population.heldout")
@@ -118,7 +157,10 @@ def _load_pools(game: type[Environment], settings: Settings) -> tuple[_Pool, _Po
             unseen.append((config, opponent))
         elif given.heldout is not None:  # The game's own list just gives way to the user's training pool.
             raise InputError(f"population.heldout: '{config.name}' is also in the training pool, as '{twin}'.")
-    return train, unseen
+    guests = _load_pool(game, given.guests, "population.guests")
+    for name in sorted({config.name for config, _ in guests} & {config.name for config, _ in train + unseen}):
+        raise InputError(f"population.guests: '{name}' is already the name of an opponent.")
+    return train, unseen, guests
 
 
 def _load_pool(game: type[Environment], configs: Sequence[OpponentConfig], key: str) -> _Pool:

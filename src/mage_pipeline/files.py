@@ -14,6 +14,9 @@ from mage_pipeline.errors import InputError
 FORMAT = 1
 """The version of everything stored: tables, checkpoints and JSON records."""
 
+_LARGE = 4 << 20
+_digests: dict[tuple[int, ...], str] = {}
+
 
 def check_format(found: object, path: Path) -> None:
     if found != FORMAT:
@@ -31,7 +34,13 @@ def digest_path(path: Path) -> str:
         children = (child for child in path.iterdir() if not child.name.startswith((".", "__pycache__")))
         return digest_of({child.name: digest_path(child) for child in children})
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:20]
+        status = os.fstat(file.fileno())
+        identity = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        digest = _digests.get(identity) or hashlib.file_digest(file, "sha256").hexdigest()[:20]
+    # Weights are read once. A small file could be rewritten within one tick of the clock, and look unchanged.
+    if status.st_size >= _LARGE:
+        _digests[identity] = digest
+    return digest
 
 
 def remove(path: Path) -> None:

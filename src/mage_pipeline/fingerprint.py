@@ -4,13 +4,14 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from mage_pipeline.config import ChatConfig, RayConfig, VllmConfig
 from mage_pipeline.experiment import Experiment
 from mage_pipeline.files import digest_of, digest_path
 from mage_pipeline.models.source import ModelSource, local_revision
 
 _PLAYING = (
     *("engines", "envs", "models", "population", "rollout"),
-    *("config.py", "experiment.py", "prompts/__init__.py", "seeds.py", "tables.py", "tasks/playing.py"),
+    *("config.py", "experiment.py", "prompts/__init__.py", "seeds.py", "tables.py", "tasks/playing.py", "tasks/run.py"),
 )
 _CODE = {
     "train": (*_PLAYING, "credit.py", "learner", "tasks/training.py"),
@@ -22,18 +23,48 @@ _UNUSED: dict[str, Any] = {
     | {"rollout": {"groups", "group_size", "temperature"}},
 }
 
+# How long a run lasts, where it runs and where it is logged change its work by rounding at most.
+_LOOSE = {
+    "rollout": {"pack_tokens", "cache_tokens"},
+    "vllm": {*VllmConfig.model_fields} - {"options"},
+    "ray": {*RayConfig.model_fields},
+    "train": {"iterations", "keep_checkpoints", "pack_tokens", "gradient_checkpointing", "processes", "strategy"},
+    "tracking": {"experiment"},
+}
+_LOOSE_IN_CHAT = {"api_key_env", "requests_per_minute", "token_budget", "concurrency", "timeout", "patience"}
+
 
 class Fingerprint(NamedTuple):
     params: dict[str, Any]
     """Itself a valid params file."""
     digests: dict[str, str]
 
+    @property
+    def fixed(self) -> dict[str, Any]:
+        """The params that cannot change within a run."""
+        fixed = {
+            name: _without(section, _LOOSE[name]) if name in _LOOSE else section
+            for name, section in self.params.items()
+        }
+        pools = {split: [_fixed_opponent(each) for each in pool] for split, pool in fixed["population"].items()}
+        return fixed | {"population": pools}
+
+    @property
+    def loose(self) -> dict[str, Any]:
+        return {name: _without(self.params[name], {*self.fixed[name]}) for name in _LOOSE if name in self.params}
+
     def key(self, model: ModelSource) -> str:
-        """Names the work that can be shared. How long a run lasts, and where it is logged, change none of it."""
-        params = {name: section for name, section in self.params.items() if name != "tracking"}
-        if "train" in params:
-            params["train"] = params["train"] | {"iterations": None, "keep_checkpoints": None}
-        return digest_of(params, self.digests, model)
+        """Names the work that can be shared."""
+        return digest_of(self.fixed, self.digests, model)
+
+
+def _without(section: dict[str, Any], keys: set[str]) -> dict[str, Any]:
+    return {key: value for key, value in section.items() if key not in keys}
+
+
+def _fixed_opponent(opponent: dict[str, Any]) -> dict[str, Any]:
+    loose = _LOOSE_IN_CHAT if opponent["kind"].lower() == "chat" else set()
+    return opponent | {"options": _without(opponent["options"], loose)}
 
 
 def fingerprint(experiment: Experiment, stage: str) -> Fingerprint:
@@ -46,10 +77,17 @@ def fingerprint(experiment: Experiment, stage: str) -> Fingerprint:
 
     digests = {**experiment.digests, "code": _digest_code(_CODE[stage], flows=("trials", stage))}
     if stage == "train":
-        settings = settings.changed(population={"heldout": []})
+        settings = settings.changed(population={"heldout": [], "guests": []})
+        if not any(isinstance(experiment.opponents[each.name], ChatConfig) for each in experiment.pool("train")):
+            digests.pop("chat prompt", None)
     else:
-        digests.pop("credit.function", None)
+        settings = settings.changed(population={"guests": []})
+        digests = _without(digests, {"credit.function", "train.init_adapter"})
     return Fingerprint(settings.model_dump(mode="json", exclude=_UNUSED[stage]), digests)
+
+
+def digest_playing_code() -> str:
+    return _digest_code(_PLAYING, flows=())
 
 
 def _digest_code(parts: tuple[str, ...], flows: tuple[str, ...]) -> str:

@@ -40,16 +40,14 @@ class Tracker:
         runs = client.search_runs([experiment_id], f"tags.`mage.key` = '{key}'", max_results=1)
         self.run_id: str = (runs[0] if runs else client.create_run(experiment_id, tags={"mage.key": key})).info.run_id
 
-    def log_settings(self, settings: Mapping[str, Any]) -> None:
+    def log_settings(self, fixed: Mapping[str, Any], loose: Mapping[str, Any]) -> None:
+        """MLflow refuses to change a param, so the settings that may change within a run are tags."""
         from mlflow.entities import Param, RunTag
 
-        flat = {key: str(value)[:5000] for key, value in _flatten(settings)}
-        # MLflow refuses to change a param, so those that may change within a run are tags.
-        loose = ("train.iterations", "train.keep_checkpoints", "evaluate.")
         self._client.log_batch(
             self.run_id,
-            params=[Param(key, value) for key, value in flat.items() if not key.startswith(loose)],
-            tags=[RunTag(key, value) for key, value in flat.items() if key.startswith(loose)],
+            params=[Param(key, str(value)[:5000]) for key, value in _flatten(fixed)],
+            tags=[RunTag(key, str(value)[:5000]) for key, value in _flatten(loose)],
         )
 
     def logged_steps(self, name: str) -> set[int]:

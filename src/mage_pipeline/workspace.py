@@ -1,6 +1,5 @@
 """The output folder: what is published in it, and the resume state that DVC never sees."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from mage_pipeline.errors import InputError, MageError
-from mage_pipeline.experiment import Experiment, load_experiment
+from mage_pipeline.experiment import Experiment, load_experiment, work_folder
 from mage_pipeline.files import check_format, copy_folder, digest_path, read_json, remove, write_json, write_text
 from mage_pipeline.fingerprint import Fingerprint, fingerprint
 from mage_pipeline.models.checkpoint import CheckpointState
@@ -27,7 +26,7 @@ class Workspace:
         self.train = self.out / "train"
         self.evaluation = self.out / "evaluation"
         self.report = self.out / "report"
-        self.work = Path(os.environ.get("MAGE_WORK_DIR") or self.out / ".work").absolute()
+        self.work = work_folder(out)
 
     def resolved(self, stage: str) -> Path:
         return self.out / "resolved" / stage
@@ -112,7 +111,7 @@ class History:
 @contextmanager
 def open_stage(stage: str, params: str, out: str, staged: bool) -> Iterator[tuple[Experiment, Fingerprint, Workspace]]:
     """Load a flow's inputs and claim its folder. `staged`: under DVC, where they must be the resolved inputs."""
-    experiment, workspace = load_experiment(params), Workspace(out)
+    experiment, workspace = load_experiment(params, out), Workspace(out)
     inputs = fingerprint(experiment, stage)
     with claim(workspace.out):
         if staged:

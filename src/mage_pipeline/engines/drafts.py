@@ -14,6 +14,8 @@ from mage_pipeline.models.passes import allowed_next, chunks_by_kind, read_logit
 from mage_pipeline.models.text import Tokens
 from mage_pipeline.tables import Stop
 
+NOT_FINITE = "the model's probabilities are not finite. Lower train.learning_rate."
+
 
 class Draft:
     """It has a generator of its own, so its neighbours in a batch change none of its draws."""
@@ -30,6 +32,11 @@ class Draft:
     @property
     def sequence(self) -> Tokens:
         return self.request.prompt + self.tokens
+
+    @property
+    def room(self) -> int:
+        """The most tokens that it may still take."""
+        return max(map(len, self.request.choices), default=self.request.max_tokens) - len(self.tokens)
 
     def append(self, token: int, logprob: float) -> None:
         self.tokens += (token,)
@@ -57,6 +64,13 @@ class Draft:
             self.append(self.allowed[0], 0.0)
 
 
+def unfinished(drafts: Sequence[Draft]) -> list[Draft]:
+    """Those that need a draw."""
+    for draft in drafts:
+        draft.take_forced()
+    return [draft for draft in drafts if draft.stop is None]
+
+
 def draw_next(
     drafts: Sequence[Draft], rows: Sequence[int], states: Tensor, head: Tensor | None, sampling: Sampling
 ) -> None:
@@ -72,7 +86,7 @@ def draw_next(
         for place, index in enumerate(chunk):
             cumulative = np.exp(logprobs[place]).cumsum(dtype=float)
             if not np.isfinite(cumulative[-1]):
-                raise MageError("the model's probabilities are not finite. Lower train.learning_rate.")
+                raise MageError(NOT_FINITE)
             for draft in waiting[spots[index]]:
                 drawn = cumulative.searchsorted(draft.rng.random() * cumulative[-1], side="right")
                 option = int(options[place, drawn])

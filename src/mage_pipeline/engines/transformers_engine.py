@@ -4,43 +4,45 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache, GenerationConfig, LogitsProcessor, LogitsProcessorList
+from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 
 from mage_pipeline.engines import Completion, Request, Sampling
-from mage_pipeline.engines.drafts import Draft, draw_next
+from mage_pipeline.engines.drafts import Draft, draw_next, unfinished
+from mage_pipeline.errors import advising_on_memory
+from mage_pipeline.models.attention import TreeCache
 from mage_pipeline.models.passes import tree_states
 from mage_pipeline.models.policy import Policy
 from mage_pipeline.models.tree import PrefixTree, split_into_packs
 
 
 class TransformersEngine:
-    def __init__(self, policy: Policy, pack_tokens: int) -> None:
-        self.policy, self.pack_tokens = policy, pack_tokens
+    def __init__(self, policy: Policy, pack_tokens: int, cache_tokens: int) -> None:
+        self.policy, self.pack_tokens, self.cache_tokens = policy, pack_tokens, cache_tokens
 
     @torch.no_grad()
+    @advising_on_memory("sampling", "Lower rollout.cache_tokens, and then rollout.pack_tokens.")
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
         drafts = [Draft(request) for request in requests]
         advance = self._advance_tree if self.policy.packs else self._advance_rows
-        while live := _unfinished(drafts):
-            for pack in split_into_packs([draft.sequence for draft in live], self.pack_tokens, self.policy.packs):
+        budget = self.cache_tokens if self.policy.packs else self.pack_tokens
+        while live := unfinished(drafts):
+            room = max(draft.room for draft in live) if self.policy.packs else 0
+            for pack in split_into_packs([draft.sequence for draft in live], budget, self.policy.packs, room):
                 advance([live[index] for index in pack], sampling)
         return [draft.completion() for draft in drafts]
 
     def _advance_tree(self, drafts: list[Draft], sampling: Sampling) -> None:
-        """Decode over one KV cache that holds each tree node once.
-
-        Attention costs grow with the whole tree, so drafts that branch widely are handed back to be packed anew.
-        """
-        tree, cache = PrefixTree(), DynamicCache(config=self.policy.model.config)
-        head = self.policy.model.get_output_embeddings().weight
+        """Decode over one KV cache that holds each tree node once."""
+        tree, head = PrefixTree(), self.policy.head.to(self.policy.dtype)
         reached = {draft: (tree.add(draft.sequence), len(draft.tokens)) for draft in drafts}
-        limit = 2 * max(self.pack_tokens, len(tree))
-        states = head.new_empty(0, head.shape[1])
-        while drafts and len(tree) <= limit:
-            if len(tree) > len(states):
-                states = torch.cat([states, tree_states(self.policy, tree, cache)])
+        cache = TreeCache(len(tree) + sum(draft.room for draft in drafts))
+        states, computed = head.new_empty(cache.capacity, head.shape[1]), 0
+        while drafts:
+            while computed < len(tree):
+                start, computed = computed, min(computed + self.pack_tokens, len(tree))
+                states[start:computed] = tree_states(self.policy, tree, start, computed, cache)
             draw_next(drafts, [reached[draft][0] for draft in drafts], states, head, sampling)
-            drafts = _unfinished(drafts)
+            drafts = unfinished(drafts)
             for draft in drafts:
                 node, done = reached[draft]
                 reached[draft] = tree.add(draft.tokens[done:], node), len(draft.tokens)
@@ -50,15 +52,16 @@ class TransformersEngine:
         end, width = self.policy.codec.end, max(len(draft.sequence) for draft in drafts)
         padding = [width - len(draft.sequence) for draft in drafts]
         rows = [[*[end] * pad, *draft.sequence] for pad, draft in zip(padding, drafts, strict=True)]
-        longest = max(max(map(len, draft.request.choices), default=draft.request.max_tokens) for draft in drafts)
-        self.policy.model.generate(
-            input_ids=torch.tensor(rows, device=self.policy.device),
-            attention_mask=torch.tensor(
-                [[0] * pad + [1] * (width - pad) for pad in padding], device=self.policy.device
-            ),
-            generation_config=GenerationConfig(max_new_tokens=longest, eos_token_id=end, pad_token_id=end),
-            logits_processor=LogitsProcessorList([_Steer(drafts, sampling, end)]),
-        )
+        longest = max(draft.room for draft in drafts)
+        with self.policy.autocast():
+            self.policy.model.generate(
+                input_ids=torch.tensor(rows, device=self.policy.device),
+                attention_mask=torch.tensor(
+                    [[0] * pad + [1] * (width - pad) for pad in padding], device=self.policy.device
+                ),
+                generation_config=GenerationConfig(max_new_tokens=longest, eos_token_id=end, pad_token_id=end),
+                logits_processor=LogitsProcessorList([_Steer(drafts, sampling, end)]),
+            )
 
 
 class _Steer(LogitsProcessor):
@@ -75,9 +78,3 @@ class _Steer(LogitsProcessor):
         for row, draft in enumerate(self.drafts):
             steered[row, draft.tokens[-1] if row in self.rows else self.end] = 0
         return steered
-
-
-def _unfinished(drafts: Sequence[Draft]) -> list[Draft]:
-    for draft in drafts:
-        draft.take_forced()
-    return [draft for draft in drafts if draft.stop is None]

@@ -2,7 +2,7 @@
 
 import inspect
 
-from mage_pipeline.config import OpponentConfig, parse
+from mage_pipeline.config import ChatConfig, OpponentConfig, parse
 from mage_pipeline.envs.base import Environment, Opponent, Uniform
 from mage_pipeline.errors import InputError, suggest
 from mage_pipeline.plugins import load_plugin
@@ -27,11 +27,11 @@ def load_environment(name: str) -> tuple[type[Environment], str]:
     return game, digest
 
 
-def opponent_kinds(game: type[Environment]) -> dict[str, type[Opponent] | Opponent]:
-    return {"random": Uniform, **game.opponents}
+def opponent_kinds(game: type[Environment]) -> dict[str, type[Opponent | ChatConfig] | Opponent]:
+    return {"random": Uniform, "chat": ChatConfig, **game.opponents}
 
 
-def build_opponent(game: type[Environment], config: OpponentConfig, at: str) -> Opponent:
+def build_opponent(game: type[Environment], config: OpponentConfig, at: str) -> Opponent | ChatConfig:
     """`at` is the entry's key in params.yaml, for error messages."""
     kinds, kind = opponent_kinds(game), config.kind or config.name
     found = kinds.get(kind, kinds.get(kind.lower()))

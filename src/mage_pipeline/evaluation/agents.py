@@ -10,13 +10,15 @@ from mage_pipeline.experiment import Experiment
 from mage_pipeline.models.checkpoint import CheckpointState
 from mage_pipeline.models.source import pin_model
 from mage_pipeline.population.sampling import evaluation_matchups
-from mage_pipeline.rollout.players import Player, ScriptedPlayer
+from mage_pipeline.rollout.agents import seat_model
+from mage_pipeline.rollout.chat_player import seat_opponent
+from mage_pipeline.rollout.players import Player
 from mage_pipeline.rollout.series import play_trials
 from mage_pipeline.tables import Result
 
 
 def evaluate_agent(experiment: Experiment, agent: str) -> list[Result]:
-    """`agent` is `base`, `random`, an opponent's name or a checkpoint folder."""
+    """`agent` is `base`, `random`, the name of an opponent or guest, or a checkpoint folder."""
     player = _find_player(experiment, agent)
     episodes, _ = play_trials(experiment, player, evaluation_matchups(experiment), experiment.evaluation_episodes)
     return summarise(experiment, episodes)
@@ -27,9 +29,9 @@ def _find_player(experiment: Experiment, agent: str) -> Player:
     if agent == "base":
         return _model_player(experiment, None)
     if agent in experiment.opponents:
-        return ScriptedPlayer(experiment.opponents[agent])
+        return seat_opponent(experiment, agent, experiment.opponents[agent])
     if agent in kinds:
-        return ScriptedPlayer(build_opponent(experiment.game, OpponentConfig(name=agent), "--agent"))
+        return seat_opponent(experiment, agent, build_opponent(experiment.game, OpponentConfig(name=agent), "--agent"))
     if Path(agent).is_dir():
         return _model_player(experiment, Path(agent))
     names = dict.fromkeys(["base", *kinds, *experiment.opponents])
@@ -39,9 +41,8 @@ def _find_player(experiment: Experiment, agent: str) -> Player:
 def _model_player(experiment: Experiment, checkpoint: Path | None) -> Player:
     model = CheckpointState.read(checkpoint).model if checkpoint else pin_model(experiment.settings.model)
     # Scripted agents should not wait for torch.
-    from mage_pipeline.models.policy import load_policy
-    from mage_pipeline.rollout.agents import seat_model
+    from mage_pipeline.engines.selection import open_engine
+    from mage_pipeline.models.loading import load_codec
 
-    policy = load_policy(model, experiment.settings.model.device)
-    policy.load_adapter(checkpoint)
-    return seat_model(experiment, policy, evaluation=True)
+    engine = open_engine(experiment.settings, model, checkpoint)
+    return seat_model(experiment, engine, load_codec(model), evaluation=True)

@@ -1,6 +1,8 @@
 """The policy's log-probabilities for replies, under the constraint and temperature that they were sampled with."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import count
 from typing import NamedTuple, Protocol
 
 import torch
@@ -49,9 +51,13 @@ class Pack:
         self._rows = [_context(samples[index]) for index in indices]
         self._tree = PrefixTree()
         width = max(map(len, self._rows))
+        skipped = min(len(samples[index].prompt_ids) for index in indices) - 1
+        self._kept = width - skipped
+        """The positions, at the end of a row, that may predict a reply token."""
         spots: dict[_Spot, int] = {}
-        self._draws: list[tuple[int, int]] = []
-        """For each reply token, its spot and its column in that spot's logits."""
+        self._draws: dict[int, list[tuple[int, int]]] = defaultdict(list)
+        """By spot: the number of each reply token that was drawn there, and its column in the logits."""
+        numbers = count()
         for row, index in enumerate(indices):
             sample = samples[index]
             prompt, reply = sample.prompt_ids, sample.reply_ids
@@ -60,34 +66,37 @@ class Pack:
                 if done:
                     node = self._tree.add(reply[done - 1 : done], node)
                 allowed = allowed_next(sample.choices, reply[:done]) if sample.choices else ()
-                state = node if policy.packs else row * width + len(prompt) + done - 1
+                state = node if policy.packs else row * self._kept + len(prompt) + done - 1 - skipped
                 spot = spots.setdefault(_Spot(state, allowed, sample.temperature), len(spots))
-                self._draws.append((spot, allowed.index(token) if allowed else token))
+                self._draws[spot].append((next(numbers), allowed.index(token) if allowed else token))
         self._spots = list(spots)
         self.size = len(self._tree) if policy.packs else len(indices) * width
 
     def score(self) -> Scores:
         if self.policy.packs:
-            states, head = tree_states(self.policy, self._tree), self.policy.model.get_output_embeddings().weight
+            states, head = tree_states(self.policy, self._tree, 0, self.size), self.policy.head.to(self.policy.dtype)
         else:
-            states, head = row_logits(self.policy, self._rows).flatten(0, 1), None
+            states, head = row_logits(self.policy, self._rows, self._kept).flatten(0, 1), None
         order: list[int] = []
         parts = []
-        for chunk in chunks_by_kind([spot.allowed for spot in self._spots]):
-            place = {spot: row for row, spot in enumerate(chunk)}
-            tokens = [token for token, (spot, _) in enumerate(self._draws) if spot in place]
-            rows, columns = [place[self._draws[token][0]] for token in tokens], [self._draws[t][1] for t in tokens]
+        chunks = chunks_by_kind([spot.allowed for spot in self._spots])
+        taken = _take(states, [self._spots[spot].state for chunk in chunks for spot in chunk])
+        for chunk, chunk_states in zip(chunks, taken.split([len(chunk) for chunk in chunks]), strict=True):
+            draws = [(token, row, column) for row, spot in enumerate(chunk) for token, column in self._draws[spot]]
+            tokens, rows, columns = zip(*draws, strict=True)
             spots = [self._spots[spot] for spot in chunk]
-            chunk_states = _take(states, [spot.state for spot in spots])
             # Recomputed in the backward pass, so that only one chunk's logits exist at a time.
             parts.append(checkpoint(_score_chunk, chunk_states, head, spots, rows, columns, use_reentrant=False))
             order += tokens
         return Scores(*torch.cat(parts)[torch.tensor(order).argsort()].unbind(1))
 
 
+def plan_packs(policy: Policy, samples: Sequence[Sample], budget: int) -> list[list[int]]:
+    return list(split_into_packs([_context(sample) for sample in samples], budget, policy.packs))
+
+
 def make_packs(policy: Policy, samples: Sequence[Sample], budget: int) -> Iterator[Pack]:
-    for indices in split_into_packs([_context(sample) for sample in samples], budget, policy.packs):
-        yield Pack(policy, samples, indices)
+    return (Pack(policy, samples, indices) for indices in plan_packs(policy, samples, budget))
 
 
 def _context(sample: Sample) -> Tokens:
@@ -104,7 +113,7 @@ def _score_chunk(
     states: Tensor, head: Tensor | None, spots: Sequence[_Spot], rows: Sequence[int], columns: Sequence[int]
 ) -> Tensor:
     """[token, 3]: the fields of `Scores`."""
-    temperatures = states.new_tensor([spot.temperature for spot in spots])[:, None]
+    temperatures = torch.tensor([spot.temperature for spot in spots], device=states.device)[:, None]
     logprobs = (read_logits(states, head, [spot.allowed for spot in spots]) / temperatures).log_softmax(1)
     possible = logprobs > -torch.inf
     finite = logprobs.where(possible, 0.0)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from mage_pipeline.engines.transformers_engine import TransformersEngine
 from mage_pipeline.envs.base import Uniform
 from mage_pipeline.errors import InputError
 from mage_pipeline.experiment import Experiment
@@ -29,7 +30,8 @@ def warm_up(experiment: Experiment, policy: Policy) -> Iterator[float]:
     """Yields the loss of each step as it is taken."""
     settings = experiment.settings
     optimizer = Optimizer(policy, settings.train.model_copy(update={"learning_rate": settings.warmup.learning_rate}))
-    writer = seat_model(experiment, policy)
+    engine = TransformersEngine(policy, settings.rollout.pack_tokens, settings.rollout.cache_tokens)
+    writer = seat_model(experiment, engine, policy.codec)
     for step in range(settings.warmup.steps):
         lessons = list(make_lessons(experiment, writer, step))
         if not lessons:
@@ -39,8 +41,9 @@ def warm_up(experiment: Experiment, policy: Policy) -> Iterator[float]:
             )
         tokens, mean_loss = sum(len(lesson.reply_ids) for lesson in lessons), 0.0
         for pack in make_packs(policy, lessons, settings.train.pack_tokens):
-            loss = -pack.score().logprob.sum() / tokens
-            loss.backward()
+            with policy.recomputing(settings.train.gradient_checkpointing):
+                loss = -pack.score().logprob.sum() / tokens
+                loss.backward()
             mean_loss += loss.item()
         optimizer.step()
         yield mean_loss

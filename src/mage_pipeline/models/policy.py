@@ -1,8 +1,9 @@
-"""One base model per process, and the LoRA adapter that currently sits on it."""
+"""A frozen base model and what is trained on it: a LoRA adapter, or a copy of the whole model."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from functools import lru_cache
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from copy import deepcopy
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,30 +12,31 @@ import torch
 import transformers
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from mage_pipeline.config import LoraConfig
 from mage_pipeline.errors import InputError, suggest
-from mage_pipeline.files import digest_of, digest_path, read_json, write_json
-from mage_pipeline.models import tiny
-from mage_pipeline.models.checkpoint import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from mage_pipeline.models.source import TINY_MODELS, ModelSource, download, local_revision
+from mage_pipeline.files import read_json, write_json
+from mage_pipeline.models import attention
+from mage_pipeline.models.checkpoint import ADAPTER_CONFIG, ADAPTER_WEIGHTS, WHOLE_MODEL, digest_weights, is_full
+from mage_pipeline.models.source import ModelSource
 from mage_pipeline.models.text import Codec
 
-# Known to take any attention mask and positions, and to make logits with a bare linear head.
+# Known to take any attention function and positions, and to make logits with a bare linear head.
 _TREE_ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3")
 
 
 class Policy:
-    def __init__(self, model: Any, tokenizer: Any, source: ModelSource) -> None:
-        self.model = model.eval().requires_grad_(False)  # No dropout: the learner must see what the sampler saw.
-        self.source = source
-        ends = model.generation_config.eos_token_id
-        self.codec = Codec(tokenizer, [ends] if isinstance(ends, int) else ends or ())
-        model.generation_config = transformers.GenerationConfig()  # The publisher's sampling defaults must not apply.
+    def __init__(self, model: Any, codec: Codec, source: ModelSource) -> None:
+        self.codec, self.source = codec, source
+        self.dtype: torch.dtype = model.dtype
+        """Of the base weights and the arithmetic. What is trained stays in float32, or small steps would be lost."""
         config = model.config.get_text_config()
-        self.context: int = getattr(config, "max_position_embeddings", None) or 1 << 30
         self.packs = config.model_type in _TREE_ARCHITECTURES and not getattr(config, "sliding_window", None)
         """Whether a prefix tree can stand in for plain rows."""
+        self.model = self._base = self._adopt(model).requires_grad_(False)
         self._lora: Any = None
         self._loaded: str | None = None
 
@@ -42,16 +44,27 @@ class Policy:
     def device(self) -> torch.device:
         return torch.device(self.model.device)
 
+    @property
+    def head(self) -> Tensor:
+        weight: Tensor = self.model.get_output_embeddings().weight
+        return weight
+
+    def layers(self) -> list[torch.nn.Module]:
+        return [module for module in self.model.modules() if isinstance(module, GradientCheckpointingLayer)]
+
     def trainable(self) -> dict[str, torch.nn.Parameter]:
         return {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
 
+    def move(self, device: str) -> None:
+        if self.device.type != device:
+            self._base.to(device)
+            self.model.to(device)
+
     def new_adapter(self, lora: LoraConfig, seed: int) -> None:
-        self.drop_adapter()
+        self.load(None)
         layers = {name.rpartition(".")[2] for name, layer in self.model.named_modules() if hasattr(layer, "weight")}
         for name in sorted(set(lora.modules) - layers):
             raise InputError(f"lora.modules: {self.source.name} has no layer '{name}'. {suggest(name, sorted(layers))}")
-        if "lm_head" in lora.modules:
-            raise InputError("lora.modules: the output layer lm_head cannot take an adapter.")
         with torch.random.fork_rng():
             torch.manual_seed(seed)
             self._attach(
@@ -60,87 +73,112 @@ class Policy:
                 )
             )
 
-    def load_adapter(self, folder: Path | None) -> None:
-        """None leaves the base model."""
-        if folder is None:
-            self.drop_adapter()
+    def train_whole(self) -> None:
+        """From here on, train a copy of all the weights, with the adapter merged in if there is one."""
+        whole = deepcopy(self._lora or self.model).float()
+        whole = whole.merge_and_unload() if self._lora else whole
+        self.load(None)
+        self.model = whole.requires_grad_(True)
+
+    def load(self, folder: Path | None) -> None:
+        """The weights of a checkpoint or a peft adapter. None leaves the base model."""
+        digest = digest_weights(folder) if folder else None
+        if digest and digest == self._loaded:
             return
-        digest = _adapter_digest(folder)
-        if digest == self._loaded:
-            return
+        if self._lora is not None:
+            self._base = self._lora.unload()
+        self.model, self._lora, self._loaded = self._base, None, None
+        if folder and is_full(folder):
+            whole = transformers.AutoModelForCausalLM.from_pretrained(
+                folder / WHOLE_MODEL, dtype=torch.float32, use_safetensors=True, trust_remote_code=False
+            )
+            self.model = self._adopt(whole).to(self.device)
+        elif folder:
+            self._load_adapter(folder)
+        self._loaded = digest
+
+    def weights(self) -> dict[str, Tensor]:
+        """What `save` stores."""
+        if self._lora is None:
+            return dict(self.model.state_dict())
+        return dict(peft.get_peft_model_state_dict(self._lora, save_embedding_layers=False))
+
+    def save(self, folder: Path, weights: dict[str, Tensor] | None = None) -> None:
+        """For peft or transformers, with the same bytes for the same weights. `weights`: gathered from shards."""
+        weights = weights or self.weights()
+        if self._lora is None:
+            self.model.save_pretrained(folder / WHOLE_MODEL, state_dict=weights)
+            transformers.GenerationConfig(eos_token_id=sorted(self.codec.ends)).save_pretrained(folder / WHOLE_MODEL)
+            self.codec.tokenizer.save_pretrained(folder / WHOLE_MODEL)
+        else:
+            config = self._lora.peft_config["default"].to_dict()
+            config = {name: sorted(value) if isinstance(value, set) else value for name, value in config.items()}
+            write_json(folder / ADAPTER_CONFIG, config | {"base_model_name_or_path": self.source.name})
+            save_file(weights, folder / ADAPTER_WEIGHTS, {"format": "pt"})
+        self._loaded = digest_weights(folder)
+
+    def mark_changed(self) -> None:
+        """The weights no longer equal the files that they came from."""
+        self._loaded = None
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        if self.dtype == torch.float32:
+            return nullcontext()
+        # Cached casts would hold a second copy of all trained weights.
+        return torch.autocast(self.device.type, self.dtype, cache_enabled=False)
+
+    @contextmanager
+    def as_base(self) -> Iterator[None]:
+        trained, self.model = self.model, self._base
+        try:
+            with torch.no_grad(), self._lora.disable_adapter() if self._lora else nullcontext():
+                yield
+        finally:
+            self.model = trained
+
+    @contextmanager
+    def recomputing(self, enabled: bool | None) -> Iterator[None]:
+        """Gradient checkpointing, by default on a GPU. That of transformers needs training mode, and so dropout."""
+        layers = self.layers() if enabled or (enabled is None and self.device.type == "cuda") else []
+        for layer in layers:
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+        try:
+            yield
+        finally:
+            for layer in layers:
+                del layer.forward
+
+    def _adopt(self, model: Any) -> Any:
+        model.generation_config = transformers.GenerationConfig()  # The publisher's sampling defaults must not apply.
+        if self.packs:
+            model.set_attn_implementation(attention.IMPLEMENTATION)
+        return model.eval()  # No dropout: the learner must see what the sampler saw.
+
+    def _load_adapter(self, folder: Path) -> None:
         try:
             weights = load_file(folder / ADAPTER_WEIGHTS)
         except SafetensorError as error:
             raise InputError(f"{folder / ADAPTER_WEIGHTS} is damaged: {error}") from None
-        self.drop_adapter()
-        config = read_json(folder / ADAPTER_CONFIG) | {"inference_mode": False, "base_model_name_or_path": None}
-        self._attach(peft.LoraConfig.from_peft_type(**config))
+        misfit = InputError(f"the weights in {folder} do not fit {self.source.name}: their names or shapes differ.")
+        # Some ways to initialise an adapter rewrite the base weights, which all callers share.
+        fresh = {"inference_mode": False, "base_model_name_or_path": None, "init_lora_weights": True}
+        try:
+            self._attach(peft.LoraConfig.from_peft_type(**read_json(folder / ADAPTER_CONFIG) | fresh))
+        except peft.NoMatchingPeftModuleError:
+            raise misfit from None
         # peft skips names that it does not know, which would silently leave the base model.
-        if _shapes(weights) != _shapes(self._weights()):
-            self.drop_adapter()
-            raise InputError(f"the weights in {folder} do not fit {self.source.name}: their names or shapes differ.")
+        if _shapes(weights) != _shapes(self.weights()):
+            self.load(None)
+            raise misfit
         peft.set_peft_model_state_dict(self._lora, weights)
-        self._loaded = digest
-
-    def save_adapter(self, folder: Path) -> None:
-        """In peft's format, and with the same bytes for the same weights."""
-        config = self._lora.peft_config["default"].to_dict()
-        config |= {"target_modules": sorted(config["target_modules"]), "base_model_name_or_path": self.source.name}
-        write_json(folder / ADAPTER_CONFIG, config)
-        save_file(self._weights(), folder / ADAPTER_WEIGHTS, {"format": "pt"})
-        self._loaded = _adapter_digest(folder)
-
-    def drop_adapter(self) -> None:
-        if self._lora is not None:
-            self.model = self._lora.unload()
-        self._lora = self._loaded = None
-
-    def mark_changed(self) -> None:
-        """The adapter no longer equals the files that it came from."""
-        self._loaded = None
-
-    @contextmanager
-    def as_base(self) -> Iterator[None]:
-        with torch.no_grad(), self._lora.disable_adapter() if self._lora else nullcontext():
-            yield
 
     def _attach(self, config: Any) -> None:
+        if config.modules_to_save or config.bias != "none" or "lm_head" in config.target_modules:
+            raise InputError(
+                "an adapter cannot sit on the output layer lm_head, or train the base model's own weights."
+            )
         self._lora = peft.get_peft_model(self.model, config).eval()
 
-    def _weights(self) -> dict[str, torch.Tensor]:
-        return dict(peft.get_peft_model_state_dict(self._lora, save_embedding_layers=False))
 
-
-def _adapter_digest(folder: Path) -> str:
-    return digest_of([digest_path(folder / name) for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)])
-
-
-def _shapes(weights: dict[str, torch.Tensor]) -> dict[str, torch.Size]:
+def _shapes(weights: dict[str, Tensor]) -> dict[str, torch.Size]:
     return {name: weight.shape for name, weight in weights.items()}
-
-
-@lru_cache(maxsize=1)
-def load_policy(source: ModelSource, device: str = "auto") -> Policy:
-    """Shared by all callers, so each must say which adapter it wants."""
-    if device == "cuda" and not torch.cuda.is_available():
-        raise InputError("model.device: torch finds no CUDA device.")
-    revision = local_revision(source.name)
-    if revision not in (None, source.revision):
-        raise InputError(f"model.name: the files in {source.name} have changed since they were first used.")
-    tokenizer: Any
-    if source.name in TINY_MODELS:
-        tokenizer = tiny.build_tokenizer()
-        model = tiny.build_model(source.name.removeprefix("tiny-"), tokenizer)
-    else:
-        transformers.logging.disable_progress_bar()
-        folder = source.name if revision else download(*source)
-        try:
-            tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            model = transformers.AutoModelForCausalLM.from_pretrained(
-                folder, dtype=torch.float32, use_safetensors=True, trust_remote_code=False
-            )
-        except (OSError, ValueError) as error:
-            raise InputError(f"model.name: cannot load {source.name}: {str(error).splitlines()[0]}") from None
-    policy = Policy(model, tokenizer, source)
-    policy.model.to("cuda" if device != "cpu" and torch.cuda.is_available() else "cpu")
-    return policy

@@ -9,8 +9,10 @@ THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 
 
 class Codec:
-    def __init__(self, tokenizer: Any, end_tokens: Iterable[int] = ()) -> None:
+    def __init__(self, tokenizer: Any, end_tokens: Iterable[int] = (), context: int | None = None) -> None:
         self.tokenizer = tokenizer
+        self.context = context or 1 << 30
+        """The most tokens that the model takes."""
         self.end: int = tokenizer.eos_token_id
         self.ends = frozenset({self.end, *end_tokens})
         added = tokenizer.added_tokens_decoder.items()

@@ -16,6 +16,16 @@ _CHAT = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
     "<|im_start|>assistant\n{% if enable_thinking is false %}<think></think>{% endif %}"
 )
+CONTEXT = 4096
+_SIZES = {
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": CONTEXT,
+}
 
 
 def build_tokenizer() -> PreTrainedTokenizerFast:
@@ -31,20 +41,9 @@ def build_tokenizer() -> PreTrainedTokenizerFast:
 
 
 def build_model(architecture: str, tokenizer: PreTrainedTokenizerFast, **overrides: object) -> PreTrainedModel:
+    sizes = {"vocab_size": len(tokenizer), **_SIZES, **overrides}
     config = AutoConfig.for_model(
-        architecture,
-        vocab_size=len(tokenizer),
-        hidden_size=64,
-        intermediate_size=128,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        head_dim=16,
-        max_position_embeddings=4096,
-        tie_word_embeddings=False,
-        bos_token_id=None,
-        eos_token_id=tokenizer.eos_token_id,
-        **overrides,
+        architecture, tie_word_embeddings=False, bos_token_id=None, eos_token_id=tokenizer.eos_token_id, **sizes
     )
     model: PreTrainedModel = AutoModelForCausalLM.from_config(config)
     draws = np.random.RandomState(0)  # The one generator whose stream NumPy promises never to change.

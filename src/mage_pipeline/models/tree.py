@@ -33,22 +33,34 @@ class PrefixTree:
                 self.depths.append(0 if parent == ROOT else self.depths[parent] + 1)
         return node
 
-    def mask(self, start: int = 0) -> NDArray[np.bool_]:
-        """A row for each node from `start` on: true at itself and its ancestors."""
-        rows = np.zeros((len(self) - start, len(self)), bool)
-        for row, node in zip(rows, range(start, len(self)), strict=True):
-            row[node], ancestor = True, self.parents[node]
-            while ROOT < ancestor < start:
-                row[ancestor], ancestor = True, self.parents[ancestor]
-            if ancestor != ROOT:
-                row |= rows[ancestor - start]
+    def path(self, node: int) -> list[int]:
+        """From the root down to `node`."""
+        nodes = []
+        while node != ROOT:
+            nodes.append(node)
+            node = self.parents[node]
+        return nodes[::-1]
+
+    def mask(self, start: int = 0, end: int | None = None) -> NDArray[np.bool_]:
+        """A row for each node from `start` to `end`: true at itself and its ancestors."""
+        end = len(self) if end is None else end
+        rows = np.zeros((end - start, end), bool)
+        for row, node in zip(rows, range(start, end), strict=True):
+            parent = self.parents[node]
+            if parent >= start:
+                row[:] = rows[parent - start]
+            else:
+                row[self.path(parent)] = True
+            row[node] = True
         return rows
 
 
-def split_into_packs(sequences: Sequence[Tokens], budget: int, shared: bool = True) -> Iterator[list[int]]:
+def split_into_packs(
+    sequences: Sequence[Tokens], budget: int, shared: bool = True, room: int = 0
+) -> Iterator[list[int]]:
     """Indices of sequences, in packs of at most `budget` tree nodes, or padded tokens where nothing is `shared`.
 
-    A sequence that is longer than the budget gets a pack to itself and its copies.
+    Each sequence also takes `room` to grow. One that is longer than the budget gets a pack to itself and its copies.
     """
     pack: list[int] = []
     size = 0
@@ -56,10 +68,11 @@ def split_into_packs(sequences: Sequence[Tokens], budget: int, shared: bool = Tr
     # In sorted order, a sequence shares most with the one before it.
     for index in sorted(range(len(sequences)), key=lambda i: sequences[i] if shared else (len(sequences[i]),)):
         sequence = sequences[index]
-        grown = size + len(sequence) - _common(previous, sequence) if shared else (len(pack) + 1) * len(sequence)
+        length = len(sequence) + room
+        grown = size + length - _common(previous, sequence) if shared else (len(pack) + 1) * length
         if pack and grown > max(budget, size):
             yield pack
-            pack, grown = [], len(sequence)
+            pack, grown = [], length
         pack.append(index)
         size, previous = grown, sequence
     if pack:

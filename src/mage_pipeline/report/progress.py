@@ -11,10 +11,16 @@ _WARNINGS = {
     "overflow_share": "had a prompt that did not fit. Raise rollout.max_prompt_tokens",
     "cut_off_share": "were cut off. Raise rollout.max_reply_tokens",
 }
+_SAMPLER_GAP = 0.05
 
 
 def say(line: str) -> None:
     print(line, file=sys.stderr, flush=True)
+
+
+def step_warnings(metrics: dict[str, float], tolerated: float = 0.2) -> dict[str, str]:
+    shares = {name: metrics[name] for name in _WARNINGS if metrics[name] > tolerated}
+    return {name: f"{share:.0%} of the steps {_WARNINGS[name]}." for name, share in shares.items()}
 
 
 class TrainingProgress:
@@ -22,6 +28,7 @@ class TrainingProgress:
         self.total = total
         self._times = [monotonic()]
         self._warned: set[str] = set()
+        self._tolerated_gap = _SAMPLER_GAP
 
     def show(self, iteration: int, metrics: dict[str, float], steps: Sequence[Step]) -> None:
         self._times = [*self._times[-5:], monotonic()]
@@ -33,10 +40,16 @@ class TrainingProgress:
             # Quoted with escapes, so that model text cannot steer the terminal.
             line += f"  {notes[iteration * len(notes) // (self.total + 1)][:100]!r}"
         say(line)
-        for name, advice in _WARNINGS.items():
-            if metrics[name] > 0.2 and name not in self._warned:
+        for name, warning in step_warnings(metrics).items():
+            if name not in self._warned:
                 self._warned.add(name)
-                say(f"Warning: {metrics[name]:.0%} of the steps {advice}.")
+                say(f"Warning: {warning}")
+        if metrics.get("sampler_gap", 0) > self._tolerated_gap:
+            self._tolerated_gap = 2 * metrics["sampler_gap"]
+            say(
+                f"Warning: the sampler's log-probabilities are now {metrics['sampler_gap']:.3f} from the learner's, "
+                "on average. Check that both run the same model, revision and dtype, without quantisation."
+            )
 
 
 def _clock(seconds: float) -> str:

@@ -6,7 +6,8 @@ from dataclasses import replace
 from mage_pipeline.envs import Move
 from mage_pipeline.experiment import Experiment
 from mage_pipeline.prompts import Situation
-from mage_pipeline.rollout.players import Decision, Player, ScriptedPlayer, Turn
+from mage_pipeline.rollout.chat_player import seat_opponent
+from mage_pipeline.rollout.players import Decision, Player, Turn
 from mage_pipeline.rollout.trial import Trial, Trials
 from mage_pipeline.seeds import derive, episode_seed
 from mage_pipeline.tables import Episode, Step
@@ -14,11 +15,10 @@ from mage_pipeline.tables import Episode, Step
 
 def play_episode(experiment: Experiment, agent: Player, trials: Trials) -> tuple[list[Episode], list[Step]]:
     """The next episode of each trial that goes on, and the steps of the agent if it is a model."""
-    opponents: dict[str, Player] = {name: ScriptedPlayer(script) for name, script in experiment.opponents.items()}
-    matches = [
-        _Match(experiment, trial, agent, opponents[trial.matchup.opponent])
-        for trial in trials.ongoing(experiment.settings.trial)
-    ]
+    ongoing = trials.ongoing(experiment.settings.trial)
+    names = dict.fromkeys(trial.matchup.opponent for trial in ongoing)
+    opponents = {name: seat_opponent(experiment, name, experiment.opponents[name]) for name in names}
+    matches = [_Match(experiment, trial, agent, opponents[trial.matchup.opponent]) for trial in ongoing]
     live = matches
     while live := [match for match in live if match.mover is not None]:
         # Opponents go first, so that the agent's turns in both seats make one batch.

@@ -1,5 +1,6 @@
-"""Whoever sits in a seat: a script or a model. Both answer a batch of turns."""
+"""Whoever sits in a seat: a script or a model. All answer a batch of turns."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -13,7 +14,7 @@ from mage_pipeline.experiment import Experiment
 from mage_pipeline.models.text import Codec, Tokens
 from mage_pipeline.prompts import Situation
 from mage_pipeline.rollout.styles import style_for
-from mage_pipeline.tables import Phase, Reply, Status
+from mage_pipeline.tables import Phase, Reply, Status, Stop
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,33 @@ class ScriptedPlayer:
         return action
 
 
+class Ask(NamedTuple):
+    situation: Situation
+    seed: int
+    accept: Callable[[str], str | None]
+    """Turns what the reply says into its answer."""
+
+
+class Speaker(ABC):
+    """A player that replies in words, and so can write notes."""
+
+    def __init__(self, experiment: Experiment) -> None:
+        self.settings = experiment.settings.rollout
+
+    def act(self, turns: Sequence[Turn]) -> list[Decision]:
+        replies = self._ask("play", [Ask(turn.situation, turn.seed, turn.game.read_action) for turn in turns])
+        return [Decision(reply.answer, reply) for reply in replies]
+
+    def reflect(self, situations: Sequence[Situation], seeds: Sequence[int]) -> list[Reply]:
+        def shorten(note: str) -> str:
+            return note[: self.settings.max_note_chars]
+
+        return self._ask("reflect", [Ask(*pair, shorten) for pair in zip(situations, seeds, strict=True)])
+
+    @abstractmethod
+    def _ask(self, phase: Phase, asks: Sequence[Ask]) -> list[Reply]: ...
+
+
 class Prompt(NamedTuple):
     text: str
     tokens: Tokens
@@ -56,22 +84,12 @@ class Prompt(NamedTuple):
     fits: bool
 
 
-class ModelPlayer:
+class ModelPlayer(Speaker):
     def __init__(self, experiment: Experiment, engine: Engine, codec: Codec, context: int, sampling: Sampling) -> None:
+        super().__init__(experiment)
         self.engine, self.codec, self.context, self.sampling = engine, codec, context, sampling
-        self.settings, self.templates = experiment.settings.rollout, experiment.templates
-        self.style = style_for(experiment, codec)
+        self.templates, self.style = experiment.templates, style_for(experiment, codec)
         self.prompt = lru_cache(maxsize=1024)(self._prompt)  # Many trials meet the same situation.
-
-    def act(self, turns: Sequence[Turn]) -> list[Decision]:
-        replies = self._ask("play", [(turn.situation, turn.seed, turn.game.read_action) for turn in turns])
-        return [Decision(reply.answer, reply) for reply in replies]
-
-    def reflect(self, situations: Sequence[Situation], seeds: Sequence[int]) -> list[Reply]:
-        def shorten(note: str) -> str:
-            return note[: self.settings.max_note_chars]
-
-        return self._ask("reflect", [(*pair, shorten) for pair in zip(situations, seeds, strict=True)])
 
     def _prompt(self, phase: Phase, situation: Situation) -> Prompt:
         """Forgets the oldest episodes until the prompt fits."""
@@ -88,8 +106,7 @@ class ModelPlayer:
             raise InputError(f"the prompt {self.templates[phase].path} is empty in episode {situation.episode}.")
         return Prompt(text, tokens, trimmed, choices, fits=len(tokens) <= room)
 
-    def _ask(self, phase: Phase, asks: Sequence[tuple[Situation, int, Callable[[str], str | None]]]) -> list[Reply]:
-        """Each ask ends with the function that turns the reply's text into its answer."""
+    def _ask(self, phase: Phase, asks: Sequence[Ask]) -> list[Reply]:
         prompts = [self.prompt(phase, situation) for situation, _, _ in asks]
         stop = self.style.stop_tokens(phase)
         requests = [
@@ -118,7 +135,7 @@ class ModelPlayer:
                     reply_ids=completion.tokens,
                     logprobs=completion.logprobs,
                     stop=completion.stop,
-                    status=_status(completion, answer),
+                    status=status_of(completion.stop, answer),
                     answer=answer,
                 )
             )
@@ -128,9 +145,9 @@ class ModelPlayer:
         return min(self.settings.reply_limit, self.context - len(prompt.tokens))
 
 
-def _status(completion: Completion, answer: str | None) -> Status:
-    if completion.stop == "overflow":
+def status_of(stop: Stop, answer: str | None) -> Status:
+    if stop == "overflow":
         return "overflow"
-    if completion.stop == "length":
+    if stop == "length":
         return "cut_off"
     return "illegal" if answer is None else "ok"

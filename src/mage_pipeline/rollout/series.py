@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from mage_pipeline.experiment import Experiment
 from mage_pipeline.rollout.episode import play_episode
-from mage_pipeline.rollout.players import ModelPlayer, Player
+from mage_pipeline.rollout.players import Player, Speaker
 from mage_pipeline.rollout.reflection import reflect
 from mage_pipeline.rollout.trial import Trials
 from mage_pipeline.tables import Episode, Matchup, Step
@@ -17,9 +17,7 @@ def play_trials(
     all_episodes: list[Episode] = []
     all_steps: list[Step] = []
     for number in range(length):
-        notes = (
-            reflect(settings, agent, trials) if number and settings.reflects and isinstance(agent, ModelPlayer) else []
-        )
+        notes = reflect(settings, agent, trials) if number and settings.reflects and isinstance(agent, Speaker) else []
         trials.record(steps=notes)
         episodes, steps = play_episode(experiment, agent, trials)
         trials.record(episodes)

@@ -9,6 +9,8 @@ from mage_pipeline.experiment import Experiment
 from mage_pipeline.models.text import THINK_CLOSE, THINK_OPEN, Codec, Tokens
 from mage_pipeline.tables import Phase
 
+TAGS = {"play": "action", "reflect": "note"}
+
 
 class Style(Protocol):
     def frame(self, text: str) -> tuple[str, Tokens]:
@@ -69,7 +71,7 @@ class Reasoning:
     def read(self, phase: Phase, prompt: str, reply: str) -> str | None:
         # Some chat formats open the thinking for the model.
         opened = THINK_OPEN if prompt.rstrip().endswith(THINK_OPEN) else ""
-        return last_tag(opened + reply, "action" if phase == "play" else "note")
+        return last_tag(opened + reply, TAGS[phase])
 
     def note_reply(self, ending: str) -> Tokens:
         return (*self.codec.encode(f"<note>{self.note_opener} {ending}</note>"), self.codec.end)

@@ -6,8 +6,9 @@ from pathlib import Path
 from mage_pipeline.evaluation.results import summarise
 from mage_pipeline.population.sampling import evaluation_matchups
 from mage_pipeline.tables import EPISODES, MATCHUPS, RESULTS
-from mage_pipeline.tasks.caching import Ref, Run, cached
+from mage_pipeline.tasks.caching import cached
 from mage_pipeline.tasks.playing import rows
+from mage_pipeline.tasks.run import Ref, Run
 
 
 @cached

@@ -14,8 +14,8 @@ from mage_pipeline.report.metrics import evaluation_metrics, headline
 from mage_pipeline.report.progress import say
 from mage_pipeline.report.text import AGENT_LABELS, print_results
 from mage_pipeline.tables import EPISODES, RESULTS, STEPS, Result
-from mage_pipeline.tasks.caching import Ref, Run
 from mage_pipeline.tasks.playing import rows
+from mage_pipeline.tasks.run import Ref, Run
 from mage_pipeline.tracking import track
 from mage_pipeline.workspace import RUN_RECORD, Workspace, open_stage
 
@@ -53,7 +53,7 @@ class EvaluationRun(Run):
                 EPISODES.write(draft / "trials" / EPISODES.file, rows(self, EPISODES, played))
                 STEPS.write(draft / "trials" / STEPS.file, rows(self, STEPS, played))
                 write_json(draft / RUN_RECORD, {"format": FORMAT, "mlflow_run": tracker.run_id, "apart": apart})
-            tracker.log_settings({"evaluate": settings.evaluate.model_dump()})
+            tracker.log_settings({}, {"evaluate": settings.evaluate.model_dump()})
             for agent, each in results.items():
                 tracker.log_metrics(self.state.iteration, evaluation_metrics(agent, each))
             tracker.log_files("evaluation", [published / "summary.json", published / "controls.json"])
@@ -78,5 +78,8 @@ class EvaluationRun(Run):
 @contextmanager
 def open_evaluation(params: str, out: str, staged: bool) -> Iterator[EvaluationRun]:
     """`staged`: as a DVC stage, which plays the trials that the `prepare` stage fixed."""
-    with open_stage("evaluate", params, out, staged) as (experiment, inputs, workspace):
-        yield EvaluationRun(experiment, inputs, workspace, staged)
+    with (
+        open_stage("evaluate", params, out, staged) as (experiment, inputs, workspace),
+        EvaluationRun(experiment, inputs, workspace, staged).connected() as run,
+    ):
+        yield run

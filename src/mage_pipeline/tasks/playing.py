@@ -5,25 +5,25 @@ from pathlib import Path
 from typing import TypeVar
 
 from mage_pipeline.rollout import episode, reflection
-from mage_pipeline.rollout.agents import seat_model
 from mage_pipeline.rollout.trial import Trials
 from mage_pipeline.tables import EPISODES, MATCHUPS, STEPS, Table
-from mage_pipeline.tasks.caching import Ref, Run, cached
+from mage_pipeline.tasks.caching import sharded
+from mage_pipeline.tasks.run import Ref, Run
 
 RowT = TypeVar("RowT")
 
 
-@cached
+@sharded
 def play_episode(run: Run, into: Path, checkpoint: Ref | None, played: Sequence[Ref]) -> None:
-    agent = seat_model(run.experiment, run.policy(checkpoint), run.evaluating)
+    agent = run.agent(checkpoint)
     episodes, steps = episode.play_episode(run.experiment, agent, _trials(run, played))
     EPISODES.write(into / EPISODES.file, episodes)
     STEPS.write(into / STEPS.file, steps)
 
 
-@cached
+@sharded
 def synthesize_reflections(run: Run, into: Path, checkpoint: Ref | None, played: Sequence[Ref]) -> None:
-    agent = seat_model(run.experiment, run.policy(checkpoint), run.evaluating)
+    agent = run.agent(checkpoint)
     STEPS.write(into / STEPS.file, reflection.reflect(run.experiment.settings.trial, agent, _trials(run, played)))
 
 
@@ -35,6 +35,6 @@ def rows(run: Run, table: Table[RowT], refs: Sequence[Ref]) -> Iterator[RowT]:
 
 def _trials(run: Run, played: Sequence[Ref]) -> Trials:
     reflections = [ref for ref in played if ref.task == synthesize_reflections.__name__]
-    trials = Trials(rows(run, MATCHUPS, played))
+    trials = Trials(run.shard.take(list(rows(run, MATCHUPS, played))))
     trials.record(rows(run, EPISODES, played), rows(run, STEPS, reflections))
     return trials

@@ -8,14 +8,14 @@ from contextlib import contextmanager
 from mage_pipeline.experiment import Experiment
 from mage_pipeline.files import FORMAT, copy_folder, read_json, remove, replacing, write_json, write_text
 from mage_pipeline.fingerprint import Fingerprint
-from mage_pipeline.models.checkpoint import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from mage_pipeline.models.checkpoint import is_full, weight_files
 from mage_pipeline.models.source import ModelSource, pin_model
 from mage_pipeline.params import to_yaml
 from mage_pipeline.report.metrics import reward_by_episode, rollout_metrics
 from mage_pipeline.report.progress import TrainingProgress, say
 from mage_pipeline.tables import ADVANTAGES, EPISODES, MATCHUPS
-from mage_pipeline.tasks.caching import Ref, Run
 from mage_pipeline.tasks.playing import rows
+from mage_pipeline.tasks.run import Ref, Run
 from mage_pipeline.tracking import Tracker, track
 from mage_pipeline.workspace import RUN_RECORD, Workspace, claim, open_stage
 
@@ -57,7 +57,7 @@ class TrainingRun(Run):
         episodes, steps = list(rows(self, EPISODES, played)), list(rows(self, ADVANTAGES, [advantages]))
         seconds: dict[str, float] = defaultdict(float)
         for ref in (*played, advantages, updated):
-            seconds[f"seconds/{ref.task}"] += ref.seconds
+            seconds[f"seconds/{ref.task}"] += ref.seconds / ref.shard[1]
         metrics = rollout_metrics(episodes, steps) | read_json(self.path(updated) / "metrics.json") | seconds
         with replacing(self.history.rollouts(iteration)) as draft:
             EPISODES.write(draft / EPISODES.file, episodes)
@@ -93,8 +93,8 @@ class TrainingRun(Run):
             write_json(draft / "metrics.json", curve[-1] if curve else {"iteration": 0})
             write_json(draft / RUN_RECORD, record)
             write_text(draft / "params.yaml", to_yaml(self.inputs.params))
-        adapter = [published / "checkpoint" / name for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)]
-        self.tracker.log_files("adapter", adapter)
+        if not is_full(final := published / "checkpoint"):  # A whole model is left to DVC.
+            self.tracker.log_files("adapter", [final / name for name in weight_files(final)])
         self.tracker.log_files("train", [published / "params.yaml", published / "curve.json"])
 
     def _log(self, iteration: int) -> None:
@@ -116,5 +116,6 @@ def open_training(params: str, out: str, staged: bool) -> Iterator[TrainingRun]:
             claim(workspace.history(key).folder),
             track(workspace.out, experiment.settings.tracking.experiment, key) as tracker,
         ):
-            tracker.log_settings(inputs.params | {"pinned_revision": model.revision, "tracking": {}})
-            yield TrainingRun(experiment, inputs, model, workspace, tracker)
+            tracker.log_settings(inputs.fixed | {"pinned_revision": model.revision}, inputs.loose)
+            with TrainingRun(experiment, inputs, model, workspace, tracker).connected() as run:
+                yield run

@@ -1,0 +1,36 @@
+import json
+from typing import Annotated, Any
+
+import typer
+
+from benchmarks import layout, matmul, overhead, peer, scaling
+from benchmarks.timing import describe_machine
+from mage_pipeline.config import ModelConfig
+from mage_pipeline.errors import InputError, exit_on_error, suggest
+from mage_pipeline.report.progress import say
+
+PARTS = {"layout": layout, "trl": peer, "matmul": matmul, "scaling": scaling, "overhead": overhead}
+
+
+def main(
+    only: Annotated[list[str] | None, typer.Option(help=f"Any of: {', '.join(PARTS)}.")] = None,
+    model: Annotated[str, typer.Option(help="As model.name.")] = ModelConfig().name,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Measure the pipeline against its peers and against the machine."""
+    figures: dict[str, Any] = {"model": model, "machine": describe_machine()}
+    with exit_on_error():
+        for name in sorted({*(only or ())} - {*PARTS}):
+            raise InputError(f"--only: there is no part '{name}'. {suggest(name, PARTS)}")
+        for name in only or PARTS:
+            say(f"Measuring {name}.")
+            measured = PARTS[name].measure(ModelConfig(name=model))
+            say(json.dumps(measured))
+            figures |= measured
+    print(
+        json.dumps(figures, indent=2) if as_json else "\n".join(f"{name:32} {value}" for name, value in figures.items())
+    )
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,59 @@
+"""The update's useful arithmetic per second, as a share of what the machine reaches in one large matrix product."""
+
+from functools import partial
+from statistics import median
+from typing import Any
+
+import torch
+
+from benchmarks.timing import fresh_policy, kuhn, learn, sample, seconds
+from mage_pipeline.config import ModelConfig
+from mage_pipeline.learner.scoring import plan_packs
+from mage_pipeline.models.policy import Policy
+from mage_pipeline.models.tree import PrefixTree
+from mage_pipeline.tables import CreditedStep
+
+_ROUNDS = 5
+
+
+def measure(model: ModelConfig) -> dict[str, Any]:
+    experiment = kuhn(model)
+    settings = experiment.settings.changed(train={"gradient_checkpointing": False})
+    policy = fresh_policy(settings)
+    steps = sample(experiment, policy)
+    flops = useful_flops(policy, steps, settings.train.pack_tokens)
+    learn(settings, policy, steps)  # To warm up.
+    peaks, rates = [matmul_rate(policy)], []
+    for _ in range(_ROUNDS):
+        rates.append(flops / seconds(partial(learn, settings, policy, steps)))
+        peaks.append(matmul_rate(policy))
+    shares = [2 * rate / (before + after) for rate, before, after in zip(rates, peaks, peaks[1:], strict=False)]
+    detail = {"gigaflops": median(rates) / 1e9, "matmul_gigaflops": median(peaks) / 1e9, "shares": shares}
+    return {"matmul_share": median(shares), "matmul_share_detail": detail}
+
+
+def matmul_rate(policy: Policy, repeats: int = 20) -> float:
+    size = 8192 if policy.device.type == "cuda" else 2048
+    left, right, out = torch.randn(3, size, size, dtype=policy.dtype, device=policy.device)
+    torch.mm(left, right, out=out)
+    return repeats * 2 * size**3 / seconds(lambda: [torch.mm(left, right, out=out) for _ in range(repeats)])
+
+
+def useful_flops(policy: Policy, steps: list[CreditedStep], pack_tokens: int) -> int:
+    """Two for each multiply-add that the mathematics needs. Masked pairs and the logits of a few actions count nothing."""
+    nodes = pairs = 0
+    for indices in plan_packs(policy, steps, pack_tokens):
+        tree = PrefixTree()
+        for index in indices:
+            tree.add([*steps[index].prompt_ids, *steps[index].reply_ids[:-1]])
+        nodes, pairs = nodes + len(tree), pairs + len(tree) + sum(tree.depths)
+    layers, config = policy.layers(), policy.model.config
+    # A frozen weight takes part in two products, forward and back. A trained one has a third, for its own gradient.
+    per_node = sum(
+        (3 if weight.requires_grad else 2) * weight.numel()
+        for layer in layers
+        for weight in layer.parameters()
+        if weight.ndim == 2
+    )
+    per_pair = 6 * len(layers) * config.num_attention_heads * config.head_dim
+    return int(2 * (nodes * per_node + pairs * per_pair))

@@ -1,0 +1,140 @@
+"""Single-turn GRPO against TRL's GRPOTrainer: the same model, adapter, prompts, group size and reply length."""
+
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from functools import partial
+from random import Random
+from statistics import fmean
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+
+import peft
+import torch
+import transformers
+
+from benchmarks.timing import fresh_policy, learn, now, seconds
+from mage_pipeline.config import ModelConfig, Settings
+from mage_pipeline.engines import Request, Sampling
+from mage_pipeline.engines.transformers_engine import TransformersEngine
+from mage_pipeline.models.loading import choose_device, choose_dtype, load_codec, model_folder
+from mage_pipeline.models.policy import Policy
+from mage_pipeline.models.source import pin_model
+from mage_pipeline.models.text import Codec, Tokens
+
+PROMPTS, GROUP, PROMPT_TOKENS = 4, 8, 200
+_WORDS = ("rock", "paper", "scissors", "won", "lost", "check", "bet", "call", "fold", "they", "play", "with", "the")
+
+
+class _Reply(NamedTuple):
+    """What the update reads of a step."""
+
+    prompt_ids: Tokens
+    reply_ids: Tokens
+    logprobs: Sequence[float]
+    advantage: float
+    choices: Sequence[Tokens] = ()
+    temperature: float = 1.0
+    phase: str = "play"
+
+
+def measure(model: ModelConfig) -> dict[str, Any]:
+    settings, figures = Settings(model=model).changed(train={"entropy": 0}), {}
+    compare(settings, 2, [1], prompt_tokens=8)  # To warm up.
+    for name, reply_tokens, micro_batches in (("vs_trl", 8, [2, 4, 8]), ("vs_trl_long", 256, [2])):
+        ratio, detail = compare(settings, reply_tokens, micro_batches)
+        figures |= {name: ratio, f"{name}_detail": detail}
+    return figures
+
+
+def compare(
+    settings: Settings, reply_tokens: int, micro_batches: Sequence[int], prompt_tokens: int = PROMPT_TOKENS
+) -> tuple[float, dict[str, Any]]:
+    """The sides take turns, a step for each of TRL's micro-batch sizes, and each is credited with its fastest."""
+    prompts = _write_prompts(load_codec(pin_model(settings.model)), prompt_tokens)
+    ours, theirs = [], {}
+    for micro_batch in micro_batches:
+        ours.append(seconds(partial(_our_step, settings, fresh_policy(settings), prompts, reply_tokens)))
+        theirs[micro_batch] = _time_trl_step(settings, prompts, prompt_tokens, reply_tokens, micro_batch)
+    return min(theirs.values()) / min(ours), {"seconds": ours, "trl_seconds": theirs}
+
+
+def _write_prompts(codec: Codec, length: int) -> list[str]:
+    """They differ from the first word on, so that only a group shares anything."""
+    texts = (" ".join([_WORDS[seed], *Random(seed).choices(_WORDS, k=length)]) for seed in range(PROMPTS))
+    return [codec.decode(codec.encode(text)[:length]) for text in texts]
+
+
+def _reward(reply: Sequence[int]) -> float:
+    return fmean(token % 2 for token in reply)
+
+
+def _our_step(settings: Settings, policy: Policy, prompts: Sequence[str], reply_tokens: int) -> None:
+    engine = TransformersEngine(policy, settings.rollout.pack_tokens, settings.rollout.cache_tokens)
+    rows = [policy.codec.encode(prompt) for prompt in prompts for _ in range(GROUP)]
+    replies = engine.generate([Request(row, seed, reply_tokens) for seed, row in enumerate(rows)], Sampling())
+    rewards = torch.tensor([_reward(reply.tokens) for reply in replies]).view(-1, GROUP)
+    advantages = ((rewards - rewards.mean(1, True)) / (rewards.std(1, keepdim=True) + 1e-4)).flatten().tolist()
+    steps: Any = [
+        _Reply(row, reply.tokens, reply.logprobs, advantage)
+        for row, reply, advantage in zip(rows, replies, advantages, strict=True)
+    ]
+    if learn(settings, policy, steps)["tokens/trained"] != len(rows) * reply_tokens:
+        raise RuntimeError("our side trained on fewer tokens than asked for")
+
+
+class _StepClock(transformers.TrainerCallback):
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self.started = now()
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self.seconds = now() - self.started
+
+
+def _time_trl_step(
+    settings: Settings, prompts: Sequence[str], prompt_tokens: int, reply_tokens: int, micro_batch: int
+) -> float:
+    from datasets import Dataset
+    from trl import GRPOConfig, GRPOTrainer
+
+    folder, clock, lengths = model_folder(pin_model(settings.model)), _StepClock(), []
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+
+    def reward(prompts: list[str], completion_ids: list[list[int]], **_: Any) -> list[float]:
+        lengths.extend(zip(map(len, tokenizer(prompts).input_ids), map(len, completion_ids), strict=True))
+        return [_reward(reply) for reply in completion_ids]
+
+    lora, dtype = settings.lora, choose_dtype(settings.model)
+    with TemporaryDirectory() as out, redirect_stdout(sys.stderr):
+        config = GRPOConfig(
+            out,
+            max_steps=1,
+            num_generations=GROUP,
+            per_device_train_batch_size=micro_batch,
+            gradient_accumulation_steps=len(prompts) * GROUP // micro_batch,
+            max_completion_length=reply_tokens,
+            generation_kwargs={"min_new_tokens": reply_tokens},
+            # Its fastest: no reference model, no recomputation, no padding, and bfloat16 only where that is native.
+            beta=0.0,
+            gradient_checkpointing=False,
+            pad_to_multiple_of=None,
+            bf16=dtype == torch.bfloat16,
+            use_cpu=choose_device(settings.model) == "cpu",
+            disable_dropout=True,
+            save_strategy="no",
+            logging_strategy="no",
+            report_to=[],
+            disable_tqdm=True,
+        )
+        GRPOTrainer(
+            transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype),
+            reward,
+            config,
+            Dataset.from_dict({"prompt": prompts}),
+            processing_class=tokenizer,
+            callbacks=[clock],
+            peft_config=peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=list(lora.modules)),
+        ).train()
+    if lengths != [(prompt_tokens, reply_tokens)] * len(prompts) * GROUP:
+        raise RuntimeError(f"TRL did other work than asked for: {lengths}")
+    return clock.seconds

@@ -1,0 +1,60 @@
+"""How time and the learner's memory grow with the batch."""
+
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
+from multiprocessing import get_context
+from typing import Any
+
+import psutil
+import torch
+
+from benchmarks.timing import fresh_policy, iterate, kuhn, learn
+from mage_pipeline.config import ModelConfig, Settings
+from mage_pipeline.experiment import resolve
+from mage_pipeline.tables import CreditedStep
+
+
+def measure(model: ModelConfig) -> dict[str, Any]:
+    small, large = (iterate(each, fresh_policy(each.settings)) for each in (kuhn(model), kuhn(model, groups=160)))
+    settings = kuhn(model).settings
+    wider = settings.changed(train={"pack_tokens": 4 * settings.train.pack_tokens})
+    memory = {
+        "128_trials": _in_own_process(settings, small.steps),
+        "1280_trials": _in_own_process(settings, large.steps),
+        "1280_trials_4x_pack": _in_own_process(wider, large.steps),
+    }
+    return {
+        "time_at_10x": large.seconds / small.seconds,
+        "time_at_10x_unshared": _unshared(160) / _unshared(16),
+        "memory_at_10x": memory["1280_trials"] / memory["128_trials"],
+        "memory_at_4x_pack": memory["1280_trials_4x_pack"] / memory["1280_trials"],
+        "memory_detail": memory,
+    }
+
+
+def _unshared(groups: int) -> float:
+    """A harder case: tic-tac-toe games share little, and a tiny model hides none of the bookkeeping."""
+    settings = Settings().changed(
+        model={"name": "tiny-llama"},
+        env={"name": "tic_tac_toe"},
+        trial={"memory": "history"},
+        rollout={"groups": groups},
+    )
+    return iterate(resolve(settings), fresh_policy(settings)).seconds
+
+
+def _in_own_process(settings: Settings, steps: list[CreditedStep]) -> float:
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(_update_gigabytes, settings, steps).result()
+
+
+def _update_gigabytes(settings: Settings, steps: list[CreditedStep]) -> float:
+    """The peak, above what the model and the steps take."""
+    policy, process = fresh_policy(settings), psutil.Process()
+    on_gpu = policy.device.type == "cuda"
+    before = peak = torch.cuda.memory_allocated() if on_gpu else process.memory_info().rss
+    with ThreadPoolExecutor(1) as pool:
+        learning = pool.submit(learn, settings, policy, steps)
+        while wait([learning], timeout=0.01).not_done:
+            peak = max(peak, process.memory_info().rss)
+        learning.result()
+    return ((torch.cuda.max_memory_allocated() if on_gpu else peak) - before) / 1e9

@@ -1,0 +1,78 @@
+"""Clocks, and the iteration that several benchmarks time."""
+
+import platform
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any, NamedTuple
+
+import torch
+
+from mage_pipeline.config import ModelConfig, Settings
+from mage_pipeline.engines.transformers_engine import TransformersEngine
+from mage_pipeline.experiment import Experiment, resolve
+from mage_pipeline.learner.advantages import credit_steps
+from mage_pipeline.learner.optimizer import Optimizer
+from mage_pipeline.learner.update import update
+from mage_pipeline.models.loading import load_policy
+from mage_pipeline.models.policy import Policy
+from mage_pipeline.models.source import pin_model
+from mage_pipeline.population.sampling import sample_matchups
+from mage_pipeline.rollout.agents import seat_model
+from mage_pipeline.rollout.series import play_trials
+from mage_pipeline.tables import CreditedStep
+
+
+class Iteration(NamedTuple):
+    seconds: float
+    steps: list[CreditedStep]
+    metrics: dict[str, float]
+
+
+def now() -> float:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return perf_counter()
+
+
+def seconds(work: Callable[[], Any]) -> float:
+    started = now()
+    work()
+    return now() - started
+
+
+def describe_machine() -> str:
+    if torch.cuda.is_available():
+        return torch.cuda.get_device_name()
+    return f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
+
+
+def kuhn(model: ModelConfig, memory: str = "history", groups: int = 16) -> Experiment:
+    """Groups of 8 trials, each of three hands."""
+    rollout = {"groups": groups, "max_reply_tokens": 6}
+    return resolve(Settings(model=model).changed(env={"name": "kuhn_poker"}, trial={"memory": memory}, rollout=rollout))
+
+
+def fresh_policy(settings: Settings) -> Policy:
+    policy = load_policy(pin_model(settings.model), settings.model)
+    policy.new_adapter(settings.lora, seed=0)
+    return policy
+
+
+def sample(experiment: Experiment, policy: Policy) -> list[CreditedStep]:
+    settings = experiment.settings
+    engine = TransformersEngine(policy, settings.rollout.pack_tokens, settings.rollout.cache_tokens)
+    agent = seat_model(experiment, engine, policy.codec)
+    _, steps = play_trials(experiment, agent, sample_matchups(experiment, 1), settings.trial.episodes)
+    return credit_steps(experiment, steps, {})
+
+
+def learn(settings: Settings, policy: Policy, steps: list[CreditedStep]) -> dict[str, float]:
+    return update(policy, Optimizer(policy, settings.train), steps, settings.train, seed=0)
+
+
+def iterate(experiment: Experiment, policy: Policy) -> Iteration:
+    """A run's first iteration: games, sampling, credit and the update."""
+    started = now()
+    steps = sample(experiment, policy)
+    metrics = learn(experiment.settings, policy, steps)
+    return Iteration(now() - started, steps, metrics)

@@ -1,0 +1,98 @@
+"""A frozen model behind a chat endpoint. Each reply is paid for once, and then read from disk."""
+
+import os
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from filelock import FileLock
+
+from mage_pipeline.config import ChatConfig
+from mage_pipeline.engines.http import Api, map_patiently
+from mage_pipeline.errors import InputError, MageError
+from mage_pipeline.files import FORMAT, check_format, digest_of, read_json, write_json
+
+
+class ChatReply(NamedTuple):
+    text: str
+    cut_off: bool
+    tokens: int
+    """Prompt and reply together, as the endpoint counts them."""
+
+
+class ChatModel:
+    def __init__(self, name: str, settings: ChatConfig, store: Path) -> None:
+        if settings.api_key_env and not os.environ.get(settings.api_key_env):
+            raise InputError(f"the player '{name}' needs a key in the environment variable {settings.api_key_env}.")
+        self._name, self._settings, self._folder = name, settings, store / digest_of(name)
+        self._api = Api(settings.url, settings.api_key_env, settings.timeout)
+
+    def ask(self, prompts: Sequence[tuple[str, int]]) -> list[ChatReply]:
+        """Each prompt comes with a seed. Equal pairs get one reply, as the trials of a group should."""
+        distinct = list(dict.fromkeys(prompts))
+        replies = map_patiently(self._reply, distinct, self._settings.concurrency, self._settings.patience)
+        by_prompt = dict(zip(distinct, replies, strict=True))
+        return [by_prompt[prompt] for prompt in prompts]
+
+    def _reply(self, prompt: tuple[str, int]) -> ChatReply:
+        body = self._body(*prompt)
+        file = self._folder / "replies" / f"{digest_of(self._settings.url, body, prompt[1])}.json"
+        with suppress(InputError):
+            stored = read_json(file)
+            check_format(stored.pop("format"), file)
+            return ChatReply(**stored)
+        self._wait_for_turn()
+        reply = self._api.read("chat/completions", body, lambda answer: _read_reply(answer, body))
+        with self._ledger() as ledger:
+            ledger["tokens"] += reply.tokens
+        write_json(file, {"format": FORMAT, **reply._asdict()})
+        return reply
+
+    def _body(self, prompt: str, seed: int) -> dict[str, Any]:
+        settings = self._settings
+        messages = [{"role": "system", "content": settings.persona}, {"role": "user", "content": prompt}]
+        body = {
+            "model": settings.model,
+            "messages": [message for message in messages if message["content"]],
+            "temperature": settings.temperature,
+            "max_tokens": settings.max_tokens,
+            "seed": seed % (1 << 31),
+        }
+        return {name: value for name, value in (body | settings.body).items() if value is not None}
+
+    def _wait_for_turn(self) -> None:
+        budget, rate = self._settings.token_budget, self._settings.requests_per_minute
+        with self._ledger() as ledger:
+            if budget and ledger["tokens"] >= budget:
+                raise MageError(
+                    f"the player '{self._name}' has used {ledger['tokens']} tokens of its token_budget of {budget}. "
+                    "Raise it and run again: its replies are kept."
+                )
+            turn = ledger["last_turn"] = max(time.time(), ledger["last_turn"] + 60 / rate) if rate else time.time()
+        time.sleep(max(0, turn - time.time()))
+
+    @contextmanager
+    def _ledger(self) -> Iterator[dict[str, Any]]:
+        """On disk, so that the budget and the rate limit hold across workers and resumes."""
+        file = self._folder / "ledger.json"
+        self._folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(self._folder / ".lock").acquire(poll_interval=0.005):
+            ledger = read_json(file) if file.exists() else {"format": FORMAT, "tokens": 0, "last_turn": 0}
+            check_format(ledger["format"], file)
+            yield ledger
+            write_json(file, ledger)
+
+
+def _read_reply(answer: Any, body: dict[str, Any]) -> ChatReply:
+    choice = answer["choices"][0]
+    if choice.get("finish_reason") in ("error", "abort"):
+        raise ValueError("aborted")
+    text = choice["message"].get("content") or ""
+    if not isinstance(text, str):
+        raise TypeError("not text")
+    # Where an endpoint counts nothing, three characters to a token errs on the high side.
+    guess = (len(str(body["messages"])) + len(text)) // 3
+    tokens = (answer.get("usage") or {}).get("total_tokens") or guess
+    return ChatReply(text, choice.get("finish_reason") == "length", int(tokens))

@@ -1,0 +1,127 @@
+"""vLLM servers by URL. They read adapters from storage that they share with us, and may restart at any time."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from threading import Lock
+from time import monotonic
+from typing import Any
+
+from mage_pipeline.config import VllmConfig
+from mage_pipeline.engines.http import Api, Outage, Refusal, map_patiently
+from mage_pipeline.engines.vllm_calls import Call, Drawn, VllmCalls, name_adapter
+from mage_pipeline.errors import InputError, MageError
+from mage_pipeline.models.checkpoint import is_full
+from mage_pipeline.models.source import ModelSource
+
+_SHUN_SECONDS = 30
+_NOT_FOUND = 404
+
+
+class ServerEngine(VllmCalls):
+    def __init__(self, settings: VllmConfig, source: ModelSource, longest: int) -> None:
+        self._settings, self._source = settings, source
+        urls = [f"{url.removesuffix('/v1')}/v1" for url in settings.urls]
+        self._servers = [_Server(Api(url, settings.api_key_env, settings.timeout), source, longest) for url in urls]
+        self._adapter: tuple[str, Path] | None = None
+
+    def load(self, checkpoint: Path | None) -> None:
+        if checkpoint and is_full(checkpoint):
+            raise InputError(f"rollout.engine: a vLLM server takes adapters only, and {checkpoint} is a whole model.")
+        self._adapter = (name_adapter(checkpoint, self._source), checkpoint.absolute()) if checkpoint else None
+
+    def _complete(self, calls: Sequence[Call]) -> list[Drawn]:
+        concurrency = self._settings.concurrency * len(self._servers)
+        return map_patiently(self._try_each_server, enumerate(calls), concurrency, self._settings.patience)
+
+    def _try_each_server(self, numbered: tuple[int, Call]) -> Drawn:
+        """Calls go round the servers that are up. One that has just failed is asked last."""
+        number, call = numbered
+        up = [server for server in self._servers if not server.shunned]
+        first = number % max(len(up), 1)
+        *others, last = up[first:] + up[:first] + [server for server in self._servers if server not in up]
+        for server in others:
+            with suppress(Outage):
+                return server.complete(call, self._adapter)
+        return last.complete(call, self._adapter)
+
+
+class _Server:
+    def __init__(self, api: Api, source: ModelSource, longest: int) -> None:
+        self._api, self._source, self._longest = api, source, longest
+        self._lock = Lock()
+        self._checked = False
+        self._loaded: str | None = None
+        self._failed_at = -float("inf")
+
+    @property
+    def shunned(self) -> bool:
+        return monotonic() - self._failed_at < _SHUN_SECONDS
+
+    def complete(self, call: Call, adapter: tuple[str, Path] | None) -> Drawn:
+        try:
+            try:
+                return self._sample(call, adapter)
+            except Refusal as refusal:
+                if refusal.status != _NOT_FOUND:
+                    raise
+                # It has restarted between two calls, or another client has unloaded the adapter.
+                self._checked, self._loaded = False, None
+                return self._sample(call, adapter)
+        except Outage:
+            self._checked, self._failed_at = False, monotonic()
+            raise
+
+    def _sample(self, call: Call, adapter: tuple[str, Path] | None) -> Drawn:
+        if not self._checked:
+            self._check()
+        with self._lock:
+            if adapter and adapter[0] != self._loaded:
+                self._load(*adapter)
+        return self._post(adapter[0] if adapter else self._source.name, call)
+
+    def _post(self, model: str, call: Call) -> Drawn:
+        body = {"model": model, "prompt": call.prompt, "return_token_ids": True, **call.options}
+        return self._api.read("completions", body, _read_completion)
+
+    def _check(self) -> None:
+        """A server with other settings would give wrong numbers, and no error."""
+        url, name = self._api.url, self._source.name
+        lengths = self._api.read("models", None, _read_models)
+        if name not in lengths:
+            raise InputError(f"vllm.urls: {url} does not serve {name}. If it does, pass it --served-model-name {name}.")
+        if (lengths[name] or self._longest) < self._longest:
+            raise InputError(
+                f"vllm.urls: {url} needs --max-model-len {self._longest}, "
+                "or lower rollout.max_prompt_tokens and rollout.max_reply_tokens."
+            )
+        [(_, forced)] = self._post(name, Call((0,), {"allowed_token_ids": [0], "max_tokens": 1, "logprobs": 0}))
+        if abs(forced) > 1e-4:
+            raise InputError(f"vllm.urls: start {url} with --logprobs-mode processed_logprobs.")
+        self._checked = True
+
+    def _load(self, name: str, folder: Path) -> None:
+        try:
+            self._api.request("load_lora_adapter", {"lora_name": name, "lora_path": str(folder)})
+        except (Refusal, Outage) as error:
+            # Another client may have loaded it. And a server that still answers is not having an outage.
+            if name not in self._api.read("models", None, _read_models):
+                raise MageError(
+                    f"{error}. The server needs --enable-lora, a --max-lora-rank of at least lora.rank, "
+                    f"VLLM_ALLOW_RUNTIME_LORA_UPDATING=True, and to see {folder} under that path."
+                ) from None
+        previous, self._loaded = self._loaded, name
+        if previous:
+            with suppress(Refusal):
+                self._api.request("unload_lora_adapter", {"lora_name": previous})
+
+
+def _read_models(answer: Any) -> dict[str, int | None]:
+    return {card["id"]: card.get("max_model_len") for card in answer["data"]}
+
+
+def _read_completion(answer: Any) -> Drawn:
+    [choice] = answer["choices"]
+    if choice["finish_reason"] not in ("stop", "length"):
+        raise ValueError("aborted")
+    return list(zip(choice["token_ids"], map(float, choice["logprobs"]["token_logprobs"]), strict=True))

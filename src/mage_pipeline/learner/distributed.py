@@ -1,0 +1,139 @@
+"""Several learner processes on one machine, through Accelerate. They last for one update, and then free their GPUs."""
+
+import os
+import socket
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from accelerate import Accelerator, DistributedDataParallelKwargs, FullyShardedDataParallelPlugin
+from accelerate.utils import fsdp2_prepare_model, gather_object
+from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.multiprocessing.spawn import ProcessExitedException, start_processes
+
+from mage_pipeline.config import Settings
+from mage_pipeline.errors import InputError, MageError
+from mage_pipeline.files import read_json, write_json
+from mage_pipeline.learner.scoring import Pack, Scores
+from mage_pipeline.learner.team import T, Team
+from mage_pipeline.models.loading import choose_device, park_policy
+from mage_pipeline.models.policy import Policy
+
+
+class _Scorer(torch.nn.Module):
+    """DDP and FSDP hook into a module's forward pass, so a pack must be scored inside one, output layer and all."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, score: Callable[[], Scores]) -> Scores:
+        return score()
+
+
+class AcceleratedTeam(Team):
+    def __init__(self, policy: Policy, strategy: str) -> None:
+        ddp = DistributedDataParallelKwargs(broadcast_buffers=False)
+        self._accelerator = Accelerator(cpu=policy.device.type == "cpu", mixed_precision="no", kwargs_handlers=[ddp])
+        self.leads, self._sharded = self._accelerator.is_main_process, strategy == "fsdp"
+        if self._sharded:
+            # `prepare` makes this same call, but on GPUs only. Made here, it can be tested on CPUs.
+            self._accelerator.state.fsdp_plugin = FullyShardedDataParallelPlugin(
+                fsdp_version=2,
+                auto_wrap_policy="transformer_based_wrap",
+                transformer_cls_names_to_wrap=sorted({type(layer).__name__ for layer in policy.layers()}),
+            )
+            self._scorer = fsdp2_prepare_model(self._accelerator, _Scorer(policy.model))
+        else:
+            self._scorer = self._accelerator.prepare_model(_Scorer(policy.model))
+
+    def share(self, packs: Sequence[T]) -> Iterator[tuple[T, bool]]:
+        size = self._accelerator.num_processes
+        for start in range(0, len(packs), size):
+            index = start + self._accelerator.process_index
+            # DDP need only add up after the last pack. FSDP would have to hold whole gradients until then.
+            syncs = self._sharded or start + size >= len(packs)
+            with nullcontext() if syncs else self._accelerator.no_sync(self._scorer):
+                yield packs[min(index, len(packs) - 1)], index < len(packs)
+
+    def score(self, pack: Pack) -> Scores:
+        if not self._sharded and not torch.is_grad_enabled():
+            return pack.score()
+        scores: Scores = self._scorer(pack.score)
+        if not torch.is_grad_enabled():
+            # FSDP keeps some weights gathered for a backward pass, and would use them again after a step.
+            for module in self._scorer.modules():
+                if isinstance(module, FSDPModule):
+                    module.reshard()
+        return scores
+
+    def backward(self, loss: Tensor) -> None:
+        self._accelerator.backward(loss * self._accelerator.num_processes)  # Both strategies average.
+
+    def gather(self, values: list[T]) -> list[T]:
+        return list(gather_object(values))
+
+    def whole(self, shards: dict[str, Tensor]) -> dict[str, Tensor]:
+        whole = {}
+        for name, shard in shards.items():
+            gathered = shard.full_tensor() if isinstance(shard, DTensor) else shard
+            if self.leads:
+                whole[name] = gathered.cpu()
+        return whole
+
+    def shard(self, whole: Tensor, like: Tensor) -> Tensor:
+        if isinstance(like, DTensor) and whole.ndim:
+            return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None)
+        return whole
+
+
+def run_processes(settings: Settings, work: Callable[..., T], *arguments: Any) -> T:
+    """Call `work` in each of `train.processes`, and return what the first returns, which must be plain JSON."""
+    size, on_gpus = settings.train.processes, choose_device(settings.model) == "cuda"
+    if on_gpus and size > torch.cuda.device_count():
+        raise InputError(f"train.processes: {size} need a GPU each, and there are {torch.cuda.device_count()}.")
+    park_policy()
+    with TemporaryDirectory() as folder:
+        shared = (size, on_gpus, max(1, torch.get_num_threads() // size), Path(folder), work, arguments)
+        try:
+            processes = start_processes(_join, shared, size, join=False, daemon=True)
+            while not processes.join():
+                pass
+        except ProcessExitedException as exited:
+            if (error := Path(folder, "error.json")).exists():
+                raise MageError(read_json(error)) from None
+            raise MageError(
+                f"a learner died ({exited}). If the machine ran out of memory, lower train.pack_tokens or "
+                "train.processes. Finished work is kept."
+            ) from None
+        result: T = read_json(Path(folder, "result.json"))
+        return result
+
+
+def _join(
+    rank: int, size: int, on_gpus: bool, threads: int, folder: Path, work: Callable[..., Any], arguments: Sequence[Any]
+) -> None:
+    loopback = socket.if_indextoname(1)
+    os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(size), "LOCAL_WORLD_SIZE": str(size)}
+    os.environ |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback, "MASTER_ADDR": "127.0.0.1"}
+    os.environ["OMP_NUM_THREADS"] = str(threads)
+    torch.set_num_threads(threads)
+    if on_gpus:
+        torch.cuda.set_device(rank)
+    # They meet in a file, since torch's own store listens on every interface.
+    torch.distributed.init_process_group(
+        "nccl" if on_gpus else "gloo", (folder / "meeting").as_uri(), world_size=size, rank=rank
+    )
+    try:
+        result = work(*arguments)
+    except MageError as error:
+        write_json(folder / "error.json", str(error))
+        os._exit(1)
+    if rank == 0:
+        write_json(folder / "result.json", result)
+    torch.distributed.destroy_process_group()

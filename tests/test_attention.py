@@ -1,0 +1,46 @@
+from random import Random
+
+import pytest
+import torch
+from support import make_policy
+
+from mage_pipeline.models.attention import TreeCache, split_into_blocks
+from mage_pipeline.models.passes import tree_states
+from mage_pipeline.models.tree import PrefixTree
+
+
+def grow(prompt, replies, length):
+    rng, tree = Random(0), PrefixTree()
+    start = rng.choices(range(300), k=prompt)
+    rows = [[*start, first, *rng.choices(range(300), k=length - 1)] for first in range(replies)]
+    return tree, rows, [tree.add(row) for row in rows]
+
+
+@pytest.mark.parametrize("shape", [(5, 3, 400), (300, 9, 70), (150, 2, 150), (1, 200, 2)])
+@pytest.mark.parametrize("chunk", [None, 97])
+def test_blocks_give_the_states_and_gradients_of_plain_rows(shape, chunk):
+    policy, (tree, rows, ends) = make_policy("qwen3"), grow(*shape)
+    plain = policy.model.base_model(torch.tensor(rows)).last_hidden_state
+    if chunk:
+        cache, starts = TreeCache(len(tree)), range(0, len(tree), chunk)
+        with torch.no_grad():
+            states = torch.cat([tree_states(policy, tree, at, min(at + chunk, len(tree)), cache) for at in starts])
+    else:
+        states = tree_states(policy, tree, 0, len(tree))
+    packed = states[torch.tensor([tree.path(end) for end in ends])]
+    assert torch.allclose(packed, plain, atol=1e-4)
+    if not chunk:
+        weights = list(policy.trainable().values())
+        ours, theirs = (torch.autograd.grad(each.sin().sum(), weights) for each in (packed, plain))
+        assert all((left - right).norm() < 1e-4 * right.norm() for left, right in zip(ours, theirs, strict=True))
+
+
+@pytest.mark.parametrize("shape", [(4096, 8, 8000), (500, 8, 8000), (4096, 64, 300), (200, 64, 1000)])
+def test_attention_costs_little_more_than_the_pairs_that_must_meet(shape):
+    tree = grow(*shape)[0]
+    blocks = list(split_into_blocks(tree, 0, len(tree)))
+    causal = sum(len(block.keys) ** 2 / 2 for block in blocks if block.visible is None)
+    masked = sum(block.visible.size for block in blocks if block.visible is not None)
+    assert sum(block.size for block in blocks) == len(tree)
+    assert causal + masked < 2 * sum(tree.depths)
+    assert masked == 0 or shape[2] < shape[0]  # Long replies need no mask at all.

@@ -1,0 +1,169 @@
+"""Chat models as opponents and as agents, behind a small endpoint that misbehaves on request.
+
+test_engine_contract.py does the same against vLLM's own endpoint.
+"""
+
+import json
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+from support import SMALL, make_experiment, merged, play
+
+from flows.train import train
+from mage_pipeline.config import ChatConfig
+from mage_pipeline.engines.chat import ChatModel
+from mage_pipeline.envs.base import Uniform
+from mage_pipeline.errors import InputError, MageError
+from mage_pipeline.evaluation.agents import evaluate_agent
+from mage_pipeline.files import digest_path
+from mage_pipeline.rollout.players import ScriptedPlayer
+
+KEY = "sk-not-for-logs"
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.requests.append(body | {"at": time.time(), "key": self.headers["Authorization"]})
+        fault = self.server.fault(len(self.server.requests))
+        if fault == "hang up":
+            return
+        answer = {"choices": [{"message": {"content": self.server.say(body)}, "finish_reason": "stop"}]}
+        answer = (
+            {"error": f"bad {self.headers['Authorization']}"} if fault else answer | {"usage": {"total_tokens": 10}}
+        )
+        self.send_response(fault or 200)
+        self.end_headers()
+        self.wfile.write(json.dumps(answer).encode())
+
+    def log_message(self, *_):
+        pass
+
+
+class Endpoint(ThreadingHTTPServer):
+    request_queue_size = 64
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.requests, self.fault = [], lambda number: None
+        self.say = lambda body: f"Hmm. <action>{('rock', 'paper', 'scissors')[body.get('seed', 0) % 3]}</action>"
+
+    def options(self, **more):
+        return {"url": f"http://127.0.0.1:{self.server_port}/v1", "model": "m", "api_key_env": "CHAT_KEY", **more}
+
+    def pool(self, **more):
+        return {"train": [{"name": "guest", "kind": "chat", "options": self.options(**more)}], "heldout": []}
+
+    def model(self, **more):
+        return ChatModel("guest", ChatConfig(**self.options(**more)), Path("store"))
+
+
+@pytest.fixture
+def endpoint(in_tmp_path, monkeypatch):
+    monkeypatch.setenv("CHAT_KEY", KEY)
+    with Endpoint() as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def episodes_against(endpoint, **options):
+    return play(make_experiment(population=endpoint.pool(**options)), ScriptedPlayer(Uniform()))[0]
+
+
+def test_an_opponent_gets_its_persona_and_a_group_shares_its_replies(endpoint):
+    episodes = episodes_against(endpoint, persona="You love rock.", body={"max_tokens": None, "top_p": 0.5})
+    assert (len(episodes), len(endpoint.requests)) == (3 * 4 * 3, 3 * 3)
+    assert len({episode.recap.partition("they played")[2].split()[0] for episode in episodes}) == 3
+    request = endpoint.requests[0]
+    assert request["messages"][0] == {"role": "system", "content": "You love rock."}
+    assert (request["key"], request["top_p"], "max_tokens" in request) == (f"Bearer {KEY}", 0.5, False)
+    assert episodes_against(endpoint, persona="You love rock.", body={"max_tokens": None, "top_p": 0.5}) == episodes
+    assert len(endpoint.requests) == 9
+
+
+def test_an_evaluated_model_writes_notes_and_is_shown_them(endpoint):
+    def say(body):
+        prompt = body["messages"][-1]["content"]
+        if "<note>" in prompt:
+            return "<note>Cover it.</note>"
+        return f"<action>{'paper' if 'Cover it.' in prompt else 'rock'}</action>"
+
+    endpoint.say = say
+    rock = {"name": "biased", "options": {"favourite": "rock", "p": 1}}
+    population = {"train": [rock], "heldout": [], "guests": endpoint.pool()["train"]}
+    results = evaluate_agent(make_experiment(population=population, evaluate={"trials": 4}), "guest")
+    assert [(row.opponent, row.reward) for row in results[:3]] == [("all", 0), ("all", 1), ("all", 1)]
+    assert len(results) == 6
+
+
+@pytest.mark.parametrize("fault", [429, 503, 200, "hang up"])
+def test_a_passing_outage_changes_no_result(endpoint, fault, monkeypatch):
+    endpoint.fault = lambda number: fault if number in (1, 5) else None
+    bumpy = episodes_against(endpoint)
+    assert len(endpoint.requests) == 9 + 2
+    monkeypatch.setenv("MAGE_WORK_DIR", "elsewhere")
+    assert episodes_against(endpoint) == bumpy
+    assert len(endpoint.requests) == 9 + 2 + 9
+
+
+def test_after_a_long_outage_or_a_spent_budget_the_run_resumes_and_pays_for_nothing_twice(endpoint, connected):
+    def run(out="outputs", **options):
+        population = endpoint.pool(concurrency=1, **options)
+        Path("params.yaml").write_text(json.dumps(merged(SMALL, population=population, train={"iterations": 2})))
+        train("params.yaml", out)
+        return digest_path(Path(out, "train/rollouts/000002/episodes.parquet"))
+
+    endpoint.fault = lambda number: 500 if number == 5 else None
+    with pytest.raises(MageError, match=r"answered 500.*Run again") as failure:
+        run(patience=0)
+    with pytest.raises(MageError, match="used 110 tokens of its token_budget of 105"):
+        run(token_budget=105)
+    resumed = run(token_budget=1000)
+    assert len(endpoint.requests) == 2 * 9 + 1
+    assert resumed == run("unbroken")
+    assert "bad Bearer [key]" in str(failure.value)
+    assert not [file for file in Path().rglob("*") if file.is_file() and KEY.encode() in file.read_bytes()]
+
+
+def test_the_rate_limit_holds_across_clients(endpoint):
+    started = time.time()
+    for client in range(2):
+        endpoint.model(requests_per_minute=1200).ask([("Hello", 4 * client + seed) for seed in range(4)])
+    times = sorted(request["at"] for request in endpoint.requests)
+    assert len(times) == 8
+    assert all(at - started >= 0.05 * number for number, at in enumerate(times))
+
+
+def test_requests_run_concurrently(endpoint):
+    together = threading.Barrier(4, timeout=30)
+    endpoint.say = lambda body: str(together.wait())
+    replies = endpoint.model(concurrency=4, patience=0).ask([("Hello", seed) for seed in range(4)])
+    assert sorted(reply.text for reply in replies) == ["0", "1", "2", "3"]
+
+
+@pytest.mark.parametrize(("status", "message"), [(401, "Check the key in CHAT_KEY"), (400, "answered 400")])
+def test_a_refusal_is_not_retried_and_hides_the_key(endpoint, status, message):
+    endpoint.fault = lambda number: status
+    with pytest.raises(MageError, match=message) as failure:
+        endpoint.model(concurrency=1).ask([("Hello", seed) for seed in range(5)])
+    assert len(endpoint.requests) == 1
+    assert KEY not in str(failure.value)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"url": f"http://me:{KEY}@127.0.0.1/v1"}, "no password"),
+        ({"url": "127.0.0.1:8000"}, "should look like"),
+        ({"api_key_env": KEY}, "not the key itself"),
+        ({"api_key_env": "NOT_SET"}, "needs a key in the environment variable NOT_SET"),
+    ],
+)
+def test_bad_options_get_a_message_that_repeats_no_secret(endpoint, options, message):
+    with pytest.raises(InputError, match=message) as failure:
+        episodes_against(endpoint, **options)
+    assert KEY not in str(failure.value)

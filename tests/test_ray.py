@@ -1,0 +1,99 @@
+"""A real Ray, which may reach nothing but loopback."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import SMALL, make_experiment, merged
+
+from mage_pipeline.files import digest_path, read_json
+from mage_pipeline.population.sampling import sample_matchups
+from mage_pipeline.tables import ADVANTAGES
+from mage_pipeline.tasks.run import Shard
+
+ISOLATED = ["unshare", "--net", *([] if os.geteuid() == 0 else ["--map-root-user"])]
+# A plug-in, which workers must load for themselves. It can kill the process that plays it, once.
+GAME = """
+import os
+from mage_pipeline.envs.kuhn_poker import KuhnPoker
+
+class Game(KuhnPoker):
+    def reset(self, seed):
+        with open("games.log", "a") as log:
+            print(os.getpid(), file=log)
+        try:
+            os.rename("kill-a-task", "killed-a-task")
+        except FileNotFoundError:
+            return super().reset(seed)
+        os.kill(os.getpid(), 9)
+"""
+PARAMS = merged(
+    SMALL,
+    env={"name": "game.py:Game"},
+    trial={"episodes": 2},
+    population={"heldout": []},
+    train={"iterations": 2, "learning_rate": 0.01},
+    evaluate={"trials": 4},
+)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    if not shutil.which("unshare") or subprocess.run([*ISOLATED, "true"], capture_output=True).returncode:
+        pytest.skip("no network namespace can be made")
+    folder, home = tmp_path_factory.mktemp("ray"), tmp_path_factory.mktemp("home")
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    (folder / "game.py").write_text(GAME)
+    (folder / "alone.yaml").write_text(json.dumps(PARAMS))
+    (folder / "ray.yaml").write_text(json.dumps(PARAMS | {"ray": {"address": "local", "workers": 2}}))
+    done = subprocess.run(
+        [*ISOLATED, sys.executable, Path(__file__).with_name("ray_scenario.py")],
+        cwd=folder,
+        env=os.environ | {"HOME": str(home), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"},
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert done.returncode == 0, done.stderr[-6000:]
+    return folder
+
+
+@pytest.mark.slow
+def test_two_workers_give_the_results_of_none(folder):
+    for name in ("train/checkpoint", "evaluation/summary.json", "train/rollouts/000002/episodes.parquet"):
+        assert digest_path(folder / "ray" / name) == digest_path(folder / "alone" / name)
+    alone, shared = (
+        ADVANTAGES.read(folder / out / "train/rollouts/000002" / ADVANTAGES.file) for out in ("alone", "ray")
+    )
+    assert [(step.reply_ids, step.advantage) for step in shared] == [(step.reply_ids, step.advantage) for step in alone]
+    assert read_json(folder / "seen.json")["rounds"] == [2] * (2 * 3 + 2 * 3)
+
+
+@pytest.mark.slow
+def test_workers_keep_their_engines_and_a_lost_one_is_replaced(folder):
+    first, second = zip(*read_json(folder / "seen.json")["workers"][:6], strict=True)
+    assert len(second[0][1]) == 1
+    assert second == (second[0],) * 6
+    assert first[:4] == (first[0],) * 4
+    assert first[3][0] != first[4][0] == first[5][0]
+
+
+@pytest.mark.slow
+def test_a_lost_task_is_the_only_work_that_is_done_again(folder):
+    assert (folder / "killed-a-task").exists()
+    players = (folder / "games.log").read_text().split()
+    alone = players.count(players[0])
+    assert len(players) - alone == alone + 1  # It died in its first game.
+
+
+@pytest.mark.parametrize("count", [1, 2, 5])
+def test_shards_hold_whole_groups_in_order(count):
+    matchups = sample_matchups(make_experiment(), 1)
+    shards = [Shard(number, count).take(matchups) for number in range(count)]
+    assert [matchup for shard in shards for matchup in shard] == matchups
+    assert max(map(len, shards)) == 4 * -(-3 // count)
+    assert all(len(shard) % 4 == 0 for shard in shards)
