@@ -6,12 +6,11 @@ import socket
 import struct
 from pathlib import Path
 
-from prefect.settings import PREFECT_API_URL, temporary_settings
-
 from flows.evaluate import evaluate
 from flows.train import train
 from mage_pipeline.tasks import cluster
-from mage_pipeline.tasks.server import private_server
+from mage_pipeline.tasks.launch import _prefect_api
+from mage_pipeline.workspace import Workspace
 
 SET_FLAGS, UP = 0x8914, 1
 rounds, workers = [], []
@@ -49,7 +48,7 @@ if __name__ == "__main__":
     with socket.socket() as control:
         fcntl.ioctl(control, SET_FLAGS, struct.pack("16sH22x", b"lo", UP))
     cluster.Cluster.run = run_and_kill
-    with private_server(Path("prefect").absolute()) as url, temporary_settings({PREFECT_API_URL: url}):
+    with _prefect_api(Workspace("prefect")):
         for name in ("alone", "ray"):
             train(f"{name}.yaml", name)
             evaluate(f"{name}.yaml", name)

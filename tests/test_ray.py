@@ -56,7 +56,7 @@ def folder(tmp_path_factory):
         env=os.environ | {"HOME": str(home), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"},
         capture_output=True,
         text=True,
-        timeout=600,
+        timeout=500,
     )
     assert done.returncode == 0, done.stderr[-6000:]
     return folder

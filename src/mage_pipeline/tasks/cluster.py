@@ -4,6 +4,7 @@ Ray moves tasks between GPUs, so an engine that a task held would end up on anot
 """
 
 import os
+import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -97,6 +98,7 @@ def open_cluster(settings: Settings, source: ModelSource) -> Iterator[Cluster]:
 def _quiet_home(folder: Path) -> Iterator[None]:
     """A starting Ray asks cloud metadata addresses where it runs, unless its home has this file."""
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
+    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex())  # It would write one where workers do not look.
     own, os.environ["HOME"] = str(Path.home()), str(folder)
     try:
         yield
