@@ -1,7 +1,8 @@
 """Prefix trees against the authors' layout: `generate` for each turn, and a padded row for each step.
 
-The baseline is our own fallback for other architectures, so both sides share kernels, draws and loss. It sorts its rows
-by length, pads only to the longest of a batch, and makes logits only where replies are.
+The baseline is our own fallback for other architectures, so both sides share draws and loss. It runs stock
+transformers and peft, sorts its rows by length, pads only to the longest of a batch, and makes logits
+only where replies are.
 """
 
 from statistics import fmean
@@ -39,8 +40,9 @@ def compare(experiment: Experiment) -> tuple[float, dict[str, float]]:
 
 def _run(experiment: Experiment, packs: bool) -> Iteration:
     policy = fresh_policy(experiment.settings)
-    own, policy.packs = policy.packs, policy.packs and packs
+    own = policy.packs, policy.fuses
+    policy.packs, policy.fuses = own if packs else (False, False)
     try:
         return iterate(experiment, policy)
     finally:
-        policy.packs = own
+        policy.packs, policy.fuses = own

@@ -9,6 +9,7 @@ import torch
 from benchmarks.timing import fresh_policy, kuhn, learn, sample, seconds
 from mage_pipeline.config import ModelConfig
 from mage_pipeline.learner.scoring import plan_packs
+from mage_pipeline.learner.team import local_team
 from mage_pipeline.models.policy import Policy
 from mage_pipeline.models.tree import PrefixTree
 from mage_pipeline.tables import CreditedStep
@@ -42,7 +43,7 @@ def matmul_rate(policy: Policy, repeats: int = 20) -> float:
 def useful_flops(policy: Policy, steps: list[CreditedStep], pack_tokens: int) -> int:
     """Two for each multiply-add that the mathematics needs. Masked pairs and the logits of a few actions count nothing."""
     nodes = pairs = 0
-    for indices in plan_packs(policy, steps, pack_tokens):
+    for indices in plan_packs(policy, steps, pack_tokens, local_team(policy, False).size):
         tree = PrefixTree()
         for index in indices:
             tree.add([*steps[index].prompt_ids, *steps[index].reply_ids[:-1]])

@@ -116,7 +116,7 @@ def _time_trl_step(
             generation_kwargs={"min_new_tokens": reply_tokens},
             # Its fastest: no reference model, no recomputation, no padding, and bfloat16 only where that is native.
             beta=0.0,
-            gradient_checkpointing=False,
+            activation_checkpointing=False,
             pad_to_multiple_of=None,
             bf16=dtype == torch.bfloat16,
             use_cpu=choose_device(settings.model) == "cpu",

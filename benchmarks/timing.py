@@ -12,6 +12,7 @@ from mage_pipeline.engines.transformers_engine import TransformersEngine
 from mage_pipeline.experiment import Experiment, resolve
 from mage_pipeline.learner.advantages import credit_steps
 from mage_pipeline.learner.optimizer import Optimizer
+from mage_pipeline.learner.team import local_team
 from mage_pipeline.learner.update import update
 from mage_pipeline.models.loading import load_policy
 from mage_pipeline.models.policy import Policy
@@ -67,7 +68,8 @@ def sample(experiment: Experiment, policy: Policy) -> list[CreditedStep]:
 
 
 def learn(settings: Settings, policy: Policy, steps: list[CreditedStep]) -> dict[str, float]:
-    return update(policy, Optimizer(policy, settings.train), steps, settings.train, seed=0)
+    team = local_team(policy, settings.train.gradient_checkpointing)
+    return update(policy, Optimizer(policy, settings.train), steps, settings.train, 0, team)
 
 
 def iterate(experiment: Experiment, policy: Policy) -> Iteration:

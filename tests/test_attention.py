@@ -2,11 +2,14 @@ from random import Random
 
 import pytest
 import torch
-from support import make_policy
+from support import make_policy, shake
 
+from mage_pipeline.config import LoraConfig
 from mage_pipeline.models.attention import TreeCache, split_into_blocks
 from mage_pipeline.models.passes import tree_states
 from mage_pipeline.models.tree import PrefixTree
+
+EVERY_LAYER = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
 
 
 def grow(prompt, replies, length):
@@ -18,8 +21,16 @@ def grow(prompt, replies, length):
 
 @pytest.mark.parametrize("shape", [(5, 3, 400), (300, 9, 70), (150, 2, 150), (1, 200, 2)])
 @pytest.mark.parametrize("chunk", [None, 97])
-def test_blocks_give_the_states_and_gradients_of_plain_rows(shape, chunk):
+@pytest.mark.parametrize("fused", [True, False])
+def test_blocks_give_the_states_and_gradients_of_plain_rows(shape, chunk, fused):
     policy, (tree, rows, ends) = make_policy("qwen3"), grow(*shape)
+    policy.new_adapter(LoraConfig(modules=EVERY_LAYER), seed=0)
+    shake(policy, seed=1)
+    for name, weight in policy.model.named_parameters():
+        if "norm" in name:  # They start at 1, which would hide a slip.
+            weight.uniform_(0.5, 1.5, generator=torch.Generator().manual_seed(len(name)))
+    assert policy.fuses
+    policy.fuses = fused
     plain = policy.model.base_model(torch.tensor(rows)).last_hidden_state
     if chunk:
         cache, starts = TreeCache(len(tree)), range(0, len(tree), chunk)
@@ -44,3 +55,11 @@ def test_attention_costs_little_more_than_the_pairs_that_must_meet(shape):
     assert sum(block.size for block in blocks) == len(tree)
     assert causal + masked < 2 * sum(tree.depths)
     assert masked == 0 or shape[2] < shape[0]  # Long replies need no mask at all.
+
+
+@pytest.mark.parametrize(("architecture", "config"), [("qwen2", {}), ("llama", {"hidden_act": "gelu"})])
+def test_models_that_the_fused_kernels_do_not_cover_use_their_own(architecture, config):
+    policy, (tree, rows, ends) = make_policy(architecture, **config), grow(40, 2, 9)
+    assert policy.packs and not policy.fuses
+    plain = policy.model.base_model(torch.tensor(rows)).last_hidden_state[:, -1]
+    assert torch.allclose(tree_states(policy, tree, 0, len(tree))[ends], plain, atol=1e-4)

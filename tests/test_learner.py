@@ -22,6 +22,7 @@ from mage_pipeline.learner.advantages import credit_steps
 from mage_pipeline.learner.loss import Logprobs, token_losses
 from mage_pipeline.learner.optimizer import Optimizer
 from mage_pipeline.learner.scoring import Scores, make_packs
+from mage_pipeline.learner.team import Pair
 from mage_pipeline.learner.update import Learner, update
 from mage_pipeline.learner.warmup import make_lessons, warm_up
 
@@ -211,3 +212,18 @@ def test_a_kl_that_the_loss_does_not_use_is_computed_only_when_asked_for():
     steps = credited_steps(make_experiment(), policy)
     assert "kl" not in Learner(policy, TrainConfig()).accumulate(steps)
     assert Learner(policy, TrainConfig(), measure_kl=True).accumulate(steps)["kl"] > 0
+
+
+def test_two_threads_give_the_gradient_of_one_and_the_same_bits_each_time(batch):
+    policy, steps, _, gradients = batch
+    learner, seen = Learner(policy, SETTINGS.model_copy(update={"pack_tokens": 200}), Pair(policy)), []
+    torch.set_num_threads(2)
+    try:
+        for _ in range(2):
+            learner.accumulate(steps)
+            seen.append(take_gradients(policy))
+        assert torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(1)
+    assert torch.equal(*seen)
+    assert (seen[0] - gradients).norm() < 1e-4 * gradients.norm()

@@ -13,7 +13,7 @@ from mage_pipeline.engines.selection import rest_engine
 from mage_pipeline.errors import MageError, advising_on_memory
 from mage_pipeline.experiment import Experiment
 from mage_pipeline.learner.optimizer import Optimizer
-from mage_pipeline.learner.team import ALONE, Team
+from mage_pipeline.learner.team import ALONE, Team, local_team
 from mage_pipeline.learner.update import update
 from mage_pipeline.learner.warmup import warm_up
 from mage_pipeline.models.checkpoint import CheckpointState, digest_adapter
@@ -64,12 +64,13 @@ def next_checkpoint(
 def _learn(
     settings: Settings, checkpoint: Path, steps: Sequence[CreditedStep], state: CheckpointState, into: Path
 ) -> dict[str, float]:
-    policy, team = load_policy(state.model, settings.model), ALONE
+    policy = load_policy(state.model, settings.model)
     on_gpu, done = policy.device.type == "cuda", state.iteration - 1
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()
     with _advising(settings.train):
         policy.load(checkpoint)
+        team = local_team(policy, settings.train.gradient_checkpointing)
         if settings.train.processes > 1:
             from mage_pipeline.learner.distributed import AcceleratedTeam
 

@@ -2,7 +2,7 @@
 
 import os
 import socket
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -20,7 +20,7 @@ from mage_pipeline.config import Settings
 from mage_pipeline.errors import InputError, MageError
 from mage_pipeline.files import read_json, write_json
 from mage_pipeline.learner.scoring import Pack, Scores
-from mage_pipeline.learner.team import T, Team
+from mage_pipeline.learner.team import Plan, T, Team
 from mage_pipeline.models.loading import choose_device, park_policy
 from mage_pipeline.models.policy import Policy
 
@@ -41,7 +41,9 @@ class AcceleratedTeam(Team):
         ddp = DistributedDataParallelKwargs(broadcast_buffers=False)
         self._accelerator = Accelerator(cpu=policy.device.type == "cpu", mixed_precision="no", kwargs_handlers=[ddp])
         self.leads, self._sharded = self._accelerator.is_main_process, strategy == "fsdp"
+        self.size = self._accelerator.num_processes
         if self._sharded:
+            policy.fuses = False  # FSDP gathers the weights of a layer when the layer is called.
             # `prepare` makes this same call, but on GPUs only. Made here, it can be tested on CPUs.
             self._accelerator.state.fsdp_plugin = FullyShardedDataParallelPlugin(
                 fsdp_version=2,
@@ -52,28 +54,36 @@ class AcceleratedTeam(Team):
         else:
             self._scorer = self._accelerator.prepare_model(_Scorer(policy.model))
 
-    def share(self, packs: Sequence[T]) -> Iterator[tuple[T, bool]]:
-        size = self._accelerator.num_processes
-        for start in range(0, len(packs), size):
-            index = start + self._accelerator.process_index
-            # DDP need only add up after the last pack. FSDP would have to hold whole gradients until then.
-            syncs = self._sharded or start + size >= len(packs)
-            with nullcontext() if syncs else self._accelerator.no_sync(self._scorer):
-                yield packs[min(index, len(packs) - 1)], index < len(packs)
-
     def score(self, pack: Pack) -> Scores:
         if not self._sharded and not torch.is_grad_enabled():
             return pack.score()
         scores: Scores = self._scorer(pack.score)
-        if not torch.is_grad_enabled():
-            # FSDP keeps some weights gathered for a backward pass, and would use them again after a step.
-            for module in self._scorer.modules():
-                if isinstance(module, FSDPModule):
-                    module.reshard()
         return scores
 
-    def backward(self, loss: Tensor) -> None:
-        self._accelerator.backward(loss * self._accelerator.num_processes)  # Both strategies average.
+    def scan(self, work: Callable[[list[int]], T], plan: Plan) -> list[T]:
+        with torch.no_grad():
+            results = [(work(indices), counts) for indices, counts in self._share(plan)]
+        # FSDP keeps some weights gathered for a backward pass, and would use them again after a step.
+        for module in self._scorer.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()
+        return self.gather([result for result, counts in results if counts])
+
+    def backpropagate(self, work: Callable[[list[int]], tuple[Tensor, T]], plan: Plan) -> list[T]:
+        results, share = [], self._share(plan)
+        for number, (indices, counts) in enumerate(share, 1):
+            # DDP need only add up after the last pack. FSDP would have to hold whole gradients until then.
+            syncs = self._sharded or number == len(share)
+            with nullcontext() if syncs else self._accelerator.no_sync(self._scorer):
+                loss, result = work(indices)
+                self._accelerator.backward(loss * (self.size if counts else 0))  # Both strategies average.
+            results += [result] if counts else []
+        return self.gather(results)
+
+    def _share(self, plan: Plan) -> list[tuple[list[int], bool]]:
+        """This process's packs, and whether each counts. All must take equally many, so some repeat one for nothing."""
+        own = (start + self._accelerator.process_index for start in range(0, len(plan), self.size))
+        return [(plan[min(index, len(plan) - 1)], index < len(plan)) for index in own]
 
     def gather(self, values: list[T]) -> list[T]:
         return list(gather_object(values))

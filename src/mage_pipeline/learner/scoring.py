@@ -1,8 +1,10 @@
 """The policy's log-probabilities for replies, under the constraint and temperature that they were sampled with."""
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import count
+from math import ceil
 from typing import NamedTuple, Protocol
 
 import torch
@@ -91,8 +93,18 @@ class Pack:
         return Scores(*torch.cat(parts)[torch.tensor(order).argsort()].unbind(1))
 
 
-def plan_packs(policy: Policy, samples: Sequence[Sample], budget: int) -> list[list[int]]:
-    return list(split_into_packs([_context(sample) for sample in samples], budget, policy.packs))
+def plan_packs(policy: Policy, samples: Sequence[Sample], budget: int, workers: int = 1) -> list[list[int]]:
+    """With several workers, the packs shrink until all get equally many."""
+    contexts = [_context(sample) for sample in samples]
+    plan = list(split_into_packs(contexts, budget, policy.packs))
+    if workers > 1 and len(plan) < 8 * workers:  # Beyond that, one short round matters little.
+        wanted = workers * ceil(len(plan) / workers)
+        budgets = range(budget // 4, budget + 1, max(1, budget // 32))
+        fits = bisect_left(
+            budgets, True, key=lambda each: len([*split_into_packs(contexts, each, policy.packs)]) <= wanted
+        )
+        return list(split_into_packs(contexts, [*budgets, budget][fits], policy.packs))
+    return plan
 
 
 def make_packs(policy: Policy, samples: Sequence[Sample], budget: int) -> Iterator[Pack]:

@@ -1,31 +1,41 @@
-"""The processes that share an update. Most runs have one."""
+"""Who shares an update's packs: one thread, two, or in `distributed`, several processes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+import torch
 from torch import Tensor
 
 from mage_pipeline.learner.scoring import Pack, Scores
+from mage_pipeline.models.policy import Policy
 
 T = TypeVar("T")
+Plan = Sequence[list[int]]
+"""The samples of each pack."""
 
 
 class Team:
-    """One process alone."""
+    """One thread alone."""
 
+    size = 1
     leads = True
     """Whether this process writes the results."""
-
-    def share(self, packs: Sequence[T]) -> Iterator[tuple[T, bool]]:
-        """This process's packs, and whether each counts. All take equally many, so some repeat one for nothing."""
-        return ((pack, True) for pack in packs)
 
     def score(self, pack: Pack) -> Scores:
         return pack.score()
 
-    def backward(self, loss: Tensor) -> None:
-        """The gradients of all processes add up."""
-        loss.backward()
+    def scan(self, work: Callable[[list[int]], T], plan: Plan) -> list[T]:
+        """The results for all packs, in no fixed order, and with no gradient."""
+        return list(map(torch.no_grad()(work), plan))
+
+    def backpropagate(self, work: Callable[[list[int]], tuple[Tensor, T]], plan: Plan) -> list[T]:
+        """`work` gives a pack's loss and a result. Adds the gradient of all the losses, and returns the results."""
+        results = []
+        for loss, result in map(work, plan):
+            loss.backward()
+            results.append(result)
+        return results
 
     def gather(self, values: list[T]) -> list[T]:
         return values
@@ -38,4 +48,47 @@ class Team:
         return whole
 
 
+class Pair(Team):
+    """Two packs at a time, each on half of the CPU's threads. Those then wait less for Python and for each other."""
+
+    size = 2
+
+    def __init__(self, policy: Policy) -> None:
+        self._weights = list(policy.trainable().values())
+
+    def scan(self, work: Callable[[list[int]], T], plan: Plan) -> list[T]:
+        return list(self._map(torch.no_grad()(work), plan))
+
+    def backpropagate(self, work: Callable[[list[int]], tuple[Tensor, T]], plan: Plan) -> list[T]:
+        def differentiate(indices: list[int]) -> tuple[Sequence[Tensor], T]:
+            loss, result = work(indices)
+            return torch.autograd.grad(loss, self._weights), result
+
+        results = []
+        for gradients, result in self._map(differentiate, plan):  # Added in order, so that reruns round alike.
+            for weight, gradient in zip(self._weights, gradients, strict=True):
+                weight.grad = gradient if weight.grad is None else weight.grad.add_(gradient)
+            results.append(result)
+        return results
+
+    def _map(self, work: Callable[[list[int]], T], plan: Plan) -> Iterator[T]:
+        threads = torch.get_num_threads()
+        each = threads // min(self.size, len(plan))
+        pool = ThreadPoolExecutor(self.size, initializer=_use_threads, initargs=(each,))
+        try:
+            yield from pool.map(work, plan)
+        finally:
+            pool.shutdown(cancel_futures=True)
+            torch.set_num_threads(threads)
+
+
+def _use_threads(count: int) -> None:
+    torch.get_num_threads()  # A thread's first call resets its count.
+    torch.set_num_threads(count)
+
+
 ALONE = Team()
+
+
+def local_team(policy: Policy, recomputing: bool | None) -> Team:
+    return Pair(policy) if policy.fuses and not recomputing and torch.get_num_threads() % 2 == 0 else ALONE

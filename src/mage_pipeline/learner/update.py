@@ -1,7 +1,8 @@
 """One iteration's update of the weights."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from random import Random
 from statistics import fmean
 
@@ -12,11 +13,12 @@ from mage_pipeline.config import TrainConfig
 from mage_pipeline.learner.loss import ROUNDING, Logprobs, token_losses
 from mage_pipeline.learner.optimizer import Optimizer
 from mage_pipeline.learner.scoring import Pack, plan_packs
-from mage_pipeline.learner.team import ALONE, Team
+from mage_pipeline.learner.team import ALONE, Plan, Team
 from mage_pipeline.models.policy import Policy
 from mage_pipeline.tables import CreditedStep
 
 _COUNTS = ("tokens/trained", "tokens/computed")
+_ByStep = Sequence[Sequence[float]]
 
 
 def update(
@@ -57,55 +59,54 @@ class Learner:
     team: Team = ALONE
     measure_kl: bool = False
 
-    def accumulate(
-        self, steps: Sequence[CreditedStep], starts: Sequence[Sequence[float]] | None = None
-    ) -> dict[str, float]:
+    def accumulate(self, steps: Sequence[CreditedStep], starts: _ByStep | None = None) -> dict[str, float]:
         """Add the gradient of the mean loss over all reply tokens, whatever packs and processes they fall to.
 
         `starts` are the log-probabilities from before the iteration's first optimiser step, if that has been taken.
         """
-        total, sums = sum(len(step.reply_ids) for step in steps), []
-        with self.policy.recomputing(self.settings.gradient_checkpointing):
-            for pack, counts in self._packs(steps):
-                parts = self._losses(pack, steps, starts)
-                self.team.backward(parts["loss"].sum() * (counts / total))
-                if counts:
-                    sums.append(
-                        {name: values.sum().item() / total for name, values in parts.items()}
-                        | {"sampler_mismatch": parts["sampler_gap"].max().item()}
-                        | {"tokens/trained": len(parts["loss"]), "tokens/computed": pack.size}
-                    )
-        sums = self.team.gather(sums)
-        return {name: (max if name == "sampler_mismatch" else sum)(each[name] for each in sums) for name in sums[0]}
-
-    @torch.no_grad()
-    def rescore(self, steps: Sequence[CreditedStep]) -> list[Sequence[float]]:
-        scored: list[tuple[int, list[float]]] = []
-        for pack, _ in self._packs(steps):
-            logprobs = self.team.score(pack).logprob.cpu().split([len(steps[i].reply_ids) for i in pack.indices])
-            scored += zip(pack.indices, map(Tensor.tolist, logprobs), strict=True)
-        by_step = dict(self.team.gather(scored))
-        return [by_step[index] for index in range(len(steps))]
-
-    def _packs(self, steps: Sequence[CreditedStep]) -> Iterator[tuple[Pack, bool]]:
-        for indices, counts in self.team.share(plan_packs(self.policy, steps, self.settings.pack_tokens)):
-            yield Pack(self.policy, steps, indices), counts
-
-    def _losses(
-        self, pack: Pack, steps: Sequence[CreditedStep], starts: Sequence[Sequence[float]] | None
-    ) -> dict[str, Tensor]:
-        packed = [steps[index] for index in pack.indices]
-        sampled = torch.tensor([logprob for step in packed for logprob in step.logprobs], device=self.policy.device)
-        advantage = sampled.new_tensor([step.advantage for step in packed for _ in step.reply_ids])
-        in_note = sampled.new_tensor([step.phase == "reflect" for step in packed for _ in step.reply_ids]).bool()
-        scores, base = self.team.score(pack), None
+        total, bases = sum(len(step.reply_ids) for step in steps), None
         if self.settings.kl or self.measure_kl:
             with self.policy.as_base():
-                base = self.team.score(pack).logprob
-        start = scores.logprob.detach()
-        if starts is not None:
-            start = sampled.new_tensor([logprob for index in pack.indices for logprob in starts[index]])
-        return token_losses(scores, Logprobs(sampled, start, base), advantage, in_note, self.settings)
+                bases = self.rescore(steps)
+
+        def work(indices: list[int]) -> tuple[Tensor, dict[str, float]]:
+            pack = Pack(self.policy, steps, indices)
+            parts = self._losses(pack, steps, starts, bases)
+            sums = {name: values.sum().item() / total for name, values in parts.items()}
+            counts = {"tokens/trained": len(parts["loss"]), "tokens/computed": pack.size}
+            return parts["loss"].sum() / total, sums | counts | {"sampler_mismatch": parts["sampler_gap"].max().item()}
+
+        with self.policy.recomputing(self.settings.gradient_checkpointing):
+            packs = self.team.backpropagate(work, self._plan(steps))
+        return {name: (max if name == "sampler_mismatch" else sum)(each[name] for each in packs) for name in packs[0]}
+
+    def rescore(self, steps: Sequence[CreditedStep]) -> _ByStep:
+        def work(indices: list[int]) -> list[tuple[int, list[float]]]:
+            logprobs = self.team.score(Pack(self.policy, steps, indices)).logprob.cpu()
+            replies = logprobs.split([len(steps[index].reply_ids) for index in indices])
+            return [(index, reply.tolist()) for index, reply in zip(indices, replies, strict=True)]
+
+        by_step = dict(chain.from_iterable(self.team.scan(work, self._plan(steps))))
+        return [by_step[index] for index in range(len(steps))]
+
+    def _plan(self, steps: Sequence[CreditedStep]) -> Plan:
+        return plan_packs(self.policy, steps, self.settings.pack_tokens, self.team.size)
+
+    def _losses(
+        self, pack: Pack, steps: Sequence[CreditedStep], starts: _ByStep | None, bases: _ByStep | None
+    ) -> dict[str, Tensor]:
+        def by_token(values: Iterable[Sequence[float]]) -> Tensor:
+            return torch.tensor([*chain.from_iterable(values)], dtype=torch.float32, device=self.policy.device)
+
+        packed, scores = [steps[index] for index in pack.indices], self.team.score(pack)
+        logprobs = Logprobs(
+            sampled=by_token(step.logprobs for step in packed),
+            start=by_token(starts[index] for index in pack.indices) if starts else scores.logprob.detach(),
+            base=by_token(bases[index] for index in pack.indices) if bases else None,
+        )
+        advantage = by_token([step.advantage] * len(step.reply_ids) for step in packed)
+        in_note = by_token([step.phase == "reflect"] * len(step.reply_ids) for step in packed).bool()
+        return token_losses(scores, logprobs, advantage, in_note, self.settings)
 
 
 def _minibatches(count: int, settings: TrainConfig, rng: Random) -> Iterator[list[int]]:

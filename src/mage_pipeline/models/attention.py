@@ -15,7 +15,8 @@ from transformers.masking_utils import sdpa_mask
 from mage_pipeline.models.tree import PrefixTree
 
 IMPLEMENTATION = "mage_tree"
-_MIN_BLOCK = 128
+_MIN_BLOCK = {"cpu": 32, "cuda": 512}
+"""Larger blocks mask more pairs, and take fewer calls."""
 
 
 class Block(NamedTuple):
@@ -28,10 +29,10 @@ class Block(NamedTuple):
     """[node, key]. None for an unbranched run, which the causal kernels serve with no mask."""
 
 
-def split_into_blocks(tree: PrefixTree, start: int, end: int) -> Iterator[Block]:
+def split_into_blocks(tree: PrefixTree, start: int, end: int, device: str = "cpu") -> Iterator[Block]:
     while start < end:
         # A block at least as long as its shared past keeps both copying and padding within a constant factor.
-        stop = start + max(_MIN_BLOCK, tree.depths[start])
+        stop = start + max(_MIN_BLOCK[device], tree.depths[start])
         fork = next((node for node in range(start + 1, end) if tree.parents[node] != node - 1), end)
         if fork >= stop:
             block = Block(fork - start, np.array(tree.path(fork - 1)), None)
@@ -67,7 +68,7 @@ class TreeAttention:
         self, tree: PrefixTree, start: int, end: int, cache: TreeCache | None, device: torch.device, dtype: torch.dtype
     ) -> None:
         self._start, self._cache = start, cache
-        blocks = list(split_into_blocks(tree, start, end))
+        blocks = list(split_into_blocks(tree, start, end, device.type))
         self._sizes, self._widths = [block.size for block in blocks], [len(block.keys) for block in blocks]
         self._masks = [
             None if block.visible is None else additive(torch.from_numpy(block.visible).to(device)).to(dtype)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from mage_pipeline.models.attention import TreeAttention, TreeCache, additive
+from mage_pipeline.models.fused import fused_states
 from mage_pipeline.models.policy import Policy
 from mage_pipeline.models.text import Tokens
 from mage_pipeline.models.tree import PrefixTree
@@ -22,16 +23,20 @@ def allowed_next(choices: Sequence[Sequence[int]], reply: Sequence[int]) -> Toke
 
 def tree_states(policy: Policy, tree: PrefixTree, start: int, end: int, cache: TreeCache | None = None) -> Tensor:
     """[node, width]: the last hidden state of the nodes from `start` to `end`. `cache` holds the earlier ones."""
+    tokens, positions = torch.tensor([tree.tokens[start:end], tree.depths[start:end]], device=policy.device)
+    attention = TreeAttention(tree, start, end, cache, policy.device, policy.dtype)
+    if policy.fuses:
+        return fused_states(policy.model, tokens, positions, attention)
     with policy.autocast():
-        output = policy.model.base_model(
-            input_ids=torch.tensor([tree.tokens[start:end]], device=policy.device),
-            position_ids=torch.tensor([tree.depths[start:end]], device=policy.device),
+        states: Tensor = policy.model.base_model(
+            input_ids=tokens[None],
+            position_ids=positions[None],
             # Given a mask of four dimensions, transformers builds none of its own.
             attention_mask=torch.empty(1, 1, 0, 0, device=policy.device),
-            tree=TreeAttention(tree, start, end, cache, policy.device, policy.dtype),
+            tree=attention,
             use_cache=False,
-        )
-    return output.last_hidden_state.squeeze(0).to(policy.dtype)  # type: ignore[no-any-return]
+        ).last_hidden_state
+    return states.squeeze(0).to(policy.dtype)
 
 
 def row_logits(policy: Policy, rows: Sequence[Tokens], keep: int) -> Tensor:

@@ -21,6 +21,7 @@ from mage_pipeline.errors import InputError, suggest
 from mage_pipeline.files import read_json, write_json
 from mage_pipeline.models import attention
 from mage_pipeline.models.checkpoint import ADAPTER_CONFIG, ADAPTER_WEIGHTS, WHOLE_MODEL, digest_weights, is_full
+from mage_pipeline.models.fused import can_fuse
 from mage_pipeline.models.source import ModelSource
 from mage_pipeline.models.text import Codec
 
@@ -39,6 +40,7 @@ class Policy:
         self.model = self._base = self._adopt(model).requires_grad_(False)
         self._lora: Any = None
         self._loaded: str | None = None
+        self._choose_kernels()
 
     @property
     def device(self) -> torch.device:
@@ -59,6 +61,7 @@ class Policy:
         if self.device.type != device:
             self._base.to(device)
             self.model.to(device)
+            self._choose_kernels()
 
     def new_adapter(self, lora: LoraConfig, seed: int) -> None:
         self.load(None)
@@ -79,6 +82,7 @@ class Policy:
         whole = whole.merge_and_unload() if self._lora else whole
         self.load(None)
         self.model = whole.requires_grad_(True)
+        self._choose_kernels()
 
     def load(self, folder: Path | None) -> None:
         """The weights of a checkpoint or a peft adapter. None leaves the base model."""
@@ -96,6 +100,7 @@ class Policy:
         elif folder:
             self._load_adapter(folder)
         self._loaded = digest
+        self._choose_kernels()
 
     def weights(self) -> dict[str, Tensor]:
         """What `save` stores."""
@@ -140,13 +145,19 @@ class Policy:
     def recomputing(self, enabled: bool | None) -> Iterator[None]:
         """Gradient checkpointing, by default on a GPU. That of transformers needs training mode, and so dropout."""
         layers = self.layers() if enabled or (enabled is None and self.device.type == "cuda") else []
+        fused, self.fuses = self.fuses, self.fuses and not layers
         for layer in layers:
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
         try:
             yield
         finally:
+            self.fuses = fused
             for layer in layers:
                 del layer.forward
+
+    def _choose_kernels(self) -> None:
+        plain = self.model is self._base and self.device.type == "cpu" and self.dtype == torch.float32
+        self.fuses: bool = self.packs and plain and can_fuse(self.model)
 
     def _adopt(self, model: Any) -> Any:
         model.generation_config = transformers.GenerationConfig()  # The publisher's sampling defaults must not apply.
@@ -178,6 +189,7 @@ class Policy:
                 "an adapter cannot sit on the output layer lm_head, or train the base model's own weights."
             )
         self._lora = peft.get_peft_model(self.model, config).eval()
+        self._choose_kernels()
 
 
 def _shapes(weights: dict[str, Tensor]) -> dict[str, torch.Size]:

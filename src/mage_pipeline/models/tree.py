@@ -1,7 +1,8 @@
 """Token sequences merged by their common prefixes, so that each distinct token is computed once."""
 
 from collections.abc import Iterator, Sequence
-from itertools import takewhile
+from itertools import compress, count
+from operator import ne
 
 import numpy as np
 from numpy.typing import NDArray
@@ -82,4 +83,4 @@ def split_into_packs(
 def _common(left: Tokens, right: Tokens) -> int:
     if left == right:
         return len(left)
-    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(left, right, strict=False)))
+    return next(compress(count(), map(ne, left, right)), min(len(left), len(right)))
