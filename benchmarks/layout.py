@@ -16,8 +16,12 @@ from mage_pipeline.experiment import Experiment
 def measure(model: ModelConfig) -> dict[str, Any]:
     figures: dict[str, Any] = {}
     iterate(kuhn(model, "reflection", groups=1), fresh_policy(kuhn(model).settings))  # To warm up.
-    for name, memory in (("vs_padded_rows", "history"), ("vs_padded_rows_reflecting", "reflection")):
-        ratio, figures[f"{name}_detail"] = compare(kuhn(model, memory))
+    for name, experiment in {
+        "vs_padded_rows": kuhn(model),
+        "vs_padded_rows_replayed": kuhn(model, redeal=False),
+        "vs_padded_rows_reflecting": kuhn(model, "reflection"),
+    }.items():
+        ratio, figures[f"{name}_detail"] = compare(experiment)
         figures[name] = ratio
     return figures
 

@@ -41,7 +41,7 @@ def matmul_rate(policy: Policy, repeats: int = 20) -> float:
 
 
 def useful_flops(policy: Policy, steps: list[CreditedStep], pack_tokens: int) -> int:
-    """Two for each multiply-add that the mathematics needs. Masked pairs and the logits of a few actions count nothing."""
+    """Two for each multiply-add that the mathematics needs. Masked pairs and logits count for nothing."""
     nodes = pairs = 0
     for indices in plan_packs(policy, steps, pack_tokens, local_team(policy, False).size):
         tree = PrefixTree()

@@ -38,15 +38,24 @@ def measure(model: ModelConfig, params: Path = Path(__file__).parent.parent / "p
         environment = {name: value for name, value in os.environ.items() if name not in local}
         output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout
     detail = json.loads(output.splitlines()[-1])
-    return {"overhead_share": 1 - sum(detail["method"].values()) / detail["seconds"], "overhead_share_detail": detail}
+    return {
+        "overhead_share": 1 - sum(detail["method"].values()) / detail["seconds"],
+        "overhead_share_iterating": detail["iterating"],
+        "overhead_share_detail": detail,
+    }
 
 
 def _train_and_time() -> None:
     spent: dict[str, float] = defaultdict(float)
 
+    marks = []
+    """At the start of each iteration: the time, and how much of it the method has had."""
+
     def timed(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*arguments: Any, **options: Any) -> Any:
             began = perf_counter()
+            if name == "sample_matchups":
+                marks.append((began, sum(spent.values())))
             result = function(*arguments, **options)
             result = list(result) if isgeneratorfunction(function) else result
             spent[name] += perf_counter() - began
@@ -54,19 +63,24 @@ def _train_and_time() -> None:
 
         return call
 
-    started = perf_counter()
-    timed("import torch", import_module)("mage_pipeline.models.loading")
-    for name, functions in _METHOD.items():
-        module = import_module(f"mage_pipeline.{name}")
-        for function in functions:
-            setattr(module, function, timed(function, getattr(module, function)))
-    from flows.train import train
-    from mage_pipeline.tasks.launch import launch
+    def load_libraries(workspace: Any) -> None:
+        timed("import torch", import_module)("mage_pipeline.learner.checkpoints")
+        for name, functions in _METHOD.items():
+            module = import_module(f"mage_pipeline.{name}")
+            for function in functions:
+                setattr(module, function, timed(function, getattr(module, function)))
+        load(workspace)
 
+    started = perf_counter()
+    from flows.train import train
+    from mage_pipeline.tasks import launch
+
+    load, launch._load_libraries = launch._load_libraries, load_libraries
     try:
-        launch(train)
+        launch.launch(train)
     finally:
-        print(json.dumps({"seconds": perf_counter() - started, "method": spent}))
+        iterating = 1 - (marks[-1][1] - marks[0][1]) / (marks[-1][0] - marks[0][0]) if len(marks) > 1 else None
+        print(json.dumps({"seconds": perf_counter() - started, "method": spent, "iterating": iterating}))
 
 
 if __name__ == "__main__":

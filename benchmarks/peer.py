@@ -23,7 +23,19 @@ from mage_pipeline.models.source import pin_model
 from mage_pipeline.models.text import Codec, Tokens
 
 PROMPTS, GROUP, PROMPT_TOKENS = 4, 8, 200
+_CONTINUOUS = {"page_size": 32, "num_blocks": 512, "max_batch_tokens": 256}
+"""Pages shorter than a prompt, so that a group can share them."""
 _WORDS = ("rock", "paper", "scissors", "won", "lost", "check", "bet", "call", "fold", "they", "play", "with", "the")
+
+
+class Tuning(NamedTuple):
+    """The settings of TRL that its speed turns on."""
+
+    micro_batch: int
+    continuous_batching: bool = False
+
+
+_CASES = {"vs_trl": (8, [Tuning(2), Tuning(4), Tuning(4, True)]), "vs_trl_long": (256, [Tuning(2)])}
 
 
 class _Reply(NamedTuple):
@@ -39,23 +51,24 @@ class _Reply(NamedTuple):
 
 
 def measure(model: ModelConfig) -> dict[str, Any]:
-    settings, figures = Settings(model=model).changed(train={"entropy": 0}), {}
-    compare(settings, 2, [1], prompt_tokens=8)  # To warm up.
-    for name, reply_tokens, micro_batches in (("vs_trl", 8, [2, 4, 8]), ("vs_trl_long", 256, [2])):
-        ratio, detail = compare(settings, reply_tokens, micro_batches)
+    settings = Settings(model=model).changed(train={"entropy": 0})
+    figures: dict[str, Any] = {}
+    compare(settings, 2, [Tuning(8)], prompt_tokens=8)  # To warm up.
+    for name, (reply_tokens, tunings) in _CASES.items():
+        ratio, detail = compare(settings, reply_tokens, tunings)
         figures |= {name: ratio, f"{name}_detail": detail}
     return figures
 
 
 def compare(
-    settings: Settings, reply_tokens: int, micro_batches: Sequence[int], prompt_tokens: int = PROMPT_TOKENS
+    settings: Settings, reply_tokens: int, tunings: Sequence[Tuning], prompt_tokens: int = PROMPT_TOKENS
 ) -> tuple[float, dict[str, Any]]:
-    """The sides take turns, a step for each of TRL's micro-batch sizes, and each is credited with its fastest."""
+    """The sides take turns, a step for each tuning of TRL, and each is credited with its fastest."""
     prompts = _write_prompts(load_codec(pin_model(settings.model)), prompt_tokens)
     ours, theirs = [], {}
-    for micro_batch in micro_batches:
+    for tuning in tunings:
         ours.append(seconds(partial(_our_step, settings, fresh_policy(settings), prompts, reply_tokens)))
-        theirs[micro_batch] = _time_trl_step(settings, prompts, prompt_tokens, reply_tokens, micro_batch)
+        theirs[str(tuning)] = _time_trl_step(settings, prompts, prompt_tokens, reply_tokens, tuning)
     return min(theirs.values()) / min(ours), {"seconds": ours, "trl_seconds": theirs}
 
 
@@ -92,15 +105,17 @@ class _StepClock(transformers.TrainerCallback):
 
 
 def _time_trl_step(
-    settings: Settings, prompts: Sequence[str], prompt_tokens: int, reply_tokens: int, micro_batch: int
+    settings: Settings, prompts: Sequence[str], prompt_tokens: int, reply_tokens: int, tuning: Tuning
 ) -> float:
     from datasets import Dataset
-    from trl import GRPOConfig, GRPOTrainer
+    from trl.trainer.grpo_config import GRPOConfig
+    from trl.trainer.grpo_trainer import GRPOTrainer
 
-    folder, clock, lengths = model_folder(pin_model(settings.model)), _StepClock(), []
+    folder, clock = model_folder(pin_model(settings.model)), _StepClock()
+    lengths: list[tuple[int, int]] = []
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
 
-    def reward(prompts: list[str], completion_ids: list[list[int]], **_: Any) -> list[float]:
+    def reward(prompts: list[str], completion_ids: list[list[int]], **_: Any) -> list[float | None]:
         lengths.extend(zip(map(len, tokenizer(prompts).input_ids), map(len, completion_ids), strict=True))
         return [_reward(reply) for reply in completion_ids]
 
@@ -110,10 +125,12 @@ def _time_trl_step(
             out,
             max_steps=1,
             num_generations=GROUP,
-            per_device_train_batch_size=micro_batch,
-            gradient_accumulation_steps=len(prompts) * GROUP // micro_batch,
+            per_device_train_batch_size=tuning.micro_batch,
+            gradient_accumulation_steps=len(prompts) * GROUP // tuning.micro_batch,
+            use_transformers_continuous_batching=tuning.continuous_batching,
+            transformers_continuous_batching_config=_CONTINUOUS,
             max_completion_length=reply_tokens,
-            generation_kwargs={"min_new_tokens": reply_tokens},
+            generation_kwargs={"eos_token_id": -1} if tuning.continuous_batching else {"min_new_tokens": reply_tokens},
             # Its fastest: no reference model, no recomputation, no padding, and bfloat16 only where that is native.
             beta=0.0,
             activation_checkpointing=False,

@@ -21,6 +21,7 @@ from mage_pipeline.rollout.series import play_trials
 ROOT = Path(__file__).parent.parent
 TOKENIZER = tiny.build_tokenizer()
 CODEC = Codec(TOKENIZER, context=tiny.CONTEXT)
+CHOICES = tuple(CODEC.encode(text) for text in (" rock", " paper and X", " paper and O", " paper then 1"))
 SMALL = {
     "model": {"name": "tiny-llama", "device": "cpu"},
     "rollout": {"groups": 3, "group_size": 4, "max_reply_tokens": 4},
@@ -82,6 +83,16 @@ def plain_logprobs(model, prompt, reply, choices=(), temperature=1.0):
         barred[done] = True
         barred[done, [choice[done] for choice in choices if list(choice[:done]) == list(reply[:done])]] = False
     return logits.masked_fill(barred, -torch.inf).log_softmax(1)
+
+
+def assert_replies_end_as_asked(requests, replies):
+    assert {reply.stop for reply in replies} == {"choice", "stop", "length"}
+    for request, reply in zip(requests, replies, strict=True):
+        if request.choices:
+            assert reply.tokens in request.choices
+        else:
+            assert not request.stop & set(reply.tokens[:-1])
+            assert reply.tokens[-1] in request.stop if reply.stop == "stop" else len(reply.tokens) == request.max_tokens
 
 
 class Puppet:

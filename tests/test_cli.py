@@ -57,6 +57,14 @@ def test_a_file_as_people_save_it():
 @pytest.mark.parametrize(
     ("params", "message"),
     [
+        ("rollout: {engine: server}", "vllm.urls: rollout.engine 'server' needs at least one."),
+        ("{vllm: {urls: ['http://127.0.0.1:1']}, train: {method: full}}", "a vLLM server takes adapters only"),
+        ("{rollout: {engine: vllm}, model: {name: tiny-llama}}", "vLLM cannot load the built-in tiny-llama"),
+        ("vllm: {urls: [localhost]}", "vllm.urls[0]: should look like"),
+        ("vllm: {options: {logprobs_mode: raw_logprobs}}", "vllm.options: logprobs_mode cannot be changed"),
+        ("train: {init_adapter: nowhere}", "train.init_adapter: nowhere is not a peft adapter"),
+        ("population: {guests: [{name: rock_85}]}", "'rock_85' is already the name of an opponent"),
+        ("population: {train: [{name: chat}]}", "population.train[0].options.url: this key is required"),
         ("trian: {}", "trian: unknown key. Did you mean 'train'?"),
         ("train: {learning_rat: 1}", "train.learning_rat: unknown key. Did you mean 'learning_rate'?"),
         ("trial: {memory: reflexion}", "trial.memory: 'reflexion' is not an option. Did you mean 'reflection'?"),

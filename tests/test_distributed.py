@@ -61,7 +61,8 @@ def test_two_processes_give_the_gradient_of_one(tmp_path, device, strategy, meth
 
     one = next_checkpoint(settings, start, steps, {}, tmp_path / "one")
     two = next_checkpoint(settings.changed(train={"processes": 2}), start, steps, {}, tmp_path / "two")
-    one.pop("gpu_gigabytes", None), two.pop("gpu_gigabytes", None)
+    for name in {"gpu_gigabytes", "tokens/computed"} & {*one}:  # Two processes cut other packs.
+        del one[name], two[name]
     assert two == approx(one, rel=1e-3, abs=1e-5)
     gradients = moments(tmp_path / "one") - 0.81 * moments(start)
     assert (moments(tmp_path / "two") - moments(tmp_path / "one")).norm() < 1e-4 * gradients.norm()

@@ -3,12 +3,14 @@ from collections import Counter
 import pytest
 import torch
 from pytest import approx
-from support import CODEC, make_policy, plain_logprobs, shake
+from support import CHOICES, CODEC, assert_replies_end_as_asked, make_policy, plain_logprobs, shake
 
-from mage_pipeline.engines import Request, Sampling
+from mage_pipeline.config import Settings
+from mage_pipeline.engines import Request, Sampling, selection
 from mage_pipeline.engines.transformers_engine import TransformersEngine
+from mage_pipeline.experiment import resolve
+from mage_pipeline.models.source import ModelSource
 
-CHOICES = tuple(CODEC.encode(text) for text in (" rock", " paper and X", " paper and O", " paper then 1"))
 PROMPTS = [CODEC.encode("Rock, paper, scissors. " * count + "I play") for count in (1, 2, 5)]
 REQUESTS = [
     Request(PROMPTS[seed % 3], seed, 12, frozenset(range(20)) | CODEC.ends, CHOICES if seed % 2 else ())
@@ -36,14 +38,7 @@ def test_logprobs_are_the_models_own_under_temperature_and_constraint(policy, pa
 
 
 def test_replies_end_as_asked(policy):
-    replies = generate(policy, REQUESTS)
-    assert {reply.stop for reply in replies} == {"choice", "stop", "length"}
-    for request, reply in zip(REQUESTS, replies, strict=True):
-        if request.choices:
-            assert reply.tokens in CHOICES
-        else:
-            assert not request.stop & set(reply.tokens[:-1])
-            assert reply.tokens[-1] in request.stop if reply.stop == "stop" else len(reply.tokens) == 12
+    assert_replies_end_as_asked(REQUESTS, generate(policy, REQUESTS))
 
 
 def test_a_reply_depends_on_its_seed_and_not_on_its_batch(policy):
@@ -92,3 +87,22 @@ def test_a_broken_model_is_reported():
         next(iter(policy.trainable().values())).fill_(torch.nan)
     with pytest.raises(Exception, match="not finite"):
         generate(policy, REQUESTS)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "installed", "sections", "engine"),
+    [
+        (True, True, {}, "vllm"),
+        (True, False, {}, "transformers"),
+        (False, True, {}, "transformers"),
+        (True, True, {"model": {"dtype": "float32"}}, "transformers"),
+        (True, True, {"model": {"name": "tiny-llama"}}, "transformers"),
+        (True, True, {"vllm": {"urls": ["http://127.0.0.1:1"]}}, "server"),
+    ],
+)
+def test_auto_picks_vllm_on_a_gpu(monkeypatch, gpu, installed, sections, engine):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: gpu)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: True)
+    monkeypatch.setattr(selection, "find_spec", lambda _: installed)
+    settings = resolve(Settings().changed(**sections)).settings
+    assert selection.choose_engine(settings, ModelSource(settings.model.name, "any")) == engine

@@ -12,7 +12,19 @@ import pytest
 import torch
 from pytest import approx
 from safetensors.torch import load_file, save_file
-from support import CODEC, SMALL, make_experiment, make_policy, merged, plain_logprobs, play, save_tiny_model, shake
+from support import (
+    CHOICES,
+    CODEC,
+    SMALL,
+    assert_replies_end_as_asked,
+    make_experiment,
+    make_policy,
+    merged,
+    plain_logprobs,
+    play,
+    save_tiny_model,
+    shake,
+)
 from transformers import AutoModelForCausalLM, TopKLogitsWarper, TopPLogitsWarper
 from vllm_server import DTYPE, KEY, OPTIONS, VllmServer, free_port
 
@@ -30,7 +42,6 @@ from mage_pipeline.rollout import episode
 from mage_pipeline.rollout.agents import seat_model
 
 CLOSE = 2e-4 if DTYPE == "float32" else 0.25
-CHOICES = tuple(CODEC.encode(text) for text in (" rock", " paper and X", " paper and O", " paper then 1"))
 PROMPTS = [CODEC.encode("Rock, paper, scissors. " * count + "I play") for count in (1, 2, 40)]
 # More stop tokens than vLLM takes in a request.
 STOPS = [frozenset(range(20)) | CODEC.ends, frozenset(range(0, 340, 2))]
@@ -114,14 +125,7 @@ class TestContract:
         assert bench.largest_error(replies, None, 0.6) > 0.5
 
     def test_replies_end_as_asked(self, bench):
-        replies = bench.open(None).generate(REQUESTS, Sampling())
-        assert {reply.stop for reply in replies} == {"choice", "stop", "length"}
-        for request, reply in zip(REQUESTS, replies, strict=True):
-            if request.choices:
-                assert reply.tokens in CHOICES
-            else:
-                assert not request.stop & set(reply.tokens[:-1])
-                assert reply.tokens[-1] in request.stop if reply.stop == "stop" else len(reply.tokens) == 12
+        assert_replies_end_as_asked(REQUESTS, bench.open(None).generate(REQUESTS, Sampling()))
         assert bench.open(None).generate([], Sampling()) == []
 
     def test_seeds_differ_and_a_rerun_reproduces_them(self, bench):

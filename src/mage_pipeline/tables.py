@@ -1,20 +1,14 @@
-"""Every stored table: its row type, its pandera schema, and Parquet I/O that checks both ways."""
+"""Every stored table: its row type and its schema."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Generic, Literal, NamedTuple, TypeVar, get_args
+from typing import Any, Literal, get_args
 
-import numpy as np
-import pandas as pd
-import pandera.pandas as pandera
 import pyarrow as pa
-import pyarrow.parquet as pq
-from pandera.errors import SchemaError, SchemaErrors
+import pyarrow.compute as pc
 from pandera.pandas import Check
 
-from mage_pipeline.errors import InputError
-from mage_pipeline.files import FORMAT, check_format, replacing
+from mage_pipeline.parquet import Column, Rule, Table
 
 Split = Literal["train", "heldout"]
 Phase = Literal["play", "reflect"]
@@ -118,66 +112,15 @@ class Result:
     pass_at_k: float
 
 
-class Column(NamedTuple):
-    kind: pa.DataType
-    check: Check | None = None
-    nullable: bool = False
-
-
-RowT = TypeVar("RowT")
-
-
-class Table(Generic[RowT]):
-    def __init__(
-        self, name: str, row: type[RowT], columns: dict[str, Column], key: list[str], checks: Sequence[Check] = ()
-    ) -> None:
-        self.name, self.row, self.file = name, row, f"{name}.parquet"
-        self.arrow = pa.schema(
-            [(title, column.kind) for title, column in columns.items()], {"table": name, "format": str(FORMAT)}
-        )
-        self.schema = pandera.DataFrameSchema(
-            {
-                title: pandera.Column(pd.ArrowDtype(column.kind), column.check, nullable=column.nullable)
-                for title, column in columns.items()
-            },
-            checks=list(checks),
-            unique=key,
-            strict=True,
-        )
-
-    def write(self, path: Path, rows: Iterable[RowT]) -> None:
-        table = pa.Table.from_pylist([vars(row) for row in rows], self.arrow)
-        self._validate(table, path)
-        with replacing(path) as draft:
-            pq.write_table(table, draft, compression="zstd")
-
-    def read(self, path: Path) -> list[RowT]:
-        try:
-            table = pq.ParquetFile(path).read()
-        except (OSError, pa.ArrowException) as error:
-            raise InputError(f"cannot read the table {path}: {error}") from None
-        metadata = table.schema.metadata or {}
-        if metadata.get(b"table") != self.name.encode():
-            raise InputError(f"{path} is not a table of {self.name}.")
-        check_format(int(metadata[b"format"]), path)
-        self._validate(table, path)
-        return [self.row(**fields) for fields in table.to_pylist()]
-
-    def _validate(self, table: pa.Table, path: Path) -> None:
-        try:
-            self.schema.validate(table.to_pandas(types_mapper=pd.ArrowDtype), inplace=True)
-        except (SchemaError, SchemaErrors) as error:
-            raise InputError(f"{path} breaks the schema of {self.name}: {error!s:.500}") from None
-
-
 def _one_of(literal: object) -> Column:
-    return Column(pa.string(), Check.isin(get_args(literal)))
+    options = get_args(literal)
+    return Column(pa.string(), Rule(f"one of {options}", lambda values: pc.is_in(values, pa.array(options))))
 
 
 _TEXT = Column(pa.string())
-_COUNT = Column(pa.int64(), Check.ge(0))
-_NUMBER = Column(pa.float64(), Check(lambda column: bool(np.isfinite(column.to_numpy(float)).all()), name="finite"))
-_SHARE = Column(pa.float64(), Check.in_range(0, 1))
+_COUNT = Column(pa.int64(), Rule("at least 0", lambda values: pc.greater_equal(values, 0)))
+_NUMBER = Column(pa.float64(), Rule("finite", pc.is_finite))
+_SHARE = Column(pa.float64(), Rule("from 0 to 1", lambda x: pc.and_(pc.greater_equal(x, 0), pc.less_equal(x, 1))))
 _TOKENS = Column(pa.list_(pa.int32()))
 _PLACE = {"group": _COUNT, "trial": _COUNT, "opponent": _TEXT, "seat": _COUNT}
 _STEP = _PLACE | {
@@ -190,7 +133,7 @@ _STEP = _PLACE | {
     "prompt_ids": _TOKENS,
     "trimmed": _COUNT,
     "choices": Column(pa.list_(_TOKENS.kind)),
-    "temperature": Column(pa.float64(), Check.gt(0)),
+    "temperature": Column(pa.float64(), Rule("above 0", lambda values: pc.greater(values, 0))),
     "reply": _TEXT,
     "reply_ids": _TOKENS,
     "logprobs": Column(pa.list_(pa.float32())),
@@ -200,7 +143,9 @@ _STEP = _PLACE | {
 }
 _STEP_KEY = ["trial", "episode", "phase", "turn"]
 _STEP_CHECKS = [
-    Check(lambda steps: steps.reply_ids.list.len() == steps.logprobs.list.len(), name="one logprob per reply token")
+    Check(
+        lambda steps: steps.reply_ids.list.len().equals(steps.logprobs.list.len()), error="one logprob per reply token"
+    )
 ]
 
 MATCHUPS = Table(

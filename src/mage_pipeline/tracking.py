@@ -3,12 +3,15 @@
 import logging
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from time import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mage_pipeline.errors import MageError
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
 
 
 def describe_store(out: Path) -> str:
@@ -24,14 +27,24 @@ def _local_store(out: Path) -> str:
     return f"sqlite:///{out / 'mlflow.db'}"
 
 
+def create_local_store(out: Path) -> None:
+    if not _own_store():
+        with suppress(Exception):  # `track` meets the same failure, and reports it.
+            _connect(out)
+
+
+def _connect(out: Path) -> "MlflowClient":
+    from mlflow import MlflowClient  # It takes seconds to import.
+
+    logging.getLogger("mlflow").setLevel(logging.WARNING)
+    return MlflowClient(_own_store() or _local_store(out.absolute()))
+
+
 class Tracker:
     """One MLflow run per training key, so a resume and its evaluation land in the same run."""
 
     def __init__(self, out: Path, experiment: str, key: str) -> None:
-        from mlflow import MlflowClient  # It takes seconds to import.
-
-        logging.getLogger("mlflow").setLevel(logging.WARNING)
-        self._client = client = MlflowClient(_own_store() or _local_store(out.absolute()))
+        self._client = client = _connect(out)
         if found := client.get_experiment_by_name(experiment):
             experiment_id = found.experiment_id
         else:

@@ -8,9 +8,13 @@ from safetensors.torch import load_file, save_file
 
 from mage_pipeline.config import TrainConfig
 from mage_pipeline.errors import MageError
+from mage_pipeline.files import digest_path
 from mage_pipeline.learner.team import ALONE, Team
 from mage_pipeline.models.checkpoint import OPTIMIZER
 from mage_pipeline.models.policy import Policy
+
+_saved: dict[str, dict[str, torch.Tensor]] = {}
+"""The newest state, by the digest of its file, which the next update then need not read."""
 
 
 class Optimizer:
@@ -28,6 +32,7 @@ class Optimizer:
         if not isfinite(norm):
             raise MageError("the gradient is not finite, so it was not applied. Lower train.learning_rate.")
         self._policy.mark_changed()
+        _saved.clear()
         self._adam.step()
         self._adam.zero_grad()
         return norm
@@ -42,12 +47,14 @@ class Optimizer:
         whole = self._team.whole(moments)
         if self._team.leads:
             save_file(whole, folder / OPTIMIZER)
+        if self._policy.device.type == "cpu" and self._team.leads:  # A GPU's memory is needed for sampling.
+            _saved.clear()
+            _saved[digest_path(folder / OPTIMIZER)] = whole
 
     def load(self, folder: Path) -> None:
-        numbers = {name: number for number, name in enumerate(self._weights)}
-        state: dict[int, dict[str, torch.Tensor]] = {}
-        for entry, value in load_file(folder / OPTIMIZER).items():
+        saved = _saved.pop(digest_path(folder / OPTIMIZER), None)
+        for entry, value in (saved or load_file(folder / OPTIMIZER)).items():
             name, key = entry.split("/")
-            # The clone takes it off the file's memory map.
-            state.setdefault(numbers[name], {})[key] = self._team.shard(value, self._weights[name]).clone()
-        self._adam.load_state_dict(self._adam.state_dict() | {"state": state})
+            weight = self._weights[name]
+            # The copy takes it off the file's memory map.
+            self._adam.state[weight][key] = self._team.shard(value, weight).to(weight.device, copy=not saved)

@@ -36,7 +36,8 @@ def fused_states(model: Any, tokens: Tensor, positions: Tensor, attention: TreeA
         if hasattr(heads, "q_norm"):
             query, key = _norm(query, heads.q_norm), _norm(key, heads.k_norm)
         query, key = _Rotate.apply(query, cos, sin), _Rotate.apply(key, cos, sin)
-        mixed = attention.attend(number, *(each.transpose(0, 1) for each in (query, key, value)), scale=heads.scaling)
+        query, key, value = (each.transpose(0, 1) for each in (query, key, value))
+        mixed = attention.attend(number, query, key, value, heads.scaling)
         [states] = _project(mixed.flatten(1), heads.o_proj, onto=states)
         gated = _Gate.apply(*_project(_norm(states, layer.post_attention_layernorm), mlp.gate_proj, mlp.up_proj))
         [states] = _project(gated, mlp.down_proj, onto=states)

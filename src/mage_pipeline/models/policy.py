@@ -30,6 +30,9 @@ _TREE_ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3")
 
 
 class Policy:
+    fuses: bool
+    """Whether the fused kernels stand in for the model's own layers."""
+
     def __init__(self, model: Any, codec: Codec, source: ModelSource) -> None:
         self.codec, self.source = codec, source
         self.dtype: torch.dtype = model.dtype
@@ -39,7 +42,8 @@ class Policy:
         """Whether a prefix tree can stand in for plain rows."""
         self.model = self._base = self._adopt(model).requires_grad_(False)
         self._lora: Any = None
-        self._loaded: str | None = None
+        self.digest: str | None = None
+        """Of the files that hold the present weights, if any do."""
         self._choose_kernels()
 
     @property
@@ -87,11 +91,11 @@ class Policy:
     def load(self, folder: Path | None) -> None:
         """The weights of a checkpoint or a peft adapter. None leaves the base model."""
         digest = digest_weights(folder) if folder else None
-        if digest and digest == self._loaded:
+        if digest and digest == self.digest:
             return
         if self._lora is not None:
             self._base = self._lora.unload()
-        self.model, self._lora, self._loaded = self._base, None, None
+        self.model, self._lora, self.digest = self._base, None, None
         if folder and is_full(folder):
             whole = transformers.AutoModelForCausalLM.from_pretrained(
                 folder / WHOLE_MODEL, dtype=torch.float32, use_safetensors=True, trust_remote_code=False
@@ -99,14 +103,15 @@ class Policy:
             self.model = self._adopt(whole).to(self.device)
         elif folder:
             self._load_adapter(folder)
-        self._loaded = digest
+        self.digest = digest
         self._choose_kernels()
 
     def weights(self) -> dict[str, Tensor]:
         """What `save` stores."""
         if self._lora is None:
             return dict(self.model.state_dict())
-        return dict(peft.get_peft_model_state_dict(self._lora, save_embedding_layers=False))
+        weights = self.trainable()
+        return {stored: weights[name].detach() for stored, name in self._stored_names.items()}
 
     def save(self, folder: Path, weights: dict[str, Tensor] | None = None) -> None:
         """For peft or transformers, with the same bytes for the same weights. `weights`: gathered from shards."""
@@ -120,11 +125,11 @@ class Policy:
             config = {name: sorted(value) if isinstance(value, set) else value for name, value in config.items()}
             write_json(folder / ADAPTER_CONFIG, config | {"base_model_name_or_path": self.source.name})
             save_file(weights, folder / ADAPTER_WEIGHTS, {"format": "pt"})
-        self._loaded = digest_weights(folder)
+        self.digest = digest_weights(folder)
 
     def mark_changed(self) -> None:
         """The weights no longer equal the files that they came from."""
-        self._loaded = None
+        self.digest = None
 
     def autocast(self) -> AbstractContextManager[Any]:
         if self.dtype == torch.float32:
@@ -157,7 +162,7 @@ class Policy:
 
     def _choose_kernels(self) -> None:
         plain = self.model is self._base and self.device.type == "cpu" and self.dtype == torch.float32
-        self.fuses: bool = self.packs and plain and can_fuse(self.model)
+        self.fuses = self.packs and plain and can_fuse(self.model)
 
     def _adopt(self, model: Any) -> Any:
         model.generation_config = transformers.GenerationConfig()  # The publisher's sampling defaults must not apply.
@@ -189,6 +194,10 @@ class Policy:
                 "an adapter cannot sit on the output layer lm_head, or train the base model's own weights."
             )
         self._lora = peft.get_peft_model(self.model, config).eval()
+        # Once, since peft takes longer to find the names than we take to write the weights.
+        names = {weight.data_ptr(): name for name, weight in self.trainable().items()}
+        stored = peft.get_peft_model_state_dict(self._lora, save_embedding_layers=False)
+        self._stored_names = {key: names[weight.data_ptr()] for key, weight in stored.items()}
         self._choose_kernels()
 
 

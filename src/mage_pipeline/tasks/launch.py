@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from importlib import import_module
 from typing import Annotated
 
 import psutil
@@ -17,6 +18,7 @@ from prefect.settings import PREFECT_API_URL, temporary_settings
 from mage_pipeline.errors import exit_on_error
 from mage_pipeline.experiment import load_experiment
 from mage_pipeline.tasks.server import private_server
+from mage_pipeline.tracking import create_local_store
 from mage_pipeline.workspace import Workspace, claim
 
 
@@ -45,12 +47,19 @@ def _prefect_api(workspace: Workspace) -> Iterator[None]:
         yield
         return
     home = workspace.out.absolute() / ".prefect"
-    with claim(home), private_server(home) as url, temporary_settings({PREFECT_API_URL: url}):
+    start = private_server(home, meanwhile=lambda: _load_libraries(workspace))
+    with claim(home), start as url, temporary_settings({PREFECT_API_URL: url}):
         try:
             yield
         finally:
             EventsWorker.drain_all(timeout=10)
             APILogWorker.drain_all(timeout=10)
+
+
+def _load_libraries(workspace: Workspace) -> None:
+    """The tasks import torch late, so that this and the server's start can overlap."""
+    import_module("mage_pipeline.learner.checkpoints")
+    create_local_store(workspace.out)
 
 
 def _quieten_prefect() -> None:

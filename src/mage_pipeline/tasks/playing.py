@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
+from mage_pipeline.parquet import Table
 from mage_pipeline.rollout import episode, reflection
 from mage_pipeline.rollout.trial import Trials
-from mage_pipeline.tables import EPISODES, MATCHUPS, STEPS, Table
+from mage_pipeline.tables import EPISODES, MATCHUPS, STEPS
 from mage_pipeline.tasks.caching import sharded
 from mage_pipeline.tasks.run import Ref, Run
 
@@ -30,7 +31,7 @@ def synthesize_reflections(run: Run, into: Path, checkpoint: Ref | None, played:
 def rows(run: Run, table: Table[RowT], refs: Sequence[Ref]) -> Iterator[RowT]:
     for ref in refs:
         if (file := run.path(ref) / table.file).exists():
-            yield from table.read(file)
+            yield from table.recall(file)
 
 
 def _trials(run: Run, played: Sequence[Ref]) -> Trials:

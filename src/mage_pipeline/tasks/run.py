@@ -10,12 +10,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from mage_pipeline.config import Settings
-from mage_pipeline.engines.selection import open_engine
 from mage_pipeline.errors import InputError, MageError
 from mage_pipeline.experiment import Experiment, resolve
 from mage_pipeline.files import digest_of, digest_path
 from mage_pipeline.fingerprint import digest_playing_code
-from mage_pipeline.models.loading import load_codec
 from mage_pipeline.models.source import ModelSource
 from mage_pipeline.rollout.agents import seat_model
 from mage_pipeline.rollout.players import ModelPlayer
@@ -70,6 +68,9 @@ class Run:
 
     def agent(self, checkpoint: Ref | None) -> ModelPlayer:
         """With that checkpoint's weights, or as the base model."""
+        from mage_pipeline.engines.selection import open_engine  # It imports torch.
+        from mage_pipeline.models.loading import load_codec
+
         folder = self.path(checkpoint) if checkpoint else None
         if self.worker is None:
             engine = open_engine(self.experiment.settings, self.model, folder)

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -19,8 +19,8 @@ _START_SECONDS, _STOP_SECONDS = 300, 10
 
 
 @contextmanager
-def private_server(home: Path) -> Iterator[str]:
-    """Yields the URL of its API, on loopback."""
+def private_server(home: Path, meanwhile: Callable[[], None] = lambda: None) -> Iterator[str]:
+    """Yields the URL of its API, on loopback. `meanwhile` runs while it starts."""
     home.mkdir(parents=True, exist_ok=True)
     log_file = home / "server.log"
     settings = {
@@ -41,6 +41,7 @@ def private_server(home: Path) -> Iterator[str]:
             start_new_session=True,  # Ctrl-C must leave it up, to hear how the flow ended.
         )
     with server:  # Leaving closes the pipe and waits.
+        meanwhile()
         try:
             httpx.get(f"{url}/health", timeout=_START_SECONDS, trust_env=False).raise_for_status()
         except httpx.HTTPError:

@@ -1,11 +1,10 @@
-"""The tasks of training."""
+"""The tasks of training. They import torch late, so that a flow can start its server first."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
 from mage_pipeline.files import read_json, write_json
 from mage_pipeline.learner.advantages import credit_steps
-from mage_pipeline.learner.checkpoints import first_checkpoint, next_checkpoint
 from mage_pipeline.models.checkpoint import CheckpointState
 from mage_pipeline.population.sampling import sample_matchups
 from mage_pipeline.report.progress import say
@@ -17,6 +16,8 @@ from mage_pipeline.tasks.run import Ref, Run
 
 @cached
 def start_policy(run: Run, into: Path) -> None:
+    from mage_pipeline.learner.checkpoints import first_checkpoint
+
     first_checkpoint(run.experiment, run.model, into / "checkpoint", say)
 
 
@@ -34,6 +35,8 @@ def assign_credit(run: Run, into: Path, checkpoint: Ref, played: Sequence[Ref]) 
 
 @cached
 def update_policy(run: Run, into: Path, checkpoint: Ref, advantages: Ref) -> None:
+    from mage_pipeline.learner.checkpoints import next_checkpoint
+
     if run.cluster:
         run.cluster.rest()
     steps, running = list(rows(run, ADVANTAGES, [advantages])), read_json(run.path(advantages) / "running.json")

@@ -1,0 +1,54 @@
+"""That each benchmark compares equal work and counts it rightly. Nothing here asserts a speed."""
+
+import json
+
+import pytest
+import torch
+from pytest import approx
+from support import SMALL, merged, save_tiny_model
+from torch.utils.flop_counter import FlopCounterMode
+
+from benchmarks import layout, matmul, overhead, peer
+from benchmarks.timing import fresh_policy, kuhn, learn, sample
+from mage_pipeline.config import ModelConfig, Settings
+
+TINY = ModelConfig(name="tiny-llama", device="cpu")
+
+
+@pytest.mark.parametrize("memory", ["history", "reflection"])
+def test_both_layouts_draw_the_same_replies_and_get_the_same_gradient(memory):
+    detail = layout.compare(kuhn(TINY, memory, groups=2))[1]
+    assert (detail["same_replies"], detail["grad_norm_ratio"]) == (1, approx(1, abs=1e-4))
+    assert detail["tokens"] < detail["baseline_tokens"] / 2
+
+
+def test_the_useful_arithmetic_is_what_torch_counts_in_the_matrix_products():
+    experiment = kuhn(TINY, groups=2)
+    policy = fresh_policy(experiment.settings)
+    steps = sample(experiment, policy)
+    attention = [torch.ops.aten._scaled_dot_product_flash_attention_for_cpu]
+    attention += [torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward]
+    in_place = {torch.ops.aten.addmm_: lambda _, left, right, **__: 2 * left[0] * left[1] * right[1]}
+    with FlopCounterMode(
+        display=False, custom_mapping=in_place | dict.fromkeys(attention, lambda *_, **__: 0)
+    ) as counter:
+        learn(experiment.settings, policy, steps)
+    products = counter.get_total_flops()
+    assert products < matmul.useful_flops(policy, steps, 512) < 1.25 * products  # The rest is attention.
+
+
+@pytest.mark.slow
+def test_trl_and_we_take_a_step_of_the_same_size(tmp_path):
+    settings = Settings(model=ModelConfig(name=str(save_tiny_model(tmp_path)), device="cpu"))
+    detail = peer.compare(settings, reply_tokens=3, tunings=[peer.Tuning(8)], prompt_tokens=12)[
+        1
+    ]  # It raises if they differ.
+    assert (len(detail["seconds"]), len(detail["trl_seconds"])) == (1, 1)
+
+
+@pytest.mark.slow
+def test_the_overhead_benchmark_times_every_part_of_the_method(tmp_path):
+    (tmp_path / "params.yaml").write_text(json.dumps(merged(SMALL, warmup={"steps": 1}, train={"iterations": 2})))
+    figures = overhead.measure(TINY, tmp_path / "params.yaml")
+    assert {*figures["overhead_share_detail"]["method"]} == {"import torch"}.union(*overhead._METHOD.values())
+    assert 0 < figures["overhead_share_iterating"] < 1
