@@ -1,13 +1,14 @@
 SHELL := bash
 PYTHON ?= python3
 VENV ?= .venv
+REQUIREMENTS = requirements$(if $(wildcard $(VENV)/gpu),-gpu).txt
 
 # DVC's stages call the `python` that is first on PATH.
 export PATH := $(if $(filter /%,$(VENV)),,$(CURDIR)/)$(VENV)/bin:$(PATH)
 export DO_NOT_TRACK ?= 1
 export MLFLOW_DISABLE_TELEMETRY ?= true
 
-.PHONY: run test lint mlflow install lock
+.PHONY: run test lint mlflow install install-gpu lock
 
 run: install ## Train, evaluate and report, doing only what is out of date
 	@git rev-parse --git-dir >/dev/null 2>&1 || git init --quiet
@@ -26,13 +27,21 @@ mlflow: install ## Browse the runs at http://127.0.0.1:5000
 
 install: $(VENV)/installed
 
-$(VENV)/installed: requirements.txt pyproject.toml
+install-gpu: ## Switch this venv to CUDA's torch, with vLLM
+	@mkdir -p "$(VENV)" && touch "$(VENV)/gpu" && rm -f "$(VENV)/installed"
+	@$(MAKE) --no-print-directory install
+
+$(VENV)/installed: $(REQUIREMENTS) pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
 	test -x "$(VENV)/bin/pip" || $(PYTHON) -m venv "$(VENV)"
-	"$(VENV)/bin/python" -m pip install --requirement requirements.txt
+	"$(VENV)/bin/python" -m pip install --requirement $(REQUIREMENTS)
 	"$(VENV)/bin/python" -m pip install --quiet --no-deps --editable .
 	@touch "$@"
 
-lock: install ## Pin the packages that are installed, after a change to pyproject.toml
+lock: install ## Pin the packages that are installed, and a GPU set to match, after a change to pyproject.toml
+	@test ! -e "$(VENV)/gpu" || { echo 'Lock from a venv without the GPU set.'; exit 1; }
 	python -m pip install --editable '.[dev]'
 	{ echo '# Written by `make lock`.'; python -m pip freeze --exclude-editable | sed 's/+cpu$$//' | grep -Eiv '^(nvidia-|cuda-|triton)'; } > requirements.txt
+	cp requirements.txt requirements-gpu.txt
+	uv pip compile --quiet pyproject.toml --extra dev --extra vllm --python-platform x86_64-manylinux_2_34 \
+		--no-annotate --custom-compile-command 'make lock' --output-file requirements-gpu.txt

@@ -1,3 +1,3 @@
-"""Speed as ratios within one run: `python -m benchmarks`. docs/benchmarks.md gives the method and the figures."""
+"""Speed as ratios within one run: `python -m benchmarks`. docs/results.md gives the method and the figures."""
 
 import mage_pipeline  # noqa: F401  It turns telemetry off, which must happen before the other libraries load.

@@ -5,12 +5,14 @@ transformers and peft, sorts its rows by length, pads only to the longest of a b
 only where replies are.
 """
 
+from pathlib import Path
 from statistics import fmean
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from benchmarks.timing import Iteration, fresh_policy, iterate, kuhn
 from mage_pipeline.config import ModelConfig
-from mage_pipeline.experiment import Experiment
+from mage_pipeline.experiment import Experiment, resolve
 
 
 def measure(model: ModelConfig) -> dict[str, Any]:
@@ -18,12 +20,20 @@ def measure(model: ModelConfig) -> dict[str, Any]:
     iterate(kuhn(model, "reflection", groups=1), fresh_policy(kuhn(model).settings))  # To warm up.
     for name, experiment in {
         "vs_padded_rows": kuhn(model),
-        "vs_padded_rows_replayed": kuhn(model, redeal=False),
+        "vs_padded_rows_with_rules": with_rules(kuhn(model)),
         "vs_padded_rows_reflecting": kuhn(model, "reflection"),
     }.items():
         ratio, figures[f"{name}_detail"] = compare(experiment)
         figures[name] = ratio
     return figures
+
+
+def with_rules(experiment: Experiment) -> Experiment:
+    """The authors' prompts open with the game's rules, and our `direct` ones with a title of a few words."""
+    with TemporaryDirectory() as folder:
+        template = Path(folder, "play.j2")
+        template.write_text(experiment.templates["play"].path.read_text().replace("{{ title }}", "{{ rules }}"))
+        return resolve(experiment.settings.changed(prompts={"play": str(template)}))
 
 
 def compare(experiment: Experiment) -> tuple[float, dict[str, float]]:

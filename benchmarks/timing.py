@@ -47,10 +47,10 @@ def describe_machine() -> str:
     return f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
 
 
-def kuhn(model: ModelConfig, memory: str = "history", groups: int = 16, redeal: bool = True) -> Experiment:
+def kuhn(model: ModelConfig, memory: str = "history", groups: int = 16) -> Experiment:
     """Groups of 8 trials, each of three hands."""
-    trial, rollout = {"memory": memory, "redeal": redeal}, {"groups": groups, "max_reply_tokens": 6}
-    return resolve(Settings(model=model).changed(env={"name": "kuhn_poker"}, trial=trial, rollout=rollout))
+    rollout = {"groups": groups, "max_reply_tokens": 6}
+    return resolve(Settings(model=model).changed(env={"name": "kuhn_poker"}, trial={"memory": memory}, rollout=rollout))
 
 
 def fresh_policy(settings: Settings) -> Policy:

@@ -1,4 +1,5 @@
 import os
+from importlib.metadata import distributions
 from importlib.util import find_spec
 
 import pytest
@@ -12,9 +13,13 @@ for name in ("MLFLOW_TRACKING_URI", "PREFECT_API_URL", "MAGE_WORK_DIR"):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("vllm") and not find_spec("vllm"):
-        pytest.skip("vLLM is not installed")
-    if item.get_closest_marker("gpu"):
+    needs_gpu = item.get_closest_marker("gpu")
+    if marker := item.get_closest_marker("vllm"):
+        if not find_spec("vllm"):
+            pytest.skip("vLLM is not installed")
+        cpu_build = any("cpu" in each.name + each.version for each in distributions() if each.name.startswith("vllm"))
+        needs_gpu = marker.kwargs.get("generates", True) and not cpu_build
+    if needs_gpu:
         import torch
 
         if not torch.cuda.is_available():

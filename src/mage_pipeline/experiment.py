@@ -88,7 +88,7 @@ def resolve(settings: Settings, out: Path | str = "outputs") -> Experiment:
         digests["chat prompt"] = chat_templates["play"].digest
     if settings.train.init_adapter:
         with _blaming("train.init_adapter"):
-            digests["train.init_adapter"] = _digest_outside(Path(settings.train.init_adapter), Path(out))
+            digests["train.init_adapter"] = digest_adapter(Path(settings.train.init_adapter))
 
     credit_function = None
     if settings.credit.function:
@@ -115,12 +115,6 @@ def resolve(settings: Settings, out: Path | str = "outputs") -> Experiment:
     return Experiment(
         resolved, game, options, opponents, templates, chat_templates, credit_function, digests, work_folder(out)
     )
-
-
-def _digest_outside(adapter: Path, out: Path) -> str:
-    if adapter.resolve().is_relative_to((out / "train").resolve()):
-        raise InputError(f"this run would overwrite {adapter}. Copy it to another folder, and name the copy.")
-    return digest_adapter(adapter)
 
 
 def _check_engine(settings: Settings) -> str:

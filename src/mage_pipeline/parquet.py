@@ -28,7 +28,7 @@ class Column(NamedTuple):
 
 
 RowT = TypeVar("RowT")
-_RECENT = 16
+_RECENT = 8
 
 
 class Table(Generic[RowT]):

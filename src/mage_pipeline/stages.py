@@ -22,6 +22,7 @@ _PLOT = "reward.png"
 def resolve(workspace: Workspace) -> None:
     """Freeze each stage's inputs. Later stages read these and never params.yaml, which may be edited meanwhile."""
     experiment = load_experiment(_PARAMS)
+    workspace.protect_inputs(experiment)
     for stage in _STAGES:
         workspace.write_resolved(stage, fingerprint(experiment, stage))
     workspace.adopt_published()

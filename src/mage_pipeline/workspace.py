@@ -46,6 +46,11 @@ class Workspace:
         same_params = (folder / "params.yaml").read_text(encoding="utf-8") == to_yaml(inputs.params)
         return same_params and read_json(folder / "digests.json") == inputs.digests
 
+    def protect_inputs(self, experiment: Experiment) -> None:
+        adapter = experiment.settings.train.init_adapter
+        if adapter and any(Path(adapter).resolve().is_relative_to(own.resolve()) for own in (self.train, self.work)):
+            raise InputError(f"train.init_adapter: this run would overwrite {adapter}. Copy it, and name the copy.")
+
     def write_pinned_model(self, model: ModelSource) -> None:
         write_json(self._pinned_model, model._asdict())
 
@@ -112,6 +117,7 @@ class History:
 def open_stage(stage: str, params: str, out: str, staged: bool) -> Iterator[tuple[Experiment, Fingerprint, Workspace]]:
     """Load a flow's inputs and claim its folder. `staged`: under DVC, where they must be the resolved inputs."""
     experiment, workspace = load_experiment(params, out), Workspace(out)
+    workspace.protect_inputs(experiment)
     inputs = fingerprint(experiment, stage)
     with claim(workspace.out):
         if staged:

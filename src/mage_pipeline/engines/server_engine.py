@@ -81,8 +81,7 @@ class _Server:
         return self._post(adapter[0] if adapter else self._source.name, call)
 
     def _post(self, model: str, call: Call) -> Drawn:
-        body = {"model": model, "prompt": call.prompt, "return_token_ids": True, **call.options}
-        return self._api.read("completions", body, _read_completion)
+        return self._api.read("completions", completion_body(model, call), _read_completion)
 
     def _check(self) -> None:
         """A server with other settings would give wrong numbers, and no error."""
@@ -114,6 +113,10 @@ class _Server:
         if previous:
             with suppress(Refusal):
                 self._api.request("unload_lora_adapter", {"lora_name": previous})
+
+
+def completion_body(model: str, call: Call) -> dict[str, Any]:
+    return {"model": model, "prompt": list(call.prompt), "return_token_ids": True, **call.options}
 
 
 def _read_models(answer: Any) -> dict[str, int | None]:

@@ -14,7 +14,7 @@ from accelerate.utils import fsdp2_prepare_model, gather_object
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, distribute_tensor
-from torch.multiprocessing.spawn import ProcessExitedException, start_processes
+from torch.multiprocessing.spawn import ProcessException, ProcessRaisedException, start_processes
 
 from mage_pipeline.config import Settings
 from mage_pipeline.errors import InputError, MageError
@@ -114,9 +114,11 @@ def run_processes(settings: Settings, work: Callable[..., T], *arguments: Any) -
             processes = start_processes(_join, shared, size, join=False, daemon=True)
             while not processes.join():
                 pass
-        except ProcessExitedException as exited:
+        except ProcessException as exited:
             if (error := Path(folder, "error.json")).exists():
                 raise MageError(read_json(error)) from None
+            if isinstance(exited, ProcessRaisedException):
+                raise
             raise MageError(
                 f"a learner died ({exited}). If the machine ran out of memory, lower train.pack_tokens or "
                 "train.processes. Finished work is kept."

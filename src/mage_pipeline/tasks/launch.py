@@ -29,7 +29,7 @@ def launch(flow: Callable[[str, str, bool], None]) -> None:
         staged: Annotated[bool, typer.Option(hidden=True)] = False,
     ) -> None:
         with exit_on_error():
-            load_experiment(params, out)  # Bad input should not wait for a server.
+            load_experiment(params)  # Bad input should not wait for a server.
             if staged:
                 _exit_with_launchers()
             _quieten_prefect()

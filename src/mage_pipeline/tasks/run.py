@@ -93,7 +93,7 @@ class Run:
             os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
         from mage_pipeline.tasks.cluster import open_cluster
 
-        self._code = digest_playing_code()
+        self._inputs = _digest_inputs(self.experiment)
         with open_cluster(settings, self.model) as self.cluster:
             yield self
 
@@ -112,20 +112,23 @@ class _ShardRun(Run):
         self.model, self.key, self.folder, self.scratch = run.model, run.key, run.folder, run.scratch
         self.evaluating, self.shard, self.worker = run.evaluating, shard, worker
         experiment = run.experiment
-        digests = digest_of(run._code, dict(experiment.digests))
-        self._recipe = experiment.settings.model_dump_json(), digests, Path.cwd(), experiment.work
+        self._recipe = experiment.settings.model_dump_json(), run._inputs, Path.cwd(), experiment.work
 
     @property
     def experiment(self) -> Experiment:  # type: ignore[override]
         return _rebuild(*self._recipe)
 
 
+def _digest_inputs(experiment: Experiment) -> str:
+    return digest_of(digest_playing_code(), dict(experiment.digests))
+
+
 @lru_cache(maxsize=1)
-def _rebuild(settings: str, digests: str, project: Path, work: Path) -> Experiment:
+def _rebuild(settings: str, inputs: str, project: Path, work: Path) -> Experiment:
     if not (project.is_dir() and work.is_dir()):
         raise InputError(f"ray.address: every worker must see {project} and {work} under those paths.")
     os.chdir(project)
     experiment = resolve(Settings.model_validate_json(settings))
-    if digest_of(digest_playing_code(), dict(experiment.digests)) != digests:
+    if _digest_inputs(experiment) != inputs:
         raise MageError("a Ray worker found other code, prompts or plug-ins than this run started with.")
     return replace(experiment, work=work)

@@ -1,0 +1,47 @@
+# Prefect on port 4200, MLflow on 5000, and a worker. They share the host's network, and listen on its loopback only.
+x-service: &service
+  build: {context: ., target: "${MAGE_TARGET:-cpu}"}
+  network_mode: host
+  init: true
+  restart: unless-stopped
+
+services:
+  prefect:
+    <<: *service
+    command: prefect server start --host 127.0.0.1 --port 4200
+    environment:
+      PREFECT_HOME: /data
+    volumes: ["prefect:/data"]
+    healthcheck:
+      test: [CMD, python, -c, "import httpx; httpx.get('http://127.0.0.1:4200/api/health').raise_for_status()"]
+      interval: 5s
+      start_period: 2m
+
+  mlflow:
+    <<: *service
+    command: >-
+      mlflow server --host 127.0.0.1 --port 5000 --workers 1
+      --backend-store-uri sqlite:////data/mlflow.db --artifacts-destination /data/artifacts
+    volumes: ["mlflow:/data"]
+    healthcheck:
+      test: [CMD, python, -c, "import httpx; httpx.get('http://127.0.0.1:5000/health').raise_for_status()"]
+      interval: 5s
+      start_period: 2m
+
+  worker:
+    <<: *service
+    command: prefect worker start --pool mage --type process
+    environment:
+      PREFECT_API_URL: http://127.0.0.1:4200/api
+      MLFLOW_TRACKING_URI: http://127.0.0.1:5000
+    volumes: ["outputs:/app/outputs", "models:/home/mage/.cache", "./params.yaml:/app/params.yaml:ro"]
+    # With MAGE_TARGET=cuda, add:  gpus: all
+    depends_on:
+      prefect: {condition: service_healthy}
+      mlflow: {condition: service_healthy}
+
+volumes:
+  prefect:
+  mlflow:
+  outputs:
+  models:
