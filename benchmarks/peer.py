@@ -1,6 +1,7 @@
 """Single-turn GRPO against TRL's GRPOTrainer: the same model, adapter, prompts, group size and reply length."""
 
 import sys
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from functools import partial
@@ -35,7 +36,10 @@ class Tuning(NamedTuple):
     continuous_batching: bool = False
 
 
-_CASES = {"vs_trl": (8, [Tuning(2), Tuning(4), Tuning(4, True)]), "vs_trl_long": (256, [Tuning(2)])}
+_CASES = {
+    "vs_trl": (8, [Tuning(2), Tuning(4), Tuning(4, True), Tuning(2), Tuning(4)]),
+    "vs_trl_long": (256, [Tuning(2)]),
+}
 
 
 class _Reply(NamedTuple):
@@ -63,13 +67,13 @@ def measure(model: ModelConfig) -> dict[str, Any]:
 def compare(
     settings: Settings, reply_tokens: int, tunings: Sequence[Tuning], prompt_tokens: int = PROMPT_TOKENS
 ) -> tuple[float, dict[str, Any]]:
-    """The sides take turns, a step for each tuning of TRL, and each is credited with its fastest."""
+    """The sides take turns, a step for each of `tunings`. Our mean is set against that of TRL's best tuning."""
     prompts = _write_prompts(load_codec(pin_model(settings.model)), prompt_tokens)
-    ours, theirs = [], {}
+    ours, theirs = [], defaultdict(list)
     for tuning in tunings:
         ours.append(seconds(partial(_our_step, settings, fresh_policy(settings), prompts, reply_tokens)))
-        theirs[str(tuning)] = _time_trl_step(settings, prompts, prompt_tokens, reply_tokens, tuning)
-    return min(theirs.values()) / min(ours), {"seconds": ours, "trl_seconds": theirs}
+        theirs[str(tuning)].append(_time_trl_step(settings, prompts, prompt_tokens, reply_tokens, tuning))
+    return min(map(fmean, theirs.values())) / fmean(ours), {"seconds": ours, "trl_seconds": dict(theirs)}
 
 
 def _write_prompts(codec: Codec, length: int) -> list[str]:

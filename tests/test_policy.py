@@ -9,7 +9,9 @@ from mage_pipeline.errors import InputError
 from mage_pipeline.models import tiny
 from mage_pipeline.models.checkpoint import ADAPTER_WEIGHTS
 from mage_pipeline.models.loading import load_policy, model_folder
+from mage_pipeline.models.passes import tree_states
 from mage_pipeline.models.source import pin_model
+from mage_pipeline.models.tree import PrefixTree
 
 
 def logits(model):
@@ -60,3 +62,24 @@ def test_a_model_folder_is_pinned_by_its_content(tmp_path):
     model_folder.cache_clear()
     with pytest.raises(InputError, match="have changed"):
         model_folder(source)
+
+
+@pytest.mark.parametrize("options", [{"use_dora": True}, {"use_rslora": True, "lora_dropout": 0.5}])
+def test_an_adapter_made_by_plain_peft_scores_as_it_does_there(tmp_path, options):
+    config = peft.LoraConfig(target_modules=["k_proj", "up_proj"], init_lora_weights=False, **options)
+    theirs = peft.get_peft_model(tiny.build_model("llama", TOKENIZER), config).eval()
+    theirs.save_pretrained(tmp_path / "theirs")
+    policy, tree = make_policy(adapter=False), PrefixTree()
+    policy.load(tmp_path / "theirs")
+    policy.save(tmp_path / "ours")
+    policy.load(None)
+    policy.load(tmp_path / "ours")
+    tree.add(range(10))
+    assert torch.allclose(tree_states(policy, tree, 0, 10) @ policy.head.T, logits(theirs)[0], atol=1e-4)
+
+
+def test_an_adapter_that_needs_another_base_is_refused(tmp_path):
+    config = peft.LoraConfig(target_modules=["k_proj"], init_lora_weights="pissa")
+    peft.get_peft_model(tiny.build_model("llama", TOKENIZER), config).save_pretrained(tmp_path)
+    with pytest.raises(InputError, match="made with pissa"):
+        make_policy(adapter=False).load(tmp_path)

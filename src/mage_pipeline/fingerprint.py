@@ -11,7 +11,16 @@ from mage_pipeline.models.source import ModelSource, local_revision
 
 _PLAYING = (
     *("engines", "envs", "models", "population", "rollout"),
-    *("config.py", "experiment.py", "prompts/__init__.py", "parquet.py", "seeds.py", "tables.py", "tasks/playing.py", "tasks/run.py"),
+    *(
+        "config.py",
+        "experiment.py",
+        "prompts/__init__.py",
+        "parquet.py",
+        "seeds.py",
+        "tables.py",
+        "tasks/playing.py",
+        "tasks/run.py",
+    ),
 )
 _CODE = {
     "train": (*_PLAYING, "credit.py", "learner", "tasks/training.py"),

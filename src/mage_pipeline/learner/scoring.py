@@ -87,8 +87,13 @@ class Pack:
             draws = [(token, row, column) for row, spot in enumerate(chunk) for token, column in self._draws[spot]]
             tokens, rows, columns = zip(*draws, strict=True)
             spots = [self._spots[spot] for spot in chunk]
-            # Recomputed in the backward pass, so that only one chunk's logits exist at a time.
-            parts.append(checkpoint(_score_chunk, chunk_states, head, spots, rows, columns, use_reentrant=False))
+            arguments = (chunk_states, head, spots, rows, columns)
+            # Recomputed in the backward pass, so that only one chunk's logits exist at a time. That pass starts
+            # with the last chunk, which can therefore keep its own.
+            last = chunk is chunks[-1]
+            parts.append(
+                _score_chunk(*arguments) if last else checkpoint(_score_chunk, *arguments, use_reentrant=False)
+            )
             order += tokens
         return Scores(*torch.cat(parts)[torch.tensor(order).argsort()].unbind(1))
 
@@ -127,9 +132,9 @@ def _score_chunk(
     """[token, 3]: the fields of `Scores`."""
     temperatures = torch.tensor([spot.temperature for spot in spots], device=states.device)[:, None]
     logprobs = (read_logits(states, head, [spot.allowed for spot in spots]) / temperatures).log_softmax(1)
-    possible = logprobs > -torch.inf
-    finite = logprobs.where(possible, 0.0)
+    # A bare head gives a free token no impossible option, which saves passes over the whole vocabulary.
+    finite = logprobs.where(logprobs > -torch.inf, 0.0) if spots[0].allowed or head is None else logprobs
     entropy = -(logprobs.exp() * finite).sum(1)
-    pull = -finite.sum(1) / possible.sum(1) if spots[0].allowed else torch.zeros_like(entropy)
+    pull = -finite.sum(1) / (logprobs > -torch.inf).sum(1) if spots[0].allowed else torch.zeros_like(entropy)
     drawn = [row * logprobs.shape[1] + column for row, column in zip(rows, columns, strict=True)]
     return torch.stack([_take(logprobs.flatten(), drawn), _take(entropy, rows), _take(pull, rows)], 1)

@@ -176,10 +176,12 @@ class Policy:
         except SafetensorError as error:
             raise InputError(f"{folder / ADAPTER_WEIGHTS} is damaged: {error}") from None
         misfit = InputError(f"the weights in {folder} do not fit {self.source.name}: their names or shapes differ.")
-        # Some ways to initialise an adapter rewrite the base weights, which all callers share.
-        fresh = {"inference_mode": False, "base_model_name_or_path": None, "init_lora_weights": True}
+        config = read_json(folder / ADAPTER_CONFIG) | {"inference_mode": False, "base_model_name_or_path": None}
+        # PiSSA and its kin rewrite the base weights, which the KL term and vLLM take as published.
+        if config.get("init_lora_weights", True) not in (True, False, "gaussian"):
+            raise InputError(f"{folder} was made with {config['init_lora_weights']}. Convert it to plain LoRA first.")
         try:
-            self._attach(peft.LoraConfig.from_peft_type(**read_json(folder / ADAPTER_CONFIG) | fresh))
+            self._attach(peft.LoraConfig.from_peft_type(**config))
         except peft.NoMatchingPeftModuleError:
             raise misfit from None
         # peft skips names that it does not know, which would silently leave the base model.
