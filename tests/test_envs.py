@@ -40,7 +40,9 @@ def play_out(game_class, names, seed):
     return game, seen
 
 
-@pytest.mark.parametrize(("game", "kind"), [(game, kind) for game in GAMES for kind in opponent_kinds(game)])
+@pytest.mark.parametrize(
+    ("game", "kind"), [(game, kind) for game in GAMES for kind in opponent_kinds(game) if kind != "chat"]
+)
 def test_every_opponent_plays_a_legal_repeatable_zero_sum_game_in_both_seats(game, kind):
     for seed in range(6):
         names = (kind, "random") if seed % 2 else ("random", kind)

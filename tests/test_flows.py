@@ -238,8 +238,12 @@ def test_a_run_starts_from_an_existing_adapter(method):
         shake(mine, seed)
         mine.save(Path("mine"))
         assert torch.allclose(start(), mine.model(torch.arange(9)[None]).logits, atol=1e-4)
+    own = {
+        "lora": {"train": {"init_adapter": "outputs/train/checkpoint"}},
+        "full": {"model": {"name": "outputs/train/checkpoint/model"}},
+    }
     with pytest.raises(InputError, match="would overwrite"):
-        run_training(train={"init_adapter": "outputs/train/checkpoint"})
+        run_training(**own[method])
 
 
 @pytest.mark.parametrize(

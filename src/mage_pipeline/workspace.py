@@ -47,9 +47,13 @@ class Workspace:
         return same_params and read_json(folder / "digests.json") == inputs.digests
 
     def protect_inputs(self, experiment: Experiment) -> None:
-        adapter = experiment.settings.train.init_adapter
-        if adapter and any(Path(adapter).resolve().is_relative_to(own.resolve()) for own in (self.train, self.work)):
-            raise InputError(f"train.init_adapter: this run would overwrite {adapter}. Copy it, and name the copy.")
+        settings = experiment.settings
+        for key, folder in {
+            "model.name": settings.model.name,
+            "train.init_adapter": settings.train.init_adapter,
+        }.items():
+            if folder and any(Path(folder).resolve().is_relative_to(own.resolve()) for own in (self.train, self.work)):
+                raise InputError(f"{key}: this run would overwrite {folder}. Copy it, and name the copy.")
 
     def write_pinned_model(self, model: ModelSource) -> None:
         write_json(self._pinned_model, model._asdict())

@@ -31,7 +31,7 @@ def digest_weights(folder: Path) -> str:
 def digest_adapter(folder: Path) -> str:
     """Of a folder that a user says is a LoRA adapter."""
     if is_full(folder):
-        raise InputError(f"{folder} holds a whole model. To start from it, set model.name to {folder / WHOLE_MODEL}.")
+        raise InputError(f"{folder} holds a whole model. Give model.name a copy of {folder / WHOLE_MODEL}.")
     for name in weight_files(folder):
         if not (folder / name).is_file():
             raise InputError(f"{folder} is not a peft adapter: it has no {name}.")
