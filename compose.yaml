@@ -22,6 +22,8 @@ services:
     command: >-
       mlflow server --host 127.0.0.1 --port 5000 --workers 1
       --backend-store-uri sqlite:////data/mlflow.db --artifacts-destination /data/artifacts
+    environment:
+      MLFLOW_SERVER_ENABLE_JOB_EXECUTION: "false"  # Eight processes that tracking does not need.
     volumes: ["mlflow:/data"]
     healthcheck:
       test: [CMD, python, -c, "import httpx; httpx.get('http://127.0.0.1:5000/health').raise_for_status()"]
