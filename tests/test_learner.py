@@ -21,7 +21,7 @@ from mage_pipeline.errors import MageError
 from mage_pipeline.learner.advantages import credit_steps
 from mage_pipeline.learner.loss import Logprobs, token_losses
 from mage_pipeline.learner.optimizer import Optimizer
-from mage_pipeline.learner.scoring import Scores, make_packs
+from mage_pipeline.learner.scoring import Pack, Scores, plan_packs
 from mage_pipeline.learner.team import Pair
 from mage_pipeline.learner.update import Learner, update
 from mage_pipeline.learner.warmup import make_lessons, warm_up
@@ -69,7 +69,8 @@ def batch(request):
 def test_packs_of_any_size_give_the_logprobs_and_gradients_of_plain_rows(batch, pack_tokens):
     policy, steps, logprobs, gradients = batch
     by_step = {}
-    for pack in make_packs(policy, steps, pack_tokens):
+    for indices in plan_packs(policy, steps, pack_tokens):
+        pack = Pack(policy, steps, indices)
         scored = pack.score().logprob.split([len(steps[index].reply_ids) for index in pack.indices])
         by_step |= dict(zip(pack.indices, scored, strict=True))
     assert torch.cat([by_step[index] for index in range(len(steps))]).tolist() == approx(logprobs, abs=1e-4)
@@ -117,7 +118,7 @@ def test_the_learner_trains_on_the_samplers_own_split_of_a_reply():
         experiment, puppet_player(experiment, lambda prompt: " rock" if prompt.endswith("I play") else unusual)
     )
     note = next(step for step in credit_steps(experiment, steps, {}) if step.phase == "reflect")
-    [pack] = make_packs(policy, [note], 1000)
+    pack = Pack(policy, [note], [0])
     expected = plain_logprobs(policy.model, note.prompt_ids, unusual)[range(len(unusual)), unusual]
     assert pack.score().logprob.tolist() == approx(expected.tolist(), abs=1e-4)
 

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import count
 from math import ceil
 from typing import NamedTuple, Protocol
@@ -110,10 +110,6 @@ def plan_packs(policy: Policy, samples: Sequence[Sample], budget: int, workers: 
         )
         return list(split_into_packs(contexts, [*budgets, budget][fits], policy.packs))
     return plan
-
-
-def make_packs(policy: Policy, samples: Sequence[Sample], budget: int) -> Iterator[Pack]:
-    return (Pack(policy, samples, indices) for indices in plan_packs(policy, samples, budget))
 
 
 def _context(sample: Sample) -> Tokens:

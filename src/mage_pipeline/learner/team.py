@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mage_pipeline.learner.scoring import Pack, Scores
+from mage_pipeline.models.heap import release_freed_memory
 from mage_pipeline.models.policy import Policy
 
 T = TypeVar("T")
@@ -80,6 +81,7 @@ class Pair(Team):
         finally:
             pool.shutdown(cancel_futures=True)
             torch.set_num_threads(threads)
+            release_freed_memory()
 
 
 def _use_threads(count: int) -> None:

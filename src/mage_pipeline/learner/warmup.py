@@ -3,12 +3,16 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from torch import Tensor
+
+from mage_pipeline.config import TrainConfig
 from mage_pipeline.engines.transformers_engine import TransformersEngine
 from mage_pipeline.envs.base import Uniform
 from mage_pipeline.errors import InputError
 from mage_pipeline.experiment import Experiment
 from mage_pipeline.learner.optimizer import Optimizer
-from mage_pipeline.learner.scoring import make_packs
+from mage_pipeline.learner.scoring import Pack, plan_packs
+from mage_pipeline.learner.team import local_team
 from mage_pipeline.models.policy import Policy
 from mage_pipeline.models.text import Tokens
 from mage_pipeline.population.sampling import sample_groups
@@ -39,14 +43,20 @@ def warm_up(experiment: Experiment, policy: Policy) -> Iterator[float]:
                 "warmup.steps: there are no notes to learn from. The warm-up needs a game with a `fact` method, "
                 "trials that go past one episode, and prompts within rollout.max_prompt_tokens."
             )
-        tokens, mean_loss = sum(len(lesson.reply_ids) for lesson in lessons), 0.0
-        for pack in make_packs(policy, lessons, settings.train.pack_tokens):
-            with policy.recomputing(settings.train.gradient_checkpointing):
-                loss = -pack.score().logprob.sum() / tokens
-                loss.backward()
-            mean_loss += loss.item()
+        loss = _accumulate(policy, lessons, settings.train)
         optimizer.step()
-        yield mean_loss
+        yield loss
+
+
+def _accumulate(policy: Policy, lessons: Sequence[Lesson], settings: TrainConfig) -> float:
+    tokens, team = sum(len(lesson.reply_ids) for lesson in lessons), local_team(policy, settings.gradient_checkpointing)
+
+    def work(indices: list[int]) -> tuple[Tensor, float]:
+        loss = -Pack(policy, lessons, indices).score().logprob.sum() / tokens
+        return loss, loss.item()
+
+    with policy.recomputing(settings.gradient_checkpointing):
+        return sum(team.backpropagate(work, plan_packs(policy, lessons, settings.pack_tokens, team.size)))
 
 
 def make_lessons(experiment: Experiment, writer: ModelPlayer, step: int) -> Iterator[Lesson]:

@@ -1,8 +1,6 @@
 """Each process loads a model once. Playing through vLLM needs only its tokenizer."""
 
-import ctypes
 import gc
-import platform
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -14,6 +12,7 @@ import transformers
 from mage_pipeline.config import ModelConfig
 from mage_pipeline.errors import InputError, advising_on_memory
 from mage_pipeline.models import tiny
+from mage_pipeline.models.heap import keep_freed_memory
 from mage_pipeline.models.policy import Policy
 from mage_pipeline.models.source import TINY_MODELS, ModelSource, download, local_revision
 from mage_pipeline.models.text import Codec
@@ -67,7 +66,7 @@ def load_policy(source: ModelSource, settings: ModelConfig) -> Policy:
     with advising_on_memory("loading the model", "Set model.dtype to bfloat16, or choose a smaller model.name."):
         if (source, dtype) not in _policies:
             _policies.clear()
-            _keep_freed_memory()
+            keep_freed_memory()
             _policies[source, dtype] = Policy(_load_model(source, dtype), load_codec(source), source)
         _policies[source, dtype].move(choose_device(settings))
     return _policies[source, dtype]
@@ -80,14 +79,6 @@ def park_policy() -> None:
             policy.move("cpu")
             gc.collect()
             torch.cuda.empty_cache()
-
-
-def _keep_freed_memory() -> None:
-    """glibc hands each pack's activations back to the system, and the next pack then faults every page in again."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold, arenas = -1, -3, -8
-        for option, value in ((trim_threshold, (1 << 31) - 1), (mmap_threshold, 32 << 20), (arenas, 1)):
-            ctypes.CDLL(None).mallopt(option, value)
 
 
 def _load_model(source: ModelSource, dtype: torch.dtype) -> Any:
