@@ -7,7 +7,7 @@ RUN apt-get update \
     && apt-get install --yes --no-install-recommends 'git=1:2.39.*' \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --create-home --uid 1000 mage \
-    && install --directory --owner mage /app /app/outputs /data /home/mage/.cache
+    && install --directory --owner mage /app /app/outputs /app/league /data /home/mage/.cache
 WORKDIR /app
 CMD ["dvc", "repro"]
 

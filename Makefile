@@ -8,10 +8,9 @@ export PATH := $(if $(filter /%,$(VENV)),,$(CURDIR)/)$(VENV)/bin:$(PATH)
 export DO_NOT_TRACK ?= 1
 export MLFLOW_DISABLE_TELEMETRY ?= true
 
-.PHONY: run test lint mlflow install install-gpu lock
+.PHONY: run test lint serve mlflow install install-gpu repository lock
 
-run: install ## Train, evaluate and report, doing only what is out of date
-	@git rev-parse --git-dir >/dev/null 2>&1 || git init --quiet
+run: install repository ## Train, evaluate and report, doing only what is out of date
 	@before=$$(cksum dvc.lock 2>/dev/null); \
 	MAGE_MAKE_PID=$$PPID dvc repro && python -m mage_pipeline.stages show && \
 	if [ "$$before" = "$$(cksum dvc.lock)" ]; then printf '\nNothing to do: these results are up to date.\n'; fi
@@ -22,10 +21,16 @@ test: lint ## Lint, then run every test
 lint: install
 	@ruff check . && ruff format --check . && mypy && lint-imports
 
+serve: install repository ## Run Prefect's server and a worker at http://127.0.0.1:4200, with the nightly league scheduled
+	@exec mage-pipeline serve $(ARGS)
+
 mlflow: install ## Browse the runs at http://127.0.0.1:5000
 	@mlflow ui --host 127.0.0.1 --backend-store-uri sqlite:///outputs/mlflow.db
 
 install: $(VENV)/installed
+
+repository: # DVC needs one, and a downloaded archive has none.
+	@git rev-parse --git-dir >/dev/null 2>&1 || git init --quiet
 
 install-gpu: ## Switch this venv to CUDA's torch, with vLLM
 	@mkdir -p "$(VENV)" && touch "$(VENV)/gpu" && rm -f "$(VENV)/installed"

@@ -32,11 +32,15 @@ services:
 
   worker:
     <<: *service
-    command: prefect worker start --pool mage --type process
+    command: mage-pipeline serve --api http://127.0.0.1:4200/api
     environment:
       PREFECT_API_URL: http://127.0.0.1:4200/api
       MLFLOW_TRACKING_URI: http://127.0.0.1:5000
-    volumes: ["outputs:/app/outputs", "models:/home/mage/.cache", "./params.yaml:/app/params.yaml:ro"]
+    volumes:
+      - outputs:/app/outputs
+      - league:/app/league
+      - models:/home/mage/.cache
+      - ./params.yaml:/app/params.yaml:ro
     # With MAGE_TARGET=cuda, add:  gpus: all
     depends_on:
       prefect: {condition: service_healthy}
@@ -46,4 +50,5 @@ volumes:
   prefect:
   mlflow:
   outputs:
+  league:
   models:

@@ -53,6 +53,8 @@ stages:
     outs:
       - outputs/evaluation/summary.json
       - outputs/evaluation/controls.json
+      - outputs/evaluation/bounds.json
+      - outputs/evaluation/params.yaml
       - outputs/evaluation/results.parquet
       - outputs/evaluation/trials
       - outputs/evaluation/run.json
@@ -64,9 +66,13 @@ stages:
     cmd: python -m mage_pipeline.stages report
     deps:
       - outputs/resolved/report
-      - outputs/train/curve.json
+      - outputs/train/rollouts
+      - outputs/train/params.yaml
       - outputs/evaluation/summary.json
       - outputs/evaluation/controls.json
+      - outputs/evaluation/bounds.json
+      - outputs/evaluation/params.yaml
+      - outputs/evaluation/trials
     outs:
       - outputs/report
 

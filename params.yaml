@@ -44,3 +44,7 @@ train:
 evaluate:
   trials: 256               # Per opponent.
   temperature: 0.7
+
+league:
+  cron: "0 2 * * *"         # When `make serve` plays it.
+  timezone: UTC

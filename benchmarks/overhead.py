@@ -33,6 +33,7 @@ def measure(model: ModelConfig, params: Path = Path(__file__).parent.parent / "p
     settings = read_params(params).changed(model={"name": model.name})
     local = ("PREFECT_API_URL", "MLFLOW_TRACKING_URI", "MAGE_WORK_DIR")
     with TemporaryDirectory() as folder:
+        settings = settings.changed(league={"folder": f"{folder}/league"})
         Path(folder, "params.yaml").write_text(to_yaml(settings.model_dump(mode="json")))
         command = [sys.executable, "-m", __name__, "--params", f"{folder}/params.yaml", "--out", f"{folder}/outputs"]
         environment = {name: value for name, value in os.environ.items() if name not in local}

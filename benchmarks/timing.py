@@ -20,6 +20,7 @@ from mage_pipeline.models.source import pin_model
 from mage_pipeline.population.sampling import sample_matchups
 from mage_pipeline.rollout.agents import seat_model
 from mage_pipeline.rollout.series import play_trials
+from mage_pipeline.rollout.trial import Trials
 from mage_pipeline.tables import CreditedStep
 
 
@@ -63,7 +64,7 @@ def sample(experiment: Experiment, policy: Policy) -> list[CreditedStep]:
     settings = experiment.settings
     engine = TransformersEngine(policy, settings.rollout.pack_tokens, settings.rollout.cache_tokens)
     agent = seat_model(experiment, engine, policy.codec)
-    _, steps = play_trials(experiment, agent, sample_matchups(experiment, 1), settings.trial.episodes)
+    _, steps = play_trials(experiment, agent, Trials(sample_matchups(experiment, 1)), settings.trial.episodes)
     return credit_steps(experiment, steps, {})
 
 

@@ -1,19 +1,33 @@
 from prefect import flow
 
 from flows.trials import play_trials
-from mage_pipeline.tasks.evaluation import draw_matchups, score_trials
+from mage_pipeline.params import Overrides
+from mage_pipeline.tasks.evaluation import (
+    compute_bounds,
+    draw_matchups,
+    lend_memories,
+    measure_exploitability,
+    score_trials,
+)
 from mage_pipeline.tasks.evaluation_run import open_evaluation
 from mage_pipeline.tasks.launch import launch
 
 
 @flow
-def evaluate(params: str = "params.yaml", out: str = "outputs", staged: bool = False) -> None:
+def evaluate(
+    params: str = "params.yaml", out: str = "outputs", overrides: Overrides = None, staged: bool = False
+) -> None:
     """Play the trained agent and its controls on the same trials, and publish DIR/evaluation/summary.json."""
-    with open_evaluation(params, out, staged) as run:
+    with open_evaluation(params, out, overrides, staged) as run:
         matchups = run.prepared or draw_matchups(run)
-        played = {agent: play_trials(run, checkpoint, matchups) for agent, checkpoint in run.agents()}
-        scores = {agent: score_trials(run, trials) for agent, trials in played.items()}
-        run.publish(scores, played["trained"])
+        played = {name: play_trials(run, agent, matchups) for name, agent in run.announce(run.agents)}
+        for control, agent in run.announce(run.memory_controls):
+            played[control] = play_trials(run, agent, lend_memories(run, control, played["trained"]))
+        scores = {name: score_trials(run, trials, played["trained"]) for name, trials in played.items()}
+        exploits = {
+            name: measure_exploitability(run, agent) for name, agent in (run.agents | run.memory_controls).items()
+        }
+        run.publish(scores, exploits, compute_bounds(run), played["trained"])
 
 
 if __name__ == "__main__":

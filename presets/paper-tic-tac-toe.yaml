@@ -49,3 +49,6 @@ evaluate:
   temperature: 0.7
   top_p: 0.8
   top_k: 20
+
+league:
+  publish_every: 50         # Each copy takes 16 GB.

@@ -33,6 +33,28 @@ def prefect_url(tmp_path_factory):
     with private_server(tmp_path_factory.mktemp("prefect")) as url:
         yield url
 
+        from prefect.events.worker import EventsWorker
+        from prefect.logging.handlers import APILogWorker
+
+        EventsWorker.drain_all(timeout=10)
+        APILogWorker.drain_all(timeout=10)
+
+
+@pytest.fixture(scope="session")
+def tiny_run(prefect_url, tmp_path_factory):
+    """The output folder of the tiny preset, trained and evaluated. Tests must not change it."""
+    from prefect.settings import PREFECT_API_URL, temporary_settings
+    from support import TINY_PRESET
+
+    from flows.evaluate import evaluate
+    from flows.train import train
+
+    out = tmp_path_factory.mktemp("tiny")
+    with temporary_settings({PREFECT_API_URL: prefect_url}):
+        for flow in (train, evaluate):
+            flow(str(TINY_PRESET), str(out), {"evaluate.trials": 256, "league.publish_every": 0})
+    return out
+
 
 @pytest.fixture
 def in_tmp_path(tmp_path, monkeypatch):

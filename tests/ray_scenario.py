@@ -7,19 +7,20 @@ import struct
 from pathlib import Path
 
 from flows.evaluate import evaluate
+from flows.league import league
 from flows.train import train
 from mage_pipeline.tasks import cluster
 from mage_pipeline.tasks.launch import _prefect_api
 from mage_pipeline.workspace import Workspace
 
 SET_FLAGS, UP = 0x8914, 1
-rounds, workers = [], []
+rounds, workers, games, plain_run = [], [], {}, cluster.Cluster.run
 
 
-def run_and_kill(self, tasks, run=cluster.Cluster.run):
+def run_and_kill(self, tasks):
     import ray
 
-    results = run(self, tasks)
+    results = plain_run(self, tasks)
     rounds.append(len(tasks))
     workers.append(ray.get([each.__ray_call__.remote(describe_worker) for each in self.workers]))
     if len(rounds) == 4:
@@ -40,7 +41,9 @@ def die_in_next_call(_):
     import os
     import signal
 
-    cluster.open_engine = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+    from mage_pipeline.engines import selection
+
+    selection.open_engine = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 
 
 if __name__ == "__main__":
@@ -52,4 +55,8 @@ if __name__ == "__main__":
         for name in ("alone", "ray"):
             train(f"{name}.yaml", name)
             evaluate(f"{name}.yaml", name)
-    Path("seen.json").write_text(json.dumps({"rounds": rounds, "workers": workers}))
+            games[name] = len(Path("games.log").read_text().split()) - sum(games.values())
+        cluster.Cluster.run = plain_run
+        for name in ("alone", "ray"):
+            league(f"{name}.yaml", name)
+    Path("seen.json").write_text(json.dumps({"rounds": rounds, "workers": workers, "games": games}))

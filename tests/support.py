@@ -1,9 +1,12 @@
 """Builders that several test files share."""
 
+import json
 from pathlib import Path
 
 import torch
+from typer.testing import CliRunner
 
+from mage_pipeline.cli import app
 from mage_pipeline.config import LoraConfig, Settings, parse
 from mage_pipeline.engines import Completion, Sampling
 from mage_pipeline.engines.transformers_engine import TransformersEngine
@@ -17,8 +20,10 @@ from mage_pipeline.population.sampling import sample_matchups
 from mage_pipeline.rollout.agents import seat_model
 from mage_pipeline.rollout.players import ModelPlayer
 from mage_pipeline.rollout.series import play_trials
+from mage_pipeline.rollout.trial import Trials
 
 ROOT = Path(__file__).parent.parent
+TINY_PRESET = ROOT / "presets/tiny-rps.yaml"
 TOKENIZER = tiny.build_tokenizer()
 CODEC = Codec(TOKENIZER, context=tiny.CONTEXT)
 CHOICES = tuple(CODEC.encode(text) for text in (" rock", " paper and X", " paper and O", " paper then 1"))
@@ -36,6 +41,17 @@ def merged(base, **sections):
 
 def make_experiment(**sections):
     return resolve(parse(Settings, merged(SMALL, **sections)))
+
+
+def command(*arguments, status=0, typed=None):
+    """What `mage-pipeline` prints: its output, or for a failure, its message."""
+    result = CliRunner().invoke(app, [str(each) for each in arguments], input=typed, catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result.stderr if status else result.stdout
+
+
+def write_params(base=SMALL, **sections):
+    Path("params.yaml").write_text(json.dumps(merged(base, **sections)))
 
 
 def make_policy(architecture="llama", adapter=True, **config):
@@ -68,7 +84,7 @@ def seat_policy(experiment, policy):
 
 
 def play(experiment, agent):
-    return play_trials(experiment, agent, sample_matchups(experiment, 1), experiment.settings.trial.episodes)
+    return play_trials(experiment, agent, Trials(sample_matchups(experiment, 1)), experiment.settings.trial.episodes)
 
 
 def credited_steps(experiment, policy):
@@ -115,4 +131,4 @@ class Puppet:
 
 
 def puppet_player(experiment, say, context=4096):
-    return ModelPlayer(experiment, Puppet(say), CODEC, context, Sampling())
+    return ModelPlayer(experiment, Puppet(say), Codec(TOKENIZER, context=context), Sampling())

@@ -95,8 +95,8 @@ def test_an_evaluated_model_writes_notes_and_is_shown_them(endpoint):
     endpoint.say = say
     rock = {"name": "biased", "options": {"favourite": "rock", "p": 1}}
     population = {"train": [rock], "heldout": [], "guests": endpoint.pool()["train"]}
-    results = evaluate_agent(make_experiment(population=population, evaluate={"trials": 4}), "guest")
-    assert [(row.opponent, row.reward) for row in results[:3]] == [("all", 0), ("all", 1), ("all", 1)]
+    results = evaluate_agent(make_experiment(population=population, evaluate={"trials": 4}), "guest")["results"]
+    assert [(row["opponent"], row["reward"]) for row in results[:3]] == [("all", 0), ("all", 1), ("all", 1)]
     assert len(results) == 6
 
 

@@ -230,7 +230,7 @@ def test_a_real_chat_endpoint_is_evaluated(bench, server, model, in_tmp_path):
     options = {"url": server.url, "model": str(model), "api_key_env": "VLLM_API_KEY", "max_tokens": 2}
     population = {"train": [{"name": "random"}], "heldout": [], "guests": [{"name": "chat", "options": options}]}
     experiment = bench.experiment(env={"max_turns": 1}, population=population, evaluate={"trials": 2})
-    assert {result.success for result in evaluate_agent(experiment, "chat")} == {0}  # It babbles, and forfeits.
+    assert {row["success"] for row in evaluate_agent(experiment, "chat")["results"]} == {0}  # It babbles, and forfeits.
     stored = [read_json(file) for file in Path("outputs/.work/chat").glob("*/replies/*")]
     assert len(stored) == 2 * (3 + 2)
     assert all(reply["tokens"] > 100 for reply in stored)

@@ -1,28 +1,34 @@
 from collections import Counter
-from random import Random
 
+import numpy as np
 from pytest import approx
 from scipy import stats
 from support import make_experiment
 
-from mage_pipeline.evaluation.results import summarise
+from mage_pipeline.config import EvaluateConfig
+from mage_pipeline.evaluation.results import Outcomes
 from mage_pipeline.population.sampling import evaluation_matchups, sample_matchups
 from mage_pipeline.seeds import episode_seed
 from mage_pipeline.tables import Episode
 
 POOL = [{"name": "rock_85", "weight": 3}, {"name": "paper_85"}, {"name": "counter", "apart": True}]
+SETTINGS = make_experiment(population={"train": POOL, "heldout": []}).settings
 
 
-def summary(trials, episodes=1):
+def outcomes(trials, episodes=1, seats=1):
     """`trials` gives, for each opponent, the rewards of each trial."""
-    experiment = make_experiment(population={"train": POOL, "heldout": []}, trial={"episodes": episodes})
+    settings = SETTINGS.model_copy(update={"evaluate": EvaluateConfig(episodes=episodes)})
     rows = [
-        Episode(0, trial, name, 0, number, reward, reward > 0, "", "", [], [])
-        for name, rewards in trials.items()
+        Episode(0, trial, name, trial % seats, number, reward, reward > 0, "", "", [], [])
+        for name, rewards in ({"counter": [[0]] * 4} | trials).items()
         for trial, each in enumerate(rewards)
         for number, reward in enumerate(each)
     ]
-    return {(row.opponent, row.episode): row for row in summarise(experiment, rows)}
+    return Outcomes(settings, rows)
+
+
+def summary(trials, episodes=1):
+    return {(row.opponent, row.episode): row for row in outcomes(trials, episodes).results() if row.seat is None}
 
 
 def test_all_is_the_weighted_mean_and_intervals_are_students():
@@ -30,15 +36,53 @@ def test_all_is_the_weighted_mean_and_intervals_are_students():
     assert (rows["all", 0].reward, rows["all", 0].trials) == (0.75 * 0.25 + 0.25, 6)
     interval = stats.ttest_1samp([1, 0, -1, 1], 0).confidence_interval()
     assert (rows["rock_85", 0].reward_low, rows["rock_85", 0].reward_high) == approx(tuple(interval))
+    assert (rows["rock_85", 0].success, rows["rock_85", 0].draw, rows["rock_85", 0].loss) == (0.5, 0.25, 0.25)
 
 
-def test_the_pooled_interval_covers_the_truth_about_95_times_in_100():
-    rng, covered = Random(0), 0
-    for _ in range(400):
-        trials = {name: [[rng.gauss(mean, 1)] for _ in range(30)] for name, mean in [("rock_85", 1), ("paper_85", -3)]}
-        row = summary(trials | {"counter": [[0], [0]]})["all", 0]
-        covered += row.reward_low <= 0 <= row.reward_high
-    assert covered / 400 == approx(0.95, abs=0.03)
+def test_a_rate_of_0_or_1_has_wilsons_interval():
+    row = summary({"rock_85": [[1]] * 20, "paper_85": [[1]] * 20})["rock_85", 0]
+    assert (row.success_low, row.success_high) == approx(tuple(stats.binomtest(20, 20).proportion_ci(method="wilson")))
+    assert (row.loss_low, row.loss_high) == approx(tuple(stats.binomtest(0, 20).proportion_ci(method="wilson")))
+
+
+def test_each_seat_has_its_rows_and_the_gap_between_seats_is_not_taken_for_noise():
+    results = outcomes({"rock_85": [[1], [-1]] * 4, "paper_85": [[1], [-1]] * 4}, seats=2).results()
+    assert [(row.seat, row.trials, row.reward_low, row.reward_high) for row in results if row.opponent == "all"] == [
+        (None, 16, 0, 0),
+        (0, 8, 1, 1),
+        (1, 8, -1, -1),
+    ]
+
+
+def test_gain_and_lead_are_paired_by_trial():
+    luck = [3, -7, 0, 12]
+    own, other = (
+        outcomes({name: [[each, each + gain] for each in luck] for name in ("rock_85", "paper_85")}, 2)
+        for gain in (2, 0.5)
+    )
+    assert (own.results()[1].gain_low, own.results()[1].gain_high) == (2, 2)
+    assert (own.lead_over(other)[1].difference_low, own.lead_over(other)[1].difference_high) == (1.5, 1.5)
+
+
+def test_every_interval_covers_the_truth_about_95_times_in_100():
+    rng, rounds, covered = np.random.default_rng(0), 600, Counter()
+    # The chances of a loss, a draw and a win in the second episode, by opponent and seat. The first is even.
+    odds = {
+        "rock_85": np.array([[0.1, 0.1, 0.8], [0.3, 0.2, 0.5]]),
+        "paper_85": np.array([[0.6, 0.1, 0.3], [0.2, 0.2, 0.6]]),
+    }
+    loss, draw, win = 0.75 * odds["rock_85"].mean(0) + 0.25 * odds["paper_85"].mean(0)
+    truth = {"success": win, "draw": draw, "loss": loss, "pass_at_k": 1 - 2 / 3 * (1 - win)}
+    truth |= dict.fromkeys(("reward", "gain", "difference"), win - loss)
+    for _ in range(rounds):
+        first, chance = rng.integers(-1, 2, (2, 2, 64))
+        last = [rng.multinomial(1, each, (32, 2)).argmax(2).flatten() - 1 for each in odds.values()]
+        own, control = (
+            outcomes(dict(zip(odds, np.stack([first, each], 2).tolist(), strict=True)), 2, 2) for each in (last, chance)
+        )
+        row = vars(own.results()[1]) | vars(own.lead_over(control)[1])
+        covered.update(name for name, value in truth.items() if row[f"{name}_low"] <= value <= row[f"{name}_high"])
+    assert {name: covered[name] / rounds for name in truth} == approx(dict.fromkeys(truth, 0.95), abs=0.025)
 
 
 def test_a_stopped_trial_keeps_its_result_and_pass_at_k_remembers_any_success():

@@ -8,13 +8,11 @@ import pytest
 import torch
 from mlflow import MlflowClient
 from pytest import approx
-from support import ROOT, SMALL, make_policy, merged, shake
+from support import ROOT, SMALL, TINY_PRESET, command, make_policy, merged, shake, write_params
 from transformers import AutoModelForCausalLM
-from typer.testing import CliRunner
 
 from flows.evaluate import evaluate
 from flows.train import train
-from mage_pipeline.cli import app
 from mage_pipeline.errors import InputError, MageError
 from mage_pipeline.files import digest_path, read_json
 from mage_pipeline.learner import checkpoints
@@ -42,7 +40,7 @@ def episodes_played(monkeypatch):
 
 
 def run_training(out="outputs", base=BASE, **sections):
-    Path("params.yaml").write_text(json.dumps(merged(base, **sections)))
+    write_params(base, **sections)
     train("params.yaml", out)
     return digest_path(Path(out, "train/checkpoint"))
 
@@ -68,17 +66,24 @@ def mlflow_run():
     return client, run
 
 
-@pytest.mark.parametrize("memory", ["history", "none"])
-def test_a_tiny_model_learns_to_adapt_only_when_it_has_a_memory(memory):
-    preset = read_params(ROOT / "presets/tiny-rps.yaml").model_dump(mode="json")
-    run_training(base=preset, trial={"memory": memory}, evaluate={"trials": 256})
-    evaluate()
-    curve = read_json(Path("outputs/evaluation/curve.json"))
+def test_a_tiny_model_learns_to_adapt_and_owes_it_to_its_memory(tiny_run):
+    first, *_, last = read_json(tiny_run / "evaluation/curve.json")
     for split in ("train", "heldout"):
-        assert curve[-1][f"{split}_base"] == approx(0, abs=0.2)
-        assert curve[0][f"{split}_trained"] == approx(0, abs=0.1)
-        last = curve[-1][f"{split}_trained"]
-        assert last > 0.5 if memory == "history" else last == approx(0, abs=0.1)
+        assert first[f"{split}_trained"] == approx(0, abs=0.1)
+        assert last[f"{split}_trained"] > 0.5
+        assert last[f"{split}_base"] == approx(0, abs=0.2)
+        assert [last[f"{split}_random"], last[f"{split}_no_memory"]] == approx([0, 0], abs=0.1)
+        assert last[f"{split}_swapped"] < -0.2
+
+
+def test_trained_without_a_memory_it_gains_nothing():
+    run_training(
+        base=read_params(TINY_PRESET).model_dump(mode="json"), trial={"memory": "none"}, evaluate={"trials": 256}
+    )
+    evaluate()
+    for row in read_json(Path("outputs/evaluation/curve.json")):
+        assert [row["train_trained"], row["heldout_trained"]] == approx([0, 0], abs=0.1)
+    assert list(read_json(Path("outputs/evaluation/controls.json"))) == ["random", "base"]
 
 
 @pytest.mark.parametrize(
@@ -94,8 +99,10 @@ def test_a_tiny_model_learns_to_adapt_only_when_it_has_a_memory(memory):
 def test_each_game_and_style_trains_and_the_command_evaluates_like_the_flow(sections):
     run_training(train={"iterations": 2}, **sections)
     evaluate()
-    printed = CliRunner().invoke(app, ["eval", "--agent", "outputs/train/checkpoint", "--json"]).stdout
-    assert json.loads(printed) == read_json(Path("outputs/evaluation/summary.json"))
+    printed = json.loads(command("eval", "--agent", "outputs/train/checkpoint", "--controls", "--json"))
+    controls = read_json(Path("outputs/evaluation/controls.json"))
+    assert printed.pop("controls") == {name: controls[name] for name in ("random", "base", "no_memory", "swapped")}
+    assert printed == read_json(Path("outputs/evaluation/summary.json"))
     metrics = read_json(Path("outputs/train/rollouts/000002/metrics.json"))
     steps = ADVANTAGES.read(Path("outputs/train/rollouts/000002/advantages.parquet"))
     assert metrics["tokens/trained"] == sum(len(step.reply_ids) for step in steps)
@@ -175,12 +182,18 @@ def test_no_change_of_input_reuses_stale_work():
 
 
 def test_the_base_model_is_evaluated_once_for_all_training_runs(episodes_played):
-    for iterations, agents in [(1, 3), (2, 1)]:
+    for iterations, agents in [(1, 6), (2, 3)]:
         run_training(train={"iterations": iterations})
         episodes_played.clear()
         evaluate()
         assert len(episodes_played) == 2 * agents
-    assert list(read_json(Path("outputs/evaluation/controls.json"))) == ["base", "warmup"]
+    assert list(read_json(Path("outputs/evaluation/controls.json"))) == [
+        "random",
+        "base",
+        "warmup",
+        "no_memory",
+        "swapped",
+    ]
 
 
 def test_mlflow_gets_params_metrics_and_artifacts():
@@ -220,8 +233,8 @@ def test_a_fully_tuned_model_resumes_and_opens_in_plain_transformers(episodes_pl
     assert not any(map(torch.equal, tuned.parameters(), base.parameters()))
     evaluate()
     assert (
-        read_json(Path("outputs/evaluation/summary.json"))
-        != read_json(Path("outputs/evaluation/controls.json"))["base"]
+        read_json(Path("outputs/evaluation/summary.json"))["results"]
+        != read_json(Path("outputs/evaluation/controls.json"))["base"]["results"]
     )
 
 

@@ -1,88 +1,16 @@
 """`make run` and DVC, as a user runs them, in a copy of the project."""
 
 import json
-import os
-import re
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import psutil
 import pytest
-from support import ROOT, SMALL, merged
+from project import Project, iterations_run, stages_run
 
-from mage_pipeline.files import digest_path, read_json
+from mage_pipeline.files import read_json
 
 pytestmark = pytest.mark.slow
-PARAMS = merged(
-    SMALL,
-    prompts={"play": "play.j2"},
-    warmup={"steps": 2},
-    train={"iterations": 16, "learning_rate": 0.001},
-    evaluate={"trials": 4},
-)
-PROMPT = "{% for past in memory %}{{ past.note }}{% endfor %} I play"
-MAKE_RUN = ["make", "run", f"VENV={sys.prefix}", f"--old-file={sys.prefix}/installed"]
-
-
-class Project:
-    def __init__(self, folder, prefect_url=None):
-        self.folder = folder
-        self.env = {name: value for name, value in os.environ.items() if not name.startswith(("MAKE", "GIT_"))}
-        self.env |= {"PATH": f"{sys.prefix}/bin:{os.environ['PATH']}", "DVC_SITE_CACHE_DIR": f"{folder}.site"}
-        self.env |= {f"GIT_{role}_{key}": "test" for role in ("AUTHOR", "COMMITTER") for key in ("NAME", "EMAIL")}
-        if prefect_url:  # Saves the start of a server for each stage.
-            self.env["PREFECT_API_URL"] = prefect_url
-
-    def create(self):
-        (self.folder / ".dvc").mkdir(parents=True)
-        for name in ("Makefile", "dvc.yaml", ".gitignore", ".dvc/config", ".dvc/.gitignore"):
-            shutil.copy(ROOT / name, self.folder / name)
-        self.edit()
-        return self
-
-    def edit(self, prompt=PROMPT, **sections):
-        (self.folder / "params.yaml").write_text(json.dumps(merged(PARAMS, **sections)))
-        (self.folder / "play.j2").write_text(prompt)
-
-    def start(self, *command):
-        return subprocess.Popen(
-            command or MAKE_RUN,
-            cwd=self.folder,
-            env=self.env,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        )
-
-    def start_training(self):
-        """Returns once an iteration is done."""
-        process, seen = self.start(), ""
-        while not iterations_run(seen):
-            line = process.stdout.readline()
-            assert line, seen
-            seen += line
-        [self.reached] = iterations_run(seen)
-        return process
-
-    def run(self, *command, status=0):
-        process = self.start(*command)
-        output = process.communicate(timeout=600)[0]
-        assert process.returncode == status, output
-        return output
-
-    @property
-    def checkpoint(self):
-        return digest_path(self.folder / "outputs/train/checkpoint")
-
-
-def stages_run(output):
-    return re.findall(r"Running stage '(\w+)'", output)
-
-
-def iterations_run(output):
-    return [int(number) for number in re.findall(r"Iteration +(\d+)/", output)]
 
 
 @pytest.fixture(scope="module")
@@ -109,6 +37,8 @@ def test_a_run_shows_progress_results_and_where_things_are(first):
         "Held-out",
         "±",
         "outputs/train/checkpoint",
+        "memory swapped",
+        "outputs/report/report.html",
     ):
         assert text in first.output
     assert read_json(first.folder / "outputs/evaluation/run.json")["mlflow_run"] in first.output
@@ -160,6 +90,20 @@ def test_a_clone_pulls_the_run_and_an_experiment_continues_it(project, tmp_path,
     assert iterations_run(clone.run("dvc", "exp", "run", "-S", "train.iterations=18")) == [17, 18]
     assert len(list((clone.folder / "outputs/train/rollouts").iterdir())) == 18
     assert "outputs/train/metrics.json iteration 16 18 2" in " ".join(clone.run("dvc", "metrics", "diff").split())
+
+    experiment = clone.run("dvc", "exp", "list", "--name-only").strip()
+    groups = json.loads(clone.run("mage-pipeline", "compare", "HEAD", experiment, "--json"))["groups"]
+    assert [group["settings"] for group in groups] == [{"train.iterations": 16}, {"train.iterations": 18}]
+    assert "Error: 'nonsense' is no folder" in clone.run("mage-pipeline", "compare", "nonsense", status=2)
+
+
+def test_a_league_night_reruns_the_report_alone(project):
+    project.edit(league={"trials": 8, "players": []})
+    project.run("python", "-m", "flows.league")
+    assert stages_run(project.run()) == ["resolve", "report"]
+    assert "seed0-it16" in (project.folder / "outputs/report/report.html").read_text()
+    status = project.run("git", "status", "--short", "--untracked-files", "league").split()
+    assert [word for word in status if "/" in word] == ["league/.gitignore", "league/rps.dvc"]
 
 
 def test_after_kill_9_of_make_dvc_or_the_trainer_the_adapter_is_the_unbroken_runs(tmp_path, first):

@@ -19,9 +19,16 @@ ISOLATED = ["unshare", "--net", *([] if os.geteuid() == 0 else ["--map-root-user
 # A plug-in, which workers must load for themselves. It can kill the process that plays it, once.
 GAME = """
 import os
+from mage_pipeline.envs import Opponent
 from mage_pipeline.envs.kuhn_poker import KuhnPoker
 
+class Broken(Opponent):
+    def act(self, game, rng, earlier):
+        return "nonsense"
+
 class Game(KuhnPoker):
+    opponents = KuhnPoker.opponents | {"broken": Broken}
+
     def reset(self, seed):
         with open("games.log", "a") as log:
             print(os.getpid(), file=log)
@@ -38,6 +45,7 @@ PARAMS = merged(
     population={"heldout": []},
     train={"iterations": 2, "learning_rate": 0.01},
     evaluate={"trials": 4},
+    league={"trials": 8, "publish_every": 1, "players": ["aggressive", "broken"]},
 )
 
 
@@ -48,8 +56,10 @@ def folder(tmp_path_factory):
     folder, home = tmp_path_factory.mktemp("ray"), tmp_path_factory.mktemp("home")
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     (folder / "game.py").write_text(GAME)
-    (folder / "alone.yaml").write_text(json.dumps(PARAMS))
-    (folder / "ray.yaml").write_text(json.dumps(PARAMS | {"ray": {"address": "local", "workers": 2}}))
+    (folder / "alone.yaml").write_text(json.dumps(merged(PARAMS, league={"folder": "alone/league"})))
+    (folder / "ray.yaml").write_text(
+        json.dumps(merged(PARAMS, league={"folder": "ray/league"}, ray={"address": "local", "workers": 2}))
+    )
     done = subprocess.run(
         [*ISOLATED, sys.executable, Path(__file__).with_name("ray_scenario.py")],
         cwd=folder,
@@ -85,9 +95,16 @@ def test_workers_keep_their_engines_and_a_lost_one_is_replaced(folder):
 @pytest.mark.slow
 def test_a_lost_task_is_the_only_work_that_is_done_again(folder):
     assert (folder / "killed-a-task").exists()
-    players = (folder / "games.log").read_text().split()
-    alone = players.count(players[0])
-    assert len(players) - alone == alone + 1  # It died in its first game.
+    games = read_json(folder / "seen.json")["games"]
+    assert games["ray"] == games["alone"] + 1  # It died in its first game.
+
+
+@pytest.mark.slow
+def test_a_league_on_two_workers_is_the_league_of_none_and_outlasts_a_broken_entrant(folder):
+    alone, shared = (read_json(folder / out / "league/game/table.json") for out in ("alone", "ray"))
+    assert (alone["entrants"], alone["payoffs"]) == (shared["entrants"], shared["payoffs"])
+    assert len(shared["payoffs"]) == 2 * 6
+    assert [row["name"] for row in shared["entrants"] if row["broken"]] == ["broken"]
 
 
 @pytest.mark.parametrize("count", [1, 2, 5])

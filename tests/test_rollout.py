@@ -13,6 +13,7 @@ from mage_pipeline.report.metrics import rollout_metrics
 from mage_pipeline.rollout.players import ScriptedPlayer
 from mage_pipeline.rollout.series import play_trials
 from mage_pipeline.rollout.styles import Direct, Reasoning, last_tag
+from mage_pipeline.rollout.trial import Trials
 
 SCISSORS = {"train": [{"name": "scissors_100"}]}
 REASONING = {"style": "reasoning", "max_reply_tokens": 200}
@@ -86,7 +87,7 @@ def test_members_of_a_group_differ_and_a_rerun_in_any_order_repeats_them():
     agent, matchups = seat_policy(experiment, make_policy()), sample_matchups(experiment, 1)
 
     def replies(order):
-        steps = play_trials(experiment, agent, order, 3)[1]
+        steps = play_trials(experiment, agent, Trials(order), 3)[1]
         return {matchup.trial: tuple(s.reply_ids for s in steps if s.trial == matchup.trial) for matchup in order}
 
     together = replies(matchups)

@@ -4,14 +4,14 @@ import json
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from mage_pipeline.errors import exit_on_error
-from mage_pipeline.experiment import load_experiment, resolve
+from mage_pipeline.errors import InputError, exit_on_error
+from mage_pipeline.experiment import load_experiment
 from mage_pipeline.models.source import check_model_name
-from mage_pipeline.params import read_params, to_yaml
+from mage_pipeline.params import to_yaml
 
 app = typer.Typer(
     help="The tools around the MAGE pipeline.",
@@ -20,6 +20,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 Params = Annotated[Path, typer.Option(help="The params file.")]
+Episodes = Annotated[int | None, typer.Option(help="In a trial, in place of evaluate.episodes.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -40,22 +41,123 @@ def evaluate(
     agent: Annotated[str, typer.Option(help="base, random, a checkpoint folder, or an opponent's or guest's name.")],
     params: Params = Path("params.yaml"),
     trials: Annotated[int | None, typer.Option(help="Per opponent, in place of evaluate.trials.")] = None,
+    controls: Annotated[bool, typer.Option("--controls", help="Also play its controls, on the same trials.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Play an agent against the training and held-out opponents, and report its reward by episode."""
     with exit_on_error(), redirect_stdout(sys.stderr):
-        settings = read_params(params)
-        experiment = resolve(settings if trials is None else settings.changed(evaluate={"trials": trials}))
-        # Imported late, to keep `check` and `--help` quick.
+        experiment = load_experiment(params, overrides=_given({"evaluate.trials": trials}))
+        # Imported late, here and below, to keep `check` and `--help` quick.
         from mage_pipeline.evaluation.agents import evaluate_agent
-        from mage_pipeline.evaluation.results import as_summary
-        from mage_pipeline.report.text import print_results
+        from mage_pipeline.evaluation.bounds import Yardsticks
+        from mage_pipeline.report.findings import Findings
+        from mage_pipeline.report.text import print_findings
 
-        summary = as_summary(evaluate_agent(experiment, agent))
+        summary = evaluate_agent(experiment, agent, controls)
     if as_json:
         print(json.dumps(summary, indent=2))
     else:
-        print_results({Path(agent).name: summary["results"]}, experiment.set_apart)
+        known = Yardsticks(experiment).where_known()
+        print_findings(Findings(experiment.settings, summary, summary.get("controls", {}), known, Path(agent).name))
+
+
+@app.command()
+def bounds(
+    params: Params = Path("params.yaml"),
+    heldout: Annotated[bool, typer.Option("--heldout", help="For the held-out pool, not the training one.")] = False,
+    episodes: Episodes = None,
+    as_json: AsJson = False,
+) -> None:
+    """Compute what uniform play, the best play without memory, and the best possible play would earn."""
+    with exit_on_error(), redirect_stdout(sys.stderr):
+        experiment = load_experiment(params, overrides=_given({"evaluate.episodes": episodes}))
+        from mage_pipeline.evaluation.bounds import Yardsticks
+        from mage_pipeline.report.text import print_bounds
+
+        found = Yardsticks(experiment).of_split("heldout" if heldout else "train")
+    if as_json:
+        print(json.dumps(found, indent=2))
+    else:
+        print_bounds(found)
+
+
+@app.command()
+def report(
+    params: Annotated[Path, typer.Option(help="The params file, which says where the league is.")] = Path(
+        "params.yaml"
+    ),
+    out: Annotated[Path, typer.Option(help="The run's output folder.")] = Path("outputs"),
+    to: Annotated[Path | None, typer.Option(help="The file to write. By default, report.html in that folder.")] = None,
+    trials: Annotated[int, typer.Option(min=0, help="How many to show from each source.")] = 32,
+) -> None:
+    """Write one HTML file with a run's learning, evaluation and trials, and the league's table."""
+    with exit_on_error():
+        from mage_pipeline.league.ledger import Ledger
+        from mage_pipeline.report.page import write_report
+        from mage_pipeline.workspace import Workspace
+
+        train, evaluation = (each if each.is_dir() else None for each in (out / "train", out / "evaluation"))
+        table = (
+            Ledger(load_experiment(params)).read_table() if params.exists() or params != Path("params.yaml") else None
+        )
+        if train and evaluation:
+            Workspace(out).check_evaluated()
+        if not (train or evaluation or table):
+            raise InputError(f"there is nothing to report: {out} holds no run, and there is no league.")
+        write_report(to := to or out / "report.html", train, evaluation, table, trials)
+    print(to)
+
+
+@app.command()
+def compare(
+    runs: Annotated[
+        list[str], typer.Argument(metavar="RUN...", help="Output folders, DVC experiments or git revisions.")
+    ],
+    as_json: AsJson = False,
+) -> None:
+    """Put evaluated runs side by side, pooling those that differ only in their seed."""
+    with exit_on_error():
+        from mage_pipeline import comparison
+        from mage_pipeline.report.text import print_sheet
+
+        groups = comparison.compare(runs, Path("outputs"))
+    if as_json:
+        print(json.dumps({"groups": groups}, indent=2))
+    else:
+        for sheet in comparison.comparison_sheets(groups):
+            print_sheet(sheet)
+
+
+@app.command()
+def play(
+    params: Params = Path("params.yaml"),
+    against: Annotated[
+        str | None, typer.Option(help="As eval's --agent. By default, a secret training opponent.")
+    ] = None,
+    env: Annotated[str | None, typer.Option(help="Another game than the params file's.")] = None,
+    seat: Annotated[int, typer.Option(min=0, help="Yours, from 0.")] = 0,
+    episodes: Episodes = None,
+    seed: Annotated[int | None, typer.Option(help="To play the same deals again.")] = None,
+) -> None:
+    """Play a trial by hand. A model opponent shows you its reflections."""
+    with exit_on_error():
+        from mage_pipeline.interactive import play_by_hand
+
+        another_game = {"env": {"name": env}, "population": None, "league": None, "trial.seats": None} if env else {}
+        experiment = load_experiment(params, overrides=another_game | _given({"evaluate.episodes": episodes}))
+        play_by_hand(experiment, against, seat, seed)
+
+
+@app.command()
+def serve(
+    port: Annotated[int, typer.Option(min=0, max=65535, help="Of the server, on loopback. 0 takes a free one.")] = 4200,
+    api: Annotated[str | None, typer.Option(help="The API URL of a running Prefect server to use instead.")] = None,
+) -> None:
+    """Start a Prefect server and a worker, and register the deployments of prefect.yaml."""
+    with exit_on_error():
+        from mage_pipeline.tasks import serving
+
+        serving.serve(port, api)
 
 
 @app.command("estimate")
@@ -71,3 +173,7 @@ def estimate_cost(
 
         cost = estimate(experiment, groups)
     print(json.dumps(vars(cost), indent=2) if as_json else describe(cost))
+
+
+def _given(overrides: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in overrides.items() if value is not None}

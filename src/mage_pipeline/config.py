@@ -1,9 +1,12 @@
 """The models of params.yaml. docs/params.md explains each key."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self, TypeVar, get_args
+from datetime import datetime
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, get_args
 from urllib.parse import urlsplit
+from zoneinfo import ZoneInfo
 
+from cronsim import CronSim, CronSimError
 from pydantic import (
     AfterValidator,
     BaseModel,
@@ -37,6 +40,22 @@ def _check_url(url: str) -> str:
 def _check_variable(name: str) -> str:
     if not (name.isidentifier() and name.isupper()):
         raise ValueError("should be the name of an environment variable, in capitals, and not the key itself.")
+    return name
+
+
+def _check_cron(cron: str) -> str:
+    try:
+        CronSim(cron, datetime.now())
+    except CronSimError as error:
+        raise ValueError(f"should be a cron line such as '0 2 * * *': {str(error).lower()}.") from None
+    return cron
+
+
+def _check_timezone(name: str) -> str:
+    try:
+        ZoneInfo(name)
+    except (KeyError, ValueError, OSError):
+        raise ValueError(f"'{name}' is not a time zone. Write one such as Europe/Berlin or UTC.") from None
     return name
 
 
@@ -118,9 +137,16 @@ class OpponentConfig(Section):
     apart: bool = False
     """Evaluated and reported, but left out of its split's `all`."""
 
+    @property
+    def counts(self) -> bool:
+        return self.weight > 0 and not self.apart
+
 
 class ChatConfig(Section):
     """The options of a player of kind `chat`: a frozen model behind an OpenAI-compatible endpoint."""
+
+    limits: ClassVar = {"api_key_env", "requests_per_minute", "token_budget", "concurrency", "timeout", "patience"}
+    """The options that change none of its replies."""
 
     url: Url
     model: Name
@@ -140,6 +166,14 @@ class PopulationConfig(Section):
     train: tuple[OpponentConfig, ...] | None = None
     heldout: tuple[OpponentConfig, ...] | None = None
     guests: tuple[OpponentConfig, ...] = ()
+
+    def pool(self, split: str) -> tuple[OpponentConfig, ...]:
+        return getattr(self, split) or ()
+
+    @property
+    def set_apart(self) -> list[str]:
+        """The opponents that do not count towards their split's `all`."""
+        return [each.name for each in (*self.pool("train"), *self.pool("heldout")) if not each.counts]
 
 
 class PromptsConfig(Section):
@@ -241,6 +275,19 @@ class EvaluateConfig(Section):
     seed: NonNegativeInt = 0
 
 
+class LeagueConfig(Section):
+    folder: Name = "league"
+    publish_every: NonNegativeInt = 20
+    max_checkpoints: PositiveInt = 8
+    players: tuple[Name, ...] | None = None
+    anchor: Name = "random"
+    trials: int = Field(128, ge=8)
+    cron: Annotated[str, AfterValidator(_check_cron)] = "0 2 * * *"
+    timezone: Annotated[str, AfterValidator(_check_timezone)] = "UTC"
+    push: bool = False
+    remote: Name | None = None
+
+
 class TrackingConfig(Section):
     experiment: Name = "mage"
 
@@ -260,7 +307,12 @@ class Settings(Section):
     warmup: WarmupConfig = WarmupConfig()
     train: TrainConfig = TrainConfig()
     evaluate: EvaluateConfig = EvaluateConfig()
+    league: LeagueConfig = LeagueConfig()
     tracking: TrackingConfig = TrackingConfig()
+
+    @property
+    def evaluation_episodes(self) -> int:
+        return self.evaluate.episodes or self.trial.episodes
 
     @property
     def warms_up(self) -> bool:

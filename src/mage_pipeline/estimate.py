@@ -8,6 +8,7 @@ from tempfile import TemporaryDirectory
 from time import perf_counter
 
 from mage_pipeline.engines.selection import choose_engine, open_engine
+from mage_pipeline.evaluation.controls import memory_controls
 from mage_pipeline.experiment import Experiment
 from mage_pipeline.learner.advantages import credit_steps
 from mage_pipeline.learner.checkpoints import first_checkpoint, next_checkpoint
@@ -18,6 +19,7 @@ from mage_pipeline.report.metrics import rollout_metrics
 from mage_pipeline.report.progress import say, step_warnings
 from mage_pipeline.rollout.agents import seat_model
 from mage_pipeline.rollout.series import play_trials
+from mage_pipeline.rollout.trial import Trials
 
 _TOLERATED_SHARE = 0.05
 
@@ -58,7 +60,7 @@ def estimate(experiment: Experiment, groups: int | None = None) -> Estimate:
         say("Playing one iteration.")
         ready = perf_counter()
         episodes, steps = play_trials(
-            experiment, agent, [each for each in matchups if each.group in chosen], settings.trial.episodes
+            experiment, agent, Trials(each for each in matchups if each.group in chosen), settings.trial.episodes
         )
         played = perf_counter()
         credited = credit_steps(experiment, steps, {})
@@ -67,7 +69,8 @@ def estimate(experiment: Experiment, groups: int | None = None) -> Estimate:
         checkpoint_bytes = sum(file.stat().st_size for file in second.rglob("*") if file.is_file())
 
     metrics |= rollout_metrics(episodes, credited)
-    evaluated = len(evaluation_matchups(experiment)) * experiment.evaluation_episodes * (2 + settings.warms_up)
+    agents = 2 + settings.warms_up + len(memory_controls(experiment))
+    evaluated = len(evaluation_matchups(experiment)) * settings.evaluation_episodes * agents
     warnings = list(step_warnings(metrics, _TOLERATED_SHARE).values())
     if settings.ray.address:
         warnings.append("These times are for one engine. Ray's workers divide those of sampling and evaluation.")

@@ -9,11 +9,11 @@ from typing import Any
 
 from mage_pipeline.config import ChatConfig, OpponentConfig, Settings, parse
 from mage_pipeline.envs import Environment, Opponent
-from mage_pipeline.envs.registry import build_opponent, load_environment
-from mage_pipeline.errors import InputError
+from mage_pipeline.envs.registry import build_opponent, load_environment, opponent_kinds
+from mage_pipeline.errors import InputError, suggest
 from mage_pipeline.models.checkpoint import digest_adapter
 from mage_pipeline.models.source import TINY_MODELS
-from mage_pipeline.params import read_params
+from mage_pipeline.params import Overrides, read_params
 from mage_pipeline.plugins import load_plugin
 from mage_pipeline.prompts import Template, load_template
 
@@ -45,28 +45,27 @@ class Experiment:
         return game
 
     def pool(self, split: str) -> Sequence[OpponentConfig]:
-        return getattr(self.settings.population, split) or ()
+        return self.settings.population.pool(split)
 
     @property
     def seats(self) -> Sequence[int]:
         return self.settings.trial.seats or ()
 
-    @property
-    def set_apart(self) -> list[str]:
-        """The opponents that do not count towards their split's `all`."""
-        return [each.name for each in (*self.pool("train"), *self.pool("heldout")) if each.apart or not each.weight]
-
-    @property
-    def evaluation_episodes(self) -> int:
-        return self.settings.evaluate.episodes or self.settings.trial.episodes
+    def player(self, name: str, key: str) -> Opponent | ChatConfig:
+        """An opponent or guest of the params file, or else a kind that the game offers. `key` is what named it."""
+        if name in self.opponents:
+            return self.opponents[name]
+        if name not in (kinds := opponent_kinds(self.game)):
+            raise InputError(f"{key}: no player is called '{name}'. {suggest(name, {**kinds, **self.opponents})}")
+        return build_opponent(self.game, OpponentConfig(name=name), key)
 
 
 def work_folder(out: Path | str) -> Path:
     return Path(os.environ.get("MAGE_WORK_DIR") or Path(out, ".work")).absolute()
 
 
-def load_experiment(params: Path | str, out: Path | str = "outputs") -> Experiment:
-    return resolve(read_params(Path(params)), out)
+def load_experiment(params: Path | str, out: Path | str = "outputs", overrides: Overrides = None) -> Experiment:
+    return resolve(read_params(Path(params), overrides), out)
 
 
 def resolve(settings: Settings, out: Path | str = "outputs") -> Experiment:
@@ -112,9 +111,13 @@ def resolve(settings: Settings, out: Path | str = "outputs") -> Experiment:
         credit={"length_limit": settings.credit.length_limit or settings.rollout.reply_limit},
     )
     opponents = {config.name: opponent for config, opponent in train + heldout + guests}
-    return Experiment(
+    experiment = Experiment(
         resolved, game, options, opponents, templates, chat_templates, credit_function, digests, work_folder(out)
     )
+    experiment.player(settings.league.anchor, "league.anchor")
+    for name in settings.league.players or ():
+        experiment.player(name, "league.players")
+    return experiment
 
 
 def _check_engine(settings: Settings) -> str:
@@ -141,7 +144,7 @@ def _load_pools(game: type[Environment], settings: Settings) -> tuple[_Pool, _Po
     given = settings.population
     train = _load_pool(game, game.train_pool if given.train is None else given.train, "population.train")
     heldout = _load_pool(game, game.heldout_pool if given.heldout is None else given.heldout, "population.heldout")
-    if not any(config.weight and not config.apart for config, _ in train):
+    if not any(config.counts for config, _ in train):
         raise InputError("population.train: needs an opponent with a weight above 0 that is not set apart.")
 
     unseen = []

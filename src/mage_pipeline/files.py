@@ -96,3 +96,10 @@ def read_json(path: Path) -> Any:
         return json.loads(read_text(path))
     except json.JSONDecodeError as error:
         raise InputError(f"{path} is damaged: {error}.") from None
+
+
+def read_record(path: Path) -> dict[str, Any]:
+    """A JSON file that states its format."""
+    record = read_json(path)
+    check_format(record.get("format") if isinstance(record, dict) else None, path)
+    return dict(record)

@@ -4,7 +4,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mage_pipeline.config import ChatConfig, RayConfig, VllmConfig
+from mage_pipeline.config import ChatConfig, LeagueConfig, RayConfig, VllmConfig
 from mage_pipeline.experiment import Experiment
 from mage_pipeline.files import digest_of, digest_path
 from mage_pipeline.models.source import ModelSource, local_revision
@@ -19,6 +19,7 @@ _PLAYING = (
         "seeds.py",
         "tables.py",
         "tasks/playing.py",
+        "tasks/remote.py",
         "tasks/run.py",
     ),
 )
@@ -26,9 +27,10 @@ _CODE = {
     "train": (*_PLAYING, "credit.py", "learner", "tasks/training.py"),
     "evaluate": (*_PLAYING, "evaluation", "tasks/evaluation.py"),
 }
+_PUBLISHING = {"folder", "publish_every", "max_checkpoints"}
 _UNUSED: dict[str, Any] = {
-    "train": {"evaluate": True},
-    "evaluate": dict.fromkeys(("seed", "lora", "credit", "warmup", "train"), True)
+    "train": {"evaluate": True, "league": {*LeagueConfig.model_fields} - _PUBLISHING},
+    "evaluate": dict.fromkeys(("seed", "lora", "credit", "warmup", "train", "league"), True)
     | {"rollout": {"groups", "group_size", "temperature"}},
 }
 
@@ -38,9 +40,9 @@ _LOOSE = {
     "vllm": {*VllmConfig.model_fields} - {"options"},
     "ray": {*RayConfig.model_fields},
     "train": {"iterations", "keep_checkpoints", "pack_tokens", "gradient_checkpointing", "processes", "strategy"},
+    "league": _PUBLISHING,
     "tracking": {"experiment"},
 }
-_LOOSE_IN_CHAT = {"api_key_env", "requests_per_minute", "token_budget", "concurrency", "timeout", "patience"}
 
 
 class Fingerprint(NamedTuple):
@@ -72,7 +74,7 @@ def _without(section: dict[str, Any], keys: set[str]) -> dict[str, Any]:
 
 
 def _fixed_opponent(opponent: dict[str, Any]) -> dict[str, Any]:
-    loose = _LOOSE_IN_CHAT if opponent["kind"].lower() == "chat" else set()
+    loose = ChatConfig.limits if opponent["kind"].lower() == "chat" else set()
     return opponent | {"options": _without(opponent["options"], loose)}
 
 
@@ -82,7 +84,7 @@ def fingerprint(experiment: Experiment, stage: str) -> Fingerprint:
         params = settings.model_dump(mode="json", include={"model": {"name", "revision"}})
         return Fingerprint(params, {"model.name": local_revision(settings.model.name) or "hub"})
     if stage == "report":
-        return Fingerprint({}, {"code": _digest_code(("report",), flows=())})
+        return Fingerprint({}, {"code": _digest_code(("report", "evaluation"), flows=())})
 
     digests = {**experiment.digests, "code": _digest_code(_CODE[stage], flows=("trials", stage))}
     if stage == "train":

@@ -25,6 +25,8 @@ class Column(NamedTuple):
     kind: pa.DataType
     rule: Rule | None = None
     nullable: bool = False
+    added: bool = False
+    """Older files lack it, and are read with nulls in its place."""
 
 
 RowT = TypeVar("RowT")
@@ -44,7 +46,8 @@ class Table(Generic[RowT]):
             strict=True,
         )
         values = [_check_column(title, column) for title, column in columns.items() if column.rule]
-        required = [title for title, column in columns.items() if not column.nullable]
+        required = [title for title, column in columns.items() if not (column.nullable or column.added)]
+        self._added = [title for title, column in columns.items() if column.added]
         self._values = pandera.DataFrameSchema(checks=[_check_filled(required), *values, _check_key(key), *checks])
         self._written: dict[str, list[RowT]] = {}
         """The newest tables, by digest. The next tasks read them at once, and need not parse and check them again."""
@@ -70,6 +73,9 @@ class Table(Generic[RowT]):
         if metadata.get(b"table") != self.name.encode():
             raise InputError(f"{path} is not a table of {self.name}.")
         check_format(int(metadata[b"format"]), path)
+        for title in self._added:
+            if title not in table.column_names:
+                table = table.append_column(title, pa.nulls(len(table), self.arrow.field(title).type))
         self._validate(table, path, self._layout, self._values)
         return [self.row(**fields) for fields in table.to_pylist()]
 

@@ -3,20 +3,19 @@
 import os
 import sys
 from pathlib import Path
-from typing import Any
 
 from mage_pipeline.errors import InputError, exit_on_error
 from mage_pipeline.experiment import Experiment, load_experiment
-from mage_pipeline.files import read_json
+from mage_pipeline.files import read_json, write_json
 from mage_pipeline.fingerprint import fingerprint
+from mage_pipeline.league.ledger import Ledger
 from mage_pipeline.models.source import pin_model
-from mage_pipeline.report.text import print_results
 from mage_pipeline.tracking import describe_store
 from mage_pipeline.workspace import RUN_RECORD, Workspace
 
 _PARAMS = "params.yaml"
 _STAGES = ("pin", "train", "evaluate", "report")
-_PLOT = "reward.png"
+_PAGE, _LEAGUE = "report.html", "league.json"
 
 
 def resolve(workspace: Workspace) -> None:
@@ -25,6 +24,7 @@ def resolve(workspace: Workspace) -> None:
     workspace.protect_inputs(experiment)
     for stage in _STAGES:
         workspace.write_resolved(stage, fingerprint(experiment, stage))
+    write_json(workspace.resolved("report") / _LEAGUE, Ledger(experiment).read_table())
     workspace.adopt_published()
 
 
@@ -41,17 +41,24 @@ def prepare(workspace: Workspace) -> None:
 
 
 def report(workspace: Workspace) -> None:
-    from mage_pipeline.report.plot import draw_run
+    from mage_pipeline.report.findings import Findings
+    from mage_pipeline.report.page import read_history, write_report
+    from mage_pipeline.report.plot import save_overview
 
-    draw_run(workspace.report / _PLOT, read_json(workspace.train / "curve.json"), _agents(workspace))
+    table = read_json(workspace.resolved("report") / _LEAGUE)
+    write_report(workspace.report / _PAGE, workspace.train, workspace.evaluation, table)
+    save_overview(workspace.report / "reward.png", read_history(workspace.train), Findings.read(workspace.evaluation))
     if "MAGE_MAKE_PID" not in os.environ:  # `make run` shows the results last, after DVC's own lines.
         show(workspace)
 
 
 def show(workspace: Workspace) -> None:
+    from mage_pipeline.report.findings import Findings
+    from mage_pipeline.report.text import print_findings
+
     record = read_json(workspace.evaluation / RUN_RECORD)
-    print_results(_agents(workspace), record["apart"])
-    print(f"  Plot     {workspace.report / _PLOT}")
+    print_findings(Findings.read(workspace.evaluation))
+    print(f"  Report   {workspace.report / _PAGE}")
     print(f"  Adapter  {workspace.train / 'checkpoint'}")
     print(f"  MLflow   run {record['mlflow_run']}, {describe_store(workspace.out)}")
     if not _is_current(workspace):
@@ -64,12 +71,6 @@ def _frozen(workspace: Workspace, stage: str) -> Experiment:
     experiment = load_experiment(workspace.resolved(stage) / _PARAMS)
     workspace.confirm_resolved(stage, fingerprint(experiment, stage))
     return experiment
-
-
-def _agents(workspace: Workspace) -> dict[str, Any]:
-    folder = workspace.evaluation
-    summaries = read_json(folder / "controls.json") | {"trained": read_json(folder / "summary.json")}
-    return {agent: summary["results"] for agent, summary in summaries.items()}
 
 
 def _is_current(workspace: Workspace) -> bool:

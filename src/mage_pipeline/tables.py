@@ -110,6 +110,60 @@ class Result:
     reward_high: float
     success: float
     pass_at_k: float
+    seat: int | None
+    """None for all seats together."""
+    success_low: float
+    success_high: float
+    draw: float
+    draw_low: float
+    draw_high: float
+    loss: float
+    loss_low: float
+    loss_high: float
+    pass_at_k_low: float
+    pass_at_k_high: float
+    gain: float
+    gain_low: float
+    gain_high: float
+
+
+@dataclass(frozen=True)
+class Difference:
+    """One agent's reward less another's, on the same trials."""
+
+    split: Split
+    opponent: str
+    episode: int
+    difference: float
+    difference_low: float
+    difference_high: float
+
+
+@dataclass(frozen=True)
+class LentMemory:
+    """What a trial is given to remember of an episode, in place of its own memory."""
+
+    trial: int
+    episode: int
+    recap: str
+    note: str
+
+
+@dataclass(frozen=True)
+class LeagueGame:
+    """One episode between two entrants, from the first one's seat. Each deal is played from both seats."""
+
+    deal: int
+    seat: int
+    episode: int
+    reward: float
+    other_reward: float
+    movers: Sequence[int]
+    actions: Sequence[str]
+
+
+def _interval(name: str, column: Column) -> dict[str, Column]:
+    return dict.fromkeys((name, f"{name}_low", f"{name}_high"), column)
 
 
 def _one_of(literal: object) -> Column:
@@ -122,6 +176,7 @@ _COUNT = Column(pa.int64(), Rule("at least 0", lambda values: pc.greater_equal(v
 _NUMBER = Column(pa.float64(), Rule("finite", pc.is_finite))
 _SHARE = Column(pa.float64(), Rule("from 0 to 1", lambda x: pc.and_(pc.greater_equal(x, 0), pc.less_equal(x, 1))))
 _TOKENS = Column(pa.list_(pa.int32()))
+_MOVES = {"movers": _TOKENS, "actions": Column(pa.list_(pa.string()))}
 _PLACE = {"group": _COUNT, "trial": _COUNT, "opponent": _TEXT, "seat": _COUNT}
 _STEP = _PLACE | {
     "episode": _COUNT,
@@ -156,17 +211,33 @@ EPISODES = Table(
     Episode,
     _PLACE
     | {"episode": _COUNT, "reward": _NUMBER, "success": Column(pa.bool_()), "recap": _TEXT, "fact": _TEXT}
-    | {"movers": _TOKENS, "actions": Column(pa.list_(pa.string()))},
+    | _MOVES,
     ["trial", "episode"],
 )
 STEPS = Table("steps", Step, _STEP, _STEP_KEY, _STEP_CHECKS)
 ADVANTAGES = Table(
     "advantages", CreditedStep, _STEP | {"step_return": _NUMBER, "advantage": _NUMBER}, _STEP_KEY, _STEP_CHECKS
 )
+_ROW = {"split": _one_of(Split), "opponent": _TEXT, "episode": _COUNT}
+_ADDED_SHARE = _SHARE._replace(added=True)
 RESULTS = Table(
     "results",
     Result,
-    {"split": _one_of(Split), "opponent": _TEXT, "episode": _COUNT, "trials": _COUNT}
-    | {"reward": _NUMBER, "reward_low": _NUMBER, "reward_high": _NUMBER, "success": _SHARE, "pass_at_k": _SHARE},
-    ["split", "opponent", "episode"],
+    {**_ROW, "seat": _COUNT._replace(added=True), "trials": _COUNT, **_interval("reward", _NUMBER)}
+    | {**_interval("success", _ADDED_SHARE), "success": _SHARE}
+    | {**_interval("pass_at_k", _ADDED_SHARE), "pass_at_k": _SHARE}
+    | _interval("draw", _ADDED_SHARE)
+    | _interval("loss", _ADDED_SHARE)
+    | _interval("gain", _NUMBER._replace(added=True)),
+    [*_ROW, "seat"],
+)
+DIFFERENCES = Table("differences", Difference, _ROW | _interval("difference", _NUMBER), [*_ROW])
+MEMORIES = Table(
+    "memories", LentMemory, {"trial": _COUNT, "episode": _COUNT, "recap": _TEXT, "note": _TEXT}, ["trial", "episode"]
+)
+LEAGUE_GAMES = Table(
+    "league_games",
+    LeagueGame,
+    {"deal": _COUNT, "seat": _COUNT, "episode": _COUNT, "reward": _NUMBER, "other_reward": _NUMBER} | _MOVES,
+    ["deal", "seat", "episode"],
 )

@@ -9,6 +9,7 @@ from time import time
 from typing import TYPE_CHECKING, Any
 
 from mage_pipeline.errors import MageError
+from mage_pipeline.params import flatten
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -16,14 +17,14 @@ if TYPE_CHECKING:
 
 def describe_store(out: Path) -> str:
     """Never the user's own URI, which may hold a password."""
-    return "at MLFLOW_TRACKING_URI" if _own_store() else f"in {_local_store(out)} (make mlflow)"
+    return "at MLFLOW_TRACKING_URI" if _own_store() else f"in {local_store(out)} (make mlflow)"
 
 
 def _own_store() -> str | None:
     return os.environ.get("MLFLOW_TRACKING_URI")
 
 
-def _local_store(out: Path) -> str:
+def local_store(out: Path) -> str:
     return f"sqlite:///{out / 'mlflow.db'}"
 
 
@@ -37,7 +38,8 @@ def _connect(out: Path) -> "MlflowClient":
     from mlflow import MlflowClient  # It takes seconds to import.
 
     logging.getLogger("mlflow").setLevel(logging.WARNING)
-    return MlflowClient(_own_store() or _local_store(out.absolute()))
+    store = _own_store() or local_store(out.absolute())
+    return MlflowClient(store, os.environ.get("MLFLOW_REGISTRY_URI") or store)
 
 
 class Tracker:
@@ -48,7 +50,8 @@ class Tracker:
         if found := client.get_experiment_by_name(experiment):
             experiment_id = found.experiment_id
         else:
-            artifacts = None if _own_store() else (out.absolute() / "mlartifacts").as_uri()
+            database = client.tracking_uri.partition("sqlite:///")[2]
+            artifacts = Path(database).absolute().with_name("mlartifacts").as_uri() if database else None
             experiment_id = client.create_experiment(experiment, artifacts)
         runs = client.search_runs([experiment_id], f"tags.`mage.key` = '{key}'", max_results=1)
         self.run_id: str = (runs[0] if runs else client.create_run(experiment_id, tags={"mage.key": key})).info.run_id
@@ -59,8 +62,8 @@ class Tracker:
 
         self._client.log_batch(
             self.run_id,
-            params=[Param(key, str(value)[:5000]) for key, value in _flatten(fixed)],
-            tags=[RunTag(key, str(value)[:5000]) for key, value in _flatten(loose)],
+            params=[Param(_plain(key), str(value)[:5000]) for key, value in flatten(fixed)],
+            tags=[RunTag(_plain(key), str(value)[:5000]) for key, value in flatten(loose)],
         )
 
     def logged_steps(self, name: str) -> set[int]:
@@ -75,6 +78,23 @@ class Tracker:
     def log_files(self, folder: str, files: Sequence[Path]) -> None:
         for file in files:
             self._client.log_artifact(self.run_id, str(file), folder)
+
+    def crown(self, model: str, entrant: str, folder: Path) -> None:
+        """Point the registered model's `champion` alias at the entrant, which becomes a version if it is none yet."""
+        from mlflow.exceptions import MlflowException
+
+        client, model = self._client, _plain(model).replace("/", "_")
+        try:
+            client.create_registered_model(model)
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_ALREADY_EXISTS":
+                raise
+        versions = list(client.search_model_versions(f"name = '{model}' AND tags.entrant = '{entrant}'"))
+        if not versions:
+            client.log_artifacts(self.run_id, str(folder), f"champions/{entrant}")
+            source = f"{client.get_run(self.run_id).info.artifact_uri}/champions/{entrant}"
+            versions = [client.create_model_version(model, source, self.run_id, tags={"entrant": entrant})]
+        client.set_registered_model_alias(model, "champion", versions[0].version)
 
     def set_status(self, status: str) -> None:
         if status == "RUNNING":
@@ -98,14 +118,6 @@ def track(out: Path, experiment: str, key: str) -> Iterator[Tracker]:
             tracker.set_status(status)
     except MlflowException as error:
         raise MageError(f"MLflow failed, and finished work is kept. {error.message:.300}") from None
-
-
-def _flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in settings.items():
-        if isinstance(value, Mapping):
-            yield from _flatten(value, f"{prefix}{key}.")
-        else:
-            yield _plain(f"{prefix}{key}"), value
 
 
 def _plain(name: str) -> str:

@@ -9,11 +9,11 @@ from filelock import FileLock, Timeout
 
 from mage_pipeline.errors import InputError, MageError
 from mage_pipeline.experiment import Experiment, load_experiment, work_folder
-from mage_pipeline.files import check_format, copy_folder, digest_path, read_json, remove, write_json, write_text
+from mage_pipeline.files import copy_folder, digest_path, read_json, read_record, remove, write_json, write_text
 from mage_pipeline.fingerprint import Fingerprint, fingerprint
 from mage_pipeline.models.checkpoint import CheckpointState
 from mage_pipeline.models.source import ModelSource
-from mage_pipeline.params import to_yaml
+from mage_pipeline.params import Overrides, to_yaml
 
 RUN_RECORD = "run.json"
 
@@ -26,6 +26,7 @@ class Workspace:
         self.train = self.out / "train"
         self.evaluation = self.out / "evaluation"
         self.report = self.out / "report"
+        self.league_report = self.out / "league" / "report.html"
         self.work = work_folder(out)
 
     def resolved(self, stage: str) -> Path:
@@ -66,9 +67,16 @@ class Workspace:
 
     def training_record(self) -> dict[str, Any]:
         """The published run's `key`, whether it `warmed_up`, and the digests of its `checkpoints`."""
-        record: dict[str, Any] = read_json(self.train / RUN_RECORD)
-        check_format(record["format"], self.train)
-        return record
+        return read_record(self.train / RUN_RECORD)
+
+    def check_evaluated(self) -> None:
+        """Without DVC, a folder can hold one agent's training and another's evaluation."""
+        trained = {
+            "key": self.training_record()["key"],
+            "iteration": read_json(self.train / "metrics.json")["iteration"],
+        }
+        if read_record(self.evaluation / RUN_RECORD).get("trained") != trained:
+            raise InputError(f"{self.out} was trained again after its evaluation. Evaluate it again.")
 
     def adopt_published(self) -> None:
         """Make the published run resumable, as after `dvc pull`. DVC deletes it before the train stage starts."""
@@ -118,9 +126,11 @@ class History:
 
 
 @contextmanager
-def open_stage(stage: str, params: str, out: str, staged: bool) -> Iterator[tuple[Experiment, Fingerprint, Workspace]]:
+def open_stage(
+    stage: str, params: str, out: str, overrides: Overrides, staged: bool
+) -> Iterator[tuple[Experiment, Fingerprint, Workspace]]:
     """Load a flow's inputs and claim its folder. `staged`: under DVC, where they must be the resolved inputs."""
-    experiment, workspace = load_experiment(params, out), Workspace(out)
+    experiment, workspace = load_experiment(params, out, overrides), Workspace(out)
     workspace.protect_inputs(experiment)
     inputs = fingerprint(experiment, stage)
     with claim(workspace.out):
@@ -130,13 +140,13 @@ def open_stage(stage: str, params: str, out: str, staged: bool) -> Iterator[tupl
 
 
 @contextmanager
-def claim(folder: Path) -> Iterator[None]:
+def claim(folder: Path, advice: str = "Wait for it, or choose another output folder.") -> Iterator[None]:
     """One run at a time in a folder. The system frees the lock when its holder dies."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock = FileLock(folder / ".lock").acquire(timeout=3)
     except Timeout:
-        raise MageError(f"another run is using {folder}. Wait for it, or choose another output folder.") from None
+        raise MageError(f"another run is using {folder}. {advice}") from None
     except OSError as error:
         raise InputError(f"cannot write to {folder}: {error.strerror}.") from None
     with lock:

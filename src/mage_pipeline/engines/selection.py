@@ -1,13 +1,15 @@
 """Which engine the settings and the machine call for. A process keeps its engine from one checkpoint to the next."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from mage_pipeline.config import Settings, VllmConfig
-from mage_pipeline.engines import Engine
+from mage_pipeline.engines import Completion, Engine, Request, Sampling
 from mage_pipeline.engines.server_engine import ServerEngine
 from mage_pipeline.engines.transformers_engine import TransformersEngine
 from mage_pipeline.engines.vllm_calls import longest_sequence
@@ -41,6 +43,17 @@ def open_engine(settings: Settings, source: ModelSource, checkpoint: Path | None
         engine = _start_vllm(settings, source, checkpoint)
     engine.load(checkpoint)
     return engine
+
+
+class OnDemand(NamedTuple):
+    """Loads its weights whenever it is asked, so that several players can take turns on the one engine."""
+
+    settings: Settings
+    source: ModelSource
+    checkpoint: Path | None
+
+    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
+        return open_engine(*self).generate(requests, sampling)
 
 
 def rest_engine() -> None:

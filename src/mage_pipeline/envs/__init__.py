@@ -1,5 +1,5 @@
 """Games, in text. Subclass `Environment` and `Opponent` to add one."""
 
-from mage_pipeline.envs.base import Environment, Move, Opponent
+from mage_pipeline.envs.base import Environment, MixedOpponent, Move, Opponent
 
-__all__ = ["Environment", "Move", "Opponent"]
+__all__ = ["Environment", "MixedOpponent", "Move", "Opponent"]

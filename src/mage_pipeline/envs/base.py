@@ -4,7 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from random import Random
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 from mage_pipeline.config import OpponentConfig, Section
 from mage_pipeline.errors import InputError
@@ -23,11 +23,26 @@ class Opponent(Section):
         """The action for the seat to move. `earlier` holds the moves of the trial's earlier episodes."""
 
 
-class Uniform(Opponent):
-    def act(self, game: "Environment", rng: Random, earlier: Sequence[Sequence[Move]]) -> str:
+class MixedOpponent(Opponent):
+    """One that can state its odds, so that the best play against it can be computed."""
+
+    remembers: ClassVar[bool] = False
+    """Whether the odds depend on the last episode."""
+
+    @abstractmethod
+    def odds(self, game: Any, last: Sequence[Move]) -> Mapping[str, float]:
+        """The probability of each action that it may take. `last` holds the moves of the episode before, if any."""
+
+    def act(self, game: Any, rng: Random, earlier: Sequence[Sequence[Move]]) -> str:
+        odds = self.odds(game, earlier[-1] if earlier and self.remembers else ())
+        return rng.choices(list(odds), list(odds.values()))[0]
+
+
+class Uniform(MixedOpponent):
+    def odds(self, game: "Environment", last: Sequence[Move]) -> Mapping[str, float]:
         if not (actions := game.legal_actions()):
             raise InputError(f"random play needs a list of actions, and {type(game).__name__} gives none.")
-        return rng.choice(actions)
+        return dict.fromkeys(actions, 1 / len(actions))
 
 
 class Environment(ABC):
@@ -62,6 +77,10 @@ class Environment(ABC):
     @abstractmethod
     def reset(self, seed: int) -> None:
         """Start an episode. The same seed gives the same start."""
+
+    def every_start(self) -> Sequence[Self]:
+        """For exact yardsticks, in a game small enough to enumerate and with no later chance: equally likely starts."""
+        return ()
 
     @abstractmethod
     def to_move(self) -> int | None:

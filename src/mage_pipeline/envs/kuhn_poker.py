@@ -1,11 +1,12 @@
 """Kuhn poker: three cards and one round of betting."""
 
 from collections.abc import Mapping, Sequence
-from random import Random
-from typing import ClassVar
+from copy import copy
+from itertools import permutations
+from typing import ClassVar, Self
 
 from mage_pipeline.config import OpponentConfig, Probability, Section
-from mage_pipeline.envs.base import Move, Opponent
+from mage_pipeline.envs.base import MixedOpponent, Move, Opponent
 from mage_pipeline.envs.spiel import Cfr, SpielEnvironment
 
 CARDS = ("Jack", "Queen", "King")
@@ -18,15 +19,15 @@ def _name(action: int, before: Sequence[int]) -> str:
     return (("fold", "call") if BET in before else ("check", "bet"))[action]
 
 
-class Probabilistic(Opponent):
+class Probabilistic(MixedOpponent):
     """How often it bets when not facing a bet, and calls when it is, with the Jack, Queen and King."""
 
     bet: _PerCard = (0.5, 0.5, 0.5)
     call: _PerCard = (0.5, 0.5, 0.5)
 
-    def act(self, game: "KuhnPoker", rng: Random, earlier: Sequence[Sequence[Move]]) -> str:
-        chances = self.call if BET in game.betting() else self.bet
-        return game.action_name(BET if rng.random() < chances[game.card(game.state.current_player())] else PASS)
+    def odds(self, game: "KuhnPoker", last: Sequence[Move]) -> Mapping[str, float]:
+        chance = (self.call if BET in game.betting() else self.bet)[game.card(game.state.current_player())]
+        return {game.action_name(BET): chance, game.action_name(PASS): 1 - chance}
 
 
 class KuhnPoker(SpielEnvironment):
@@ -65,6 +66,13 @@ class KuhnPoker(SpielEnvironment):
         OpponentConfig(name="intermediate", weight=0.4),
     )
     heldout_pool = tuple(OpponentConfig(name=name) for name in ("cfr", "maniac", "caller", "folder"))
+
+    def every_start(self) -> Sequence[Self]:
+        starts = []
+        for first, second in permutations(range(len(CARDS)), 2):
+            starts.append(copy(self))
+            starts[-1].state = self.state.get_game().new_initial_state().child(first).child(second)
+        return starts
 
     def card(self, seat: int) -> int:
         return int(self.state.history()[seat])

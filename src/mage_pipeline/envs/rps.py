@@ -1,11 +1,10 @@
 """Rock-paper-scissors, one throw an episode. Against a symmetric pool, only adaptation can score above 0."""
 
 from collections.abc import Mapping, Sequence
-from random import Random
-from typing import ClassVar, Literal, get_args
+from typing import ClassVar, Literal, Self, get_args
 
 from mage_pipeline.config import OpponentConfig, Probability
-from mage_pipeline.envs.base import Environment, Move, Opponent, verdict
+from mage_pipeline.envs.base import Environment, MixedOpponent, Move, Opponent, verdict
 
 Throw = Literal["rock", "paper", "scissors"]
 THROWS: tuple[Throw, ...] = get_args(Throw)
@@ -16,42 +15,46 @@ def after(throw: str, places: int = 1) -> str:
     return THROWS[(THROWS.index(throw) + places) % 3]
 
 
-def _last_throw(earlier: Sequence[Sequence[Move]], seat: int) -> str | None:
-    return next((move.action for moves in reversed(earlier) for move in moves if move.seat == seat), None)
+def _favouring(favourites: Sequence[str], p: float = 1.0) -> dict[str, float]:
+    """One of the favourites with probability p, and otherwise any throw."""
+    favourites = favourites or THROWS
+    return {throw: p * favourites.count(throw) / len(favourites) + (1 - p) / 3 for throw in THROWS}
 
 
-class Biased(Opponent):
+class Biased(MixedOpponent):
     favourite: Throw = "rock"
     p: Probability = 0.85
 
-    def act(self, game: "RockPaperScissors", rng: Random, earlier: Sequence[Sequence[Move]]) -> str:
-        return self.favourite if rng.random() < self.p else rng.choice(THROWS)
+    def odds(self, game: "RockPaperScissors", last: Sequence[Move]) -> Mapping[str, float]:
+        return _favouring([self.favourite], self.p)
 
 
-class TwoFavourites(Opponent):
+class TwoFavourites(MixedOpponent):
     favourites: tuple[Throw, Throw] = ("rock", "paper")
     p: Probability = 0.85
 
-    def act(self, game: "RockPaperScissors", rng: Random, earlier: Sequence[Sequence[Move]]) -> str:
-        return rng.choice(self.favourites if rng.random() < self.p else THROWS)
+    def odds(self, game: "RockPaperScissors", last: Sequence[Move]) -> Mapping[str, float]:
+        return _favouring(self.favourites, self.p)
 
 
-class Cycler(Opponent):
+class Cycler(MixedOpponent):
     """Starts anywhere and goes round the cycle."""
 
+    remembers = True
     backwards: bool = False
 
-    def act(self, game: "RockPaperScissors", rng: Random, earlier: Sequence[Sequence[Move]]) -> str:
-        own = _last_throw(earlier, len(game.throws))
-        return after(own, -1 if self.backwards else 1) if own else rng.choice(THROWS)
+    def odds(self, game: "RockPaperScissors", last: Sequence[Move]) -> Mapping[str, float]:
+        places = -1 if self.backwards else 1
+        return _favouring([after(move.action, places) for move in last if move.seat == game.to_move()])
 
 
-class Counter(Opponent):
+class Counter(MixedOpponent):
     """Throws what beats the other player's last throw."""
 
-    def act(self, game: "RockPaperScissors", rng: Random, earlier: Sequence[Sequence[Move]]) -> str:
-        theirs = _last_throw(earlier, 1 - len(game.throws))
-        return after(theirs) if theirs else rng.choice(THROWS)
+    remembers = True
+
+    def odds(self, game: "RockPaperScissors", last: Sequence[Move]) -> Mapping[str, float]:
+        return _favouring([after(move.action) for move in last if move.seat != game.to_move()])
 
 
 class RockPaperScissors(Environment):
@@ -83,6 +86,9 @@ class RockPaperScissors(Environment):
 
     def reset(self, seed: int) -> None:
         self.throws: list[str] = []
+
+    def every_start(self) -> Sequence[Self]:
+        return [self]
 
     def to_move(self) -> int | None:
         return len(self.throws) if len(self.throws) < 2 else None

@@ -1,7 +1,7 @@
 """The part that all OpenSpiel games share."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from random import Random
 from typing import Any, ClassVar
@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import pyspiel
 from pydantic import PositiveFloat, PositiveInt
 
-from mage_pipeline.envs.base import Environment, Move, Opponent
+from mage_pipeline.envs.base import Environment, MixedOpponent, Move, Opponent
 
 load_game = cache(pyspiel.load_game)
 
@@ -69,18 +69,16 @@ class Mcts(Opponent):
         return game.action_name(bot.step(game.state))
 
 
-class Cfr(Opponent):
+class Cfr(MixedOpponent):
     """Samples the near-equilibrium that counterfactual regret minimisation finds, or plays its likeliest action."""
 
     iterations: PositiveInt = 1000
     greedy: bool = False
 
-    def act(self, game: SpielEnvironment, rng: Random, earlier: Sequence[Sequence[Move]]) -> str:
+    def odds(self, game: SpielEnvironment, last: Sequence[Move]) -> Mapping[str, float]:
         policy = solve(game.spiel_name, self.iterations)[game.state.information_state_string()]
-        actions, weights = zip(*policy, strict=True)
-        return game.action_name(
-            actions[weights.index(max(weights))] if self.greedy else rng.choices(actions, weights)[0]
-        )
+        odds = {game.action_name(action): chance for action, chance in policy}
+        return {max(odds, key=odds.__getitem__): 1.0} if self.greedy else odds
 
 
 @cache

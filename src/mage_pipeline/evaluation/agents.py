@@ -1,48 +1,70 @@
 """Evaluating any agent by name, with no orchestrator."""
 
 from pathlib import Path
+from typing import Any
 
-from mage_pipeline.config import OpponentConfig
-from mage_pipeline.envs.registry import build_opponent, opponent_kinds
+from mage_pipeline.envs.base import Uniform
+from mage_pipeline.envs.registry import opponent_kinds
 from mage_pipeline.errors import InputError, suggest
-from mage_pipeline.evaluation.results import summarise
+from mage_pipeline.evaluation.controls import can_play_at_random, lend_memories, memory_controls
+from mage_pipeline.evaluation.exploitability import exploitability
+from mage_pipeline.evaluation.results import Outcomes, as_summary
 from mage_pipeline.experiment import Experiment
 from mage_pipeline.models.checkpoint import CheckpointState
 from mage_pipeline.models.source import pin_model
 from mage_pipeline.population.sampling import evaluation_matchups
-from mage_pipeline.rollout.agents import seat_model
+from mage_pipeline.rollout.agents import seat_checkpoint
 from mage_pipeline.rollout.chat_player import seat_opponent
-from mage_pipeline.rollout.players import Player
+from mage_pipeline.rollout.players import Player, ScriptedPlayer, Speaker
 from mage_pipeline.rollout.series import play_trials
-from mage_pipeline.tables import Result
+from mage_pipeline.rollout.trial import Trials
 
 
-def evaluate_agent(experiment: Experiment, agent: str) -> list[Result]:
-    """`agent` is `base`, `random`, the name of an opponent or guest, or a checkpoint folder."""
-    player = _find_player(experiment, agent)
-    episodes, _ = play_trials(experiment, player, evaluation_matchups(experiment), experiment.evaluation_episodes)
-    return summarise(experiment, episodes)
+def evaluate_agent(experiment: Experiment, agent: str, controls: bool = False) -> dict[str, Any]:
+    """What summary.json holds, and if asked, what controls.json holds, under `controls`."""
+    settings, matchups = experiment.settings, evaluation_matchups(experiment)
+
+    def play(player: Player, trials: Trials) -> Outcomes:
+        return Outcomes(settings, play_trials(experiment, player, trials, settings.evaluation_episodes)[0])
+
+    player, trials = find_player(experiment, agent, "--agent"), Trials(matchups)
+    own = play(player, trials)
+    summary = as_summary(own.results(), exploitability=exploitability(experiment, player))
+    if not controls:
+        return summary
+
+    others: dict[str, tuple[Player, Trials]] = {}
+    if can_play_at_random(experiment):
+        others["random"] = ScriptedPlayer(Uniform()), Trials(matchups)
+    if _is_checkpoint(experiment, agent):
+        others["base"] = seat_checkpoint(experiment, CheckpointState.read(Path(agent)).model, None), Trials(matchups)
+    for control in memory_controls(experiment) if isinstance(player, Speaker) else ():
+        others[control] = player, Trials(matchups, lend_memories(experiment, control, trials))
+    summary["controls"] = {}
+    for control, (other, fresh) in others.items():
+        outcomes = play(other, fresh)
+        summary["controls"][control] = as_summary(
+            outcomes.results(),
+            exploitability=summary["exploitability"] if other is player else exploitability(experiment, other),
+            lead=[vars(row) for row in own.lead_over(outcomes)],
+        )
+    return summary
 
 
-def _find_player(experiment: Experiment, agent: str) -> Player:
-    kinds = opponent_kinds(experiment.game)
-    if agent == "base":
-        return _model_player(experiment, None)
-    if agent in experiment.opponents:
-        return seat_opponent(experiment, agent, experiment.opponents[agent])
-    if agent in kinds:
-        return seat_opponent(experiment, agent, build_opponent(experiment.game, OpponentConfig(name=agent), "--agent"))
-    if Path(agent).is_dir():
-        return _model_player(experiment, Path(agent))
-    names = dict.fromkeys(["base", *kinds, *experiment.opponents])
-    raise InputError(f"--agent: '{agent}' is neither a checkpoint folder nor a known player. {suggest(agent, names)}")
+def find_player(experiment: Experiment, name: str, flag: str) -> Player:
+    """`name` is `base`, `random`, the name of an opponent or guest, or a checkpoint folder."""
+    if name == "base":
+        return seat_checkpoint(experiment, pin_model(experiment.settings.model), None)
+    if _is_checkpoint(experiment, name):
+        return seat_checkpoint(experiment, CheckpointState.read(Path(name)).model, Path(name))
+    if name not in (names := _names(experiment)):
+        raise InputError(f"{flag}: '{name}' is neither a checkpoint folder nor a known player. {suggest(name, names)}")
+    return seat_opponent(experiment, name, experiment.player(name, flag))
 
 
-def _model_player(experiment: Experiment, checkpoint: Path | None) -> Player:
-    model = CheckpointState.read(checkpoint).model if checkpoint else pin_model(experiment.settings.model)
-    # Scripted agents should not wait for torch.
-    from mage_pipeline.engines.selection import open_engine
-    from mage_pipeline.models.loading import load_codec
+def _is_checkpoint(experiment: Experiment, name: str) -> bool:
+    return name not in _names(experiment) and Path(name).is_dir()
 
-    engine = open_engine(experiment.settings, model, checkpoint)
-    return seat_model(experiment, engine, load_codec(model), evaluation=True)
+
+def _names(experiment: Experiment) -> list[str]:
+    return list(dict.fromkeys(["base", *opponent_kinds(experiment.game), *experiment.opponents]))

@@ -51,7 +51,8 @@ class CheckpointState:
 
     def write(self, folder: Path) -> None:
         """Last of all, since it records the digests of the other files."""
-        files = {name: digest_path(folder / name) for name in (*weight_files(folder), OPTIMIZER)}
+        optimizer = [OPTIMIZER] if (folder / OPTIMIZER).exists() else []  # The league's copies have none.
+        files = {name: digest_path(folder / name) for name in (*weight_files(folder), *optimizer)}
         write_json(folder / STATE, {"format": FORMAT, **asdict(self), "model": self.model._asdict(), "files": files})
 
     @classmethod

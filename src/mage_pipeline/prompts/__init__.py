@@ -38,8 +38,12 @@ class Situation(NamedTuple):
 @dataclass(frozen=True)
 class Template:
     path: Path
-    digest: str
+    source: str
     compiled: jinja2.Template
+
+    @property
+    def digest(self) -> str:
+        return digest_of(self.source)
 
     def render(self, situation: Situation) -> str:
         try:
@@ -58,7 +62,7 @@ def load_template(own: str | None, built_in: str, game: type[Environment]) -> Te
         raise InputError(f"{path}, line {error.lineno}: {error.message}") from None
     for name in sorted(jinja2.meta.find_undeclared_variables(_JINJA.parse(source)) - {*known}):
         raise InputError(f"{path} uses the unknown variable '{name}'. {suggest(name, known)}")
-    template = Template(path, digest_of(source), compiled)
+    template = Template(path, source, compiled)
     # A trial run finds most other slips before a model loads.
     if not template.render(Situation(1, (Memory(0, "recap", "note"),), "observation", ("action",), False, "recap")):
         raise InputError(f"{path} gives an empty prompt.")

@@ -1,1 +1,1 @@
-"""What a person sees: metrics, progress lines, the results table and the plot."""
+"""What a person sees: metrics, progress lines, tables, plots and the HTML report."""

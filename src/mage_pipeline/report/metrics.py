@@ -1,11 +1,12 @@
 """The metrics of a training iteration and of an evaluation. docs/pipeline.md explains each."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from statistics import fmean
 
 from mage_pipeline.experiment import ALL
-from mage_pipeline.tables import CreditedStep, Episode, Result
+from mage_pipeline.report.findings import Findings
+from mage_pipeline.tables import CreditedStep, Episode
 
 
 def rollout_metrics(episodes: Sequence[Episode], steps: Sequence[CreditedStep]) -> dict[str, float]:
@@ -28,21 +29,36 @@ def rollout_metrics(episodes: Sequence[Episode], steps: Sequence[CreditedStep]) 
     }
 
 
-def reward_by_episode(metrics: dict[str, float]) -> list[float]:
+def reward_by_episode(metrics: Mapping[str, float]) -> list[float]:
     rewards: list[float] = []
     while (name := f"reward/{ALL}/episode_{len(rewards)}") in metrics:
         rewards.append(metrics[name])
     return rewards
 
 
-def evaluation_metrics(agent: str, results: Iterable[Result]) -> dict[str, float]:
-    return {f"evaluation/{agent}/{row.split}/{row.opponent}/episode_{row.episode}": row.reward for row in results}
+def evaluation_metrics(findings: Findings) -> dict[str, float]:
+    metrics = {}
+    for agent, summary in findings.agents.items():
+        for row in summary["results"]:
+            metrics[f"evaluation/{agent}/{row['split']}/{row['opponent']}/episode_{row['episode']}"] = row["reward"]
+        if summary["exploitability"] is not None:
+            metrics[f"evaluation/{agent}/exploitability"] = summary["exploitability"]
+    return metrics
 
 
-def headline(results: Iterable[Result]) -> dict[str, dict[str, float]]:
+def evaluation_curve(findings: Findings) -> list[dict[str, float]]:
+    """For `dvc plots show`."""
+    lines = {f"{split}_{agent}": findings.rows(agent, split) for agent in findings.agents for split in findings.splits}
+    return [
+        {"episode": episode} | {name: rows[episode]["reward"] for name, rows in lines.items() if rows}
+        for episode in range(findings.settings.evaluation_episodes)
+    ]
+
+
+def headline(findings: Findings) -> dict[str, dict[str, float]]:
     """The few numbers that `dvc metrics show` should print."""
-    splits: dict[str, dict[str, float]] = {}
-    for row in results:
-        if row.opponent == ALL:
-            splits.setdefault(row.split, {"first_episode": row.reward})["last_episode"] = row.reward
-    return splits
+    return {
+        split: {"first_episode": rows[0]["reward"], "last_episode": rows[-1]["reward"]}
+        for split in findings.splits
+        if (rows := findings.rows("trained", split))
+    }

@@ -1,45 +1,132 @@
-"""The picture of a run: how it learned, and how it adapts within a trial."""
+"""The pictures of a run: how it learned, and how it adapts within a trial."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from pathlib import Path
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from mage_pipeline.evaluation.paper import follows_paper, papers_figures
 from mage_pipeline.experiment import ALL
 from mage_pipeline.files import replacing
-from mage_pipeline.report.text import AGENT_LABELS, SPLIT_LABELS, Rows
+from mage_pipeline.report.findings import SPLIT_LABELS, YARDSTICK_LABELS, Findings, Row
+from mage_pipeline.report.metrics import reward_by_episode
 
-_COLOURS = {"base": "#8c8c8c", "warmup": "#e69f00", "trained": "#0072b2"}
+# Okabe and Ito's palette, which suits colour-blind readers.
+_COLOURS = {
+    "random": "#b0b0b0",
+    "base": "#555555",
+    "warmup": "#e69f00",
+    "no_memory": "#009e73",
+    "swapped": "#d55e00",
+    "trained": "#0072b2",
+}
+_DIAGNOSTICS = {
+    "entropy": "Entropy",
+    "kl": "KL to the base model",
+    "grad_norm": "Gradient norm",
+    "invalid_share": "Invalid replies",
+}
 
 
-def draw_run(path: Path, curve: Rows, agents: Mapping[str, Rows]) -> None:
-    splits = list(dict.fromkeys(row["split"] for row in agents["trained"] if row["opponent"] == ALL))
-    figure = Figure(figsize=(3.6 * (1 + len(splits)), 3.2), layout="constrained")
-    learning, *others = panels = figure.subplots(1, 1 + len(splits), sharey=True)
-    for axes in panels:
-        axes.axhline(0, color="#dddddd", linewidth=1, zorder=0)
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        axes.spines[["top", "right"]].set_visible(False)
-
-    for name, style in (("last_episode", "-"), ("first_episode", ":")):
-        points = [row["iteration"] for row in curve], [row[name] for row in curve]
-        learning.plot(*points, style, color=_COLOURS["trained"], label=name.replace("_", " "))
-    learning.set(title="During training", xlabel="iteration", ylabel="reward")
-    learning.legend(frameon=False)
-    for axes, split in zip(others, splits, strict=True):
-        _draw_split(axes, split, agents)
-    others[0].legend(frameon=False)
+def save_overview(path: Path, history: Sequence[Row], findings: Findings) -> None:
+    splits = _counted_splits(findings)
+    figure, (learning, *others) = _panels(1 + len(splits), shared=not follows_paper(findings.settings))
+    _draw_learning(learning, history)
+    _draw_splits(figure, others, findings)
     with replacing(path) as draft:
         figure.savefig(draft, format="png", dpi=130)
 
 
-def _draw_split(axes: Axes, split: str, agents: Mapping[str, Rows]) -> None:
-    for agent, results in agents.items():
-        rows = [row for row in results if row["split"] == split and row["opponent"] == ALL]
-        episodes = [row["episode"] + 1 for row in rows]
-        reward, low, high = ([row[name] for row in rows] for name in ("reward", "reward_low", "reward_high"))
-        axes.plot(episodes, reward, "o-", color=_COLOURS[agent], label=AGENT_LABELS[agent])
-        axes.fill_between(episodes, low, high, color=_COLOURS[agent], alpha=0.2, linewidth=0)
-    axes.set(title=SPLIT_LABELS[split], xlabel="episode of the trial")
+def adaptation(findings: Findings) -> Figure:
+    figure, panels = _panels(len(_counted_splits(findings)), shared=True, width=4.6, height=3.8)
+    _draw_splits(figure, panels, findings)
+    return figure
+
+
+def learning(history: Sequence[Row]) -> Figure:
+    figure, (first, last) = _panels(2, shared=True, width=5.4)
+    _draw_learning(first, history)
+    episode = max(len(reward_by_episode(row)) for row in history) - 1
+    for name in sorted({name for row in history for name in row}):
+        opponent = name.removeprefix("reward/").removesuffix(f"/episode_{episode}")
+        if name == f"reward/{opponent}/episode_{episode}" and opponent != ALL:
+            last.plot(*_series(history, name), linewidth=1, label=opponent.replace("$", r"\$"))
+    last.set(title="Last episode, by opponent", xlabel="iteration")
+    last.legend(frameon=False, fontsize="small", ncols=1 + len(last.lines) // 7)
+    return figure
+
+
+def diagnostics(history: Sequence[Row]) -> Figure:
+    figure, panels = _panels(len(_DIAGNOSTICS), width=2.7, height=2.2)
+    for axes, (name, title) in zip(panels, _DIAGNOSTICS.items(), strict=True):
+        axes.plot(*_series(history, name), ".-", color=_COLOURS["trained"], linewidth=1, markersize=2)
+        axes.set(title=title, xlabel="iteration")
+    return figure
+
+
+def _panels(count: int, shared: bool = False, width: float = 3.6, height: float = 3.3) -> tuple[Figure, list[Axes]]:
+    figure = Figure(figsize=(width * count, height), layout="constrained")
+    panels = list(figure.subplots(1, count, sharey=shared, squeeze=False)[0])
+    for axes in panels:
+        axes.grid(axis="y", color="#eeeeee")
+        axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
+        axes.spines[["top", "right"]].set_visible(False)
+    return figure, panels
+
+
+def _series(history: Sequence[Row], name: str) -> tuple[list[int], list[float]]:
+    rows = [row for row in history if name in row]
+    return [row["iteration"] for row in rows], [row[name] for row in rows]
+
+
+def _counted_splits(findings: Findings) -> list[str]:
+    return [split for split in findings.splits if findings.rows("trained", split)]
+
+
+def _draw_learning(axes: Axes, history: Sequence[Row]) -> None:
+    for label, episode, style in (("last episode", -1, "-"), ("first episode", 0, ":")):
+        rewards = [reward_by_episode(row)[episode] for row in history]
+        axes.plot([row["iteration"] for row in history], rewards, style, color=_COLOURS["trained"], label=label)
+    axes.set(title="During training", xlabel="iteration", ylabel="reward")
+    axes.legend(frameon=False, fontsize="small")
+
+
+def _draw_splits(figure: Figure, panels: Sequence[Axes], findings: Findings) -> None:
+    measure = "pass_at_k" if follows_paper(findings.settings) else "reward"
+    for axes, split in zip(panels, _counted_splits(findings), strict=True):
+        for agent in findings.agents:
+            rows = findings.rows(agent, split)
+            episodes = [row["episode"] + 1 for row in rows]
+            mean, low, high = ([row[measure + end] for row in rows] for end in ("", "_low", "_high"))
+            weight = 2.2 if agent == "trained" else 1.2
+            axes.plot(
+                episodes,
+                mean,
+                "o-",
+                color=_COLOURS[agent],
+                linewidth=weight,
+                markersize=2 * weight,
+                label=findings.label_of(agent),
+            )
+            axes.fill_between(episodes, low, high, color=_COLOURS[agent], alpha=0.15, linewidth=0)
+        _draw_yardsticks(axes, findings, split)
+        axes.set(title=SPLIT_LABELS[split], xlabel="episode of the trial")
+    panels[0].set_ylabel("Pass@k" if measure == "pass_at_k" else "reward")
+    entries = {label: line for axes in panels for line, label in zip(*axes.get_legend_handles_labels(), strict=True)}
+    figure.set_figwidth(figure.get_figwidth() + 1.7)
+    figure.legend(entries.values(), entries.keys(), loc="outside right center", frameon=False, fontsize="small")
+
+
+def _draw_yardsticks(axes: Axes, findings: Findings, split: str) -> None:
+    styles = {"uniform": ":", "memoryless": "--", "adaptive": "*", "best_response": "-."}
+    for label, style, value in (
+        *((YARDSTICK_LABELS[name], styles[name], value) for name, value in findings.yardsticks(split).items()),
+        ("the paper", "*", papers_figures(findings.settings).get((split, ALL))),
+        ("can be won", "-.", findings.winnable(split)),
+    ):
+        if value is not None and style == "*":  # It holds for the last episode alone.
+            axes.plot(findings.settings.evaluation_episodes, value, "k*", markersize=9, label=label)
+        elif value is not None:
+            axes.axhline(value, color="black", linestyle=style, linewidth=0.8, label=label)

@@ -1,43 +1,49 @@
-"""Results as a table in the terminal."""
+"""Results as tables in the terminal."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from fractions import Fraction
 
 from rich import box
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
-from mage_pipeline.experiment import ALL
-
-Rows = Sequence[Mapping[str, Any]]
-"""The `results` of a summary.json."""
-
-AGENT_LABELS = {"base": "before training", "warmup": "after warm-up", "trained": "after training"}
-SPLIT_LABELS = {"train": "Training opponents", "heldout": "Held-out opponents"}
+from mage_pipeline.report.findings import YARDSTICK_LABELS, Findings, Row
+from mage_pipeline.report.wording import Sheet, exploitability_note, pass_sheet, reward_sheet, signed
 
 
-def print_results(agents: Mapping[str, Rows], apart: Iterable[str] = ()) -> None:
-    """Each split's mean for every agent, then each opponent for the last agent."""
-    apart = set(apart)
-    last = list(agents)[-1]
-    lines: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
-    for agent, rows in agents.items():
-        for row in rows:
-            name = row["opponent"]
-            if name == ALL or agent == last:
-                label = f"  {name}{' *' * (name in apart)}" if name != ALL else f"all, {AGENT_LABELS.get(agent, agent)}"
-                lines[row["split"]][label].append(f"{row['reward']:+.2f} ±{row['reward_high'] - row['reward']:.2f}")
+def print_sheet(sheet: Sheet) -> None:
+    table = Table(*(Column(Text(title)) for title in sheet.header), box=box.SIMPLE_HEAD)
+    for row in sheet.rows:
+        table.add_row(*map(Text, row))
+    Console(width=1000, highlight=False).print(table)  # Wide enough that no figure is cut.
+    for note in sheet.notes:
+        print(f"  {note}")
 
-    episodes = 1 + max(row["episode"] for row in agents[last])
-    table = Table("Reward, 95% interval", *(f"episode {n + 1}" for n in range(episodes)), box=box.SIMPLE_HEAD)
-    for split, labelled in lines.items():
-        table.add_row(SPLIT_LABELS[split], style="bold")
-        for label, cells in labelled.items():
-            table.add_row(Text(label), *cells)
-        table.add_section()
-    console = Console(width=48 + 14 * episodes, highlight=False)
-    console.print(table)
-    if apart:
-        console.print("  * Reported apart, and not part of 'all'.\n")
+
+def print_findings(findings: Findings) -> None:
+    lead = " The lead is in the last episode, on the same trials." * bool(findings.controls)
+    print(f"\n  Reward, with 95% intervals. The gain is from the first episode to the last.{lead}")
+    for make in (reward_sheet, pass_sheet):
+        for split in findings.splits:
+            if sheet := make(findings, split):
+                print_sheet(sheet)
+    if note := exploitability_note(findings):
+        print(f"\n  {note}")
+    print()
+
+
+def print_bounds(bounds: Row) -> None:
+    seats = bounds["seats"]
+    rows = [[label, *(_exact(seat[name]) for seat in seats)] for name, label in YARDSTICK_LABELS.items()]
+    for name in seats[0]["best_response_by_opponent"]:
+        rows.append([f"  {name}", *(_exact(seat["best_response_by_opponent"][name]) for seat in seats)])
+    rows.append(
+        [f"Pass@{bounds['episodes']} of uniform play", *(_exact(seat["uniform_pass_at_k"][-1]) for seat in seats)]
+    )
+    rows.append(["share of deals that can be won", *(_exact(seat["winnable"]) for seat in seats)])
+    print_sheet(Sheet([f"Reward in episode {bounds['episodes']}", *(f"seat {seat['seat']}" for seat in seats)], rows))
+
+
+def _exact(value: float) -> str:
+    fraction = Fraction(value).limit_denominator(10_000)
+    return f"{signed(value, 4)}  {fraction if abs(fraction - value) < 1e-13 else ''}"

@@ -85,9 +85,10 @@ class Prompt(NamedTuple):
 
 
 class ModelPlayer(Speaker):
-    def __init__(self, experiment: Experiment, engine: Engine, codec: Codec, context: int, sampling: Sampling) -> None:
+    def __init__(self, experiment: Experiment, engine: Engine, codec: Codec, sampling: Sampling) -> None:
         super().__init__(experiment)
-        self.engine, self.codec, self.context, self.sampling = engine, codec, context, sampling
+        self.engine, self.codec, self.sampling = engine, codec, sampling
+        self.context = codec.context
         self.templates, self.style = experiment.templates, style_for(experiment, codec)
         self.prompt = lru_cache(maxsize=1024)(self._prompt)  # Many trials meet the same situation.
 

@@ -2,7 +2,7 @@
 
 from mage_pipeline.config import TrialConfig
 from mage_pipeline.prompts import Situation
-from mage_pipeline.rollout.players import Speaker
+from mage_pipeline.rollout.players import Player, Speaker
 from mage_pipeline.rollout.trial import Trial, Trials
 from mage_pipeline.seeds import derive
 from mage_pipeline.tables import Step
@@ -16,9 +16,11 @@ def looking_back(trial: Trial, settings: TrialConfig) -> Situation:
     return Situation(episode=last.episode + 1, memory=trial.memory(settings, before=last.episode), recap=last.recap)
 
 
-def reflect(settings: TrialConfig, agent: Speaker, trials: Trials) -> list[Step]:
+def reflect(settings: TrialConfig, agent: Player, trials: Trials) -> list[Step]:
     """A reflection for each trial that goes on. It carries the number of the episode that it precedes."""
-    ongoing = trials.ongoing(settings)
+    ongoing = [trial for trial in trials.ongoing(settings) if trial.lent is None]
+    if not (ongoing and isinstance(agent, Speaker)):
+        return []
     replies = agent.reflect(
         [looking_back(trial, settings) for trial in ongoing],
         [derive(trial.matchup.policy_seed, len(trial.episodes), "reflect") for trial in ongoing],

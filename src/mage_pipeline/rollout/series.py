@@ -1,23 +1,19 @@
 """Whole trials in one call, for use without an orchestrator."""
 
-from collections.abc import Iterable
-
 from mage_pipeline.experiment import Experiment
 from mage_pipeline.rollout.episode import play_episode
-from mage_pipeline.rollout.players import Player, Speaker
+from mage_pipeline.rollout.players import Player
 from mage_pipeline.rollout.reflection import reflect
 from mage_pipeline.rollout.trial import Trials
-from mage_pipeline.tables import Episode, Matchup, Step
+from mage_pipeline.tables import Episode, Step
 
 
-def play_trials(
-    experiment: Experiment, agent: Player, matchups: Iterable[Matchup], length: int
-) -> tuple[list[Episode], list[Step]]:
-    trials, settings = Trials(matchups), experiment.settings.trial
+def play_trials(experiment: Experiment, agent: Player, trials: Trials, length: int) -> tuple[list[Episode], list[Step]]:
+    settings = experiment.settings.trial
     all_episodes: list[Episode] = []
     all_steps: list[Step] = []
     for number in range(length):
-        notes = reflect(settings, agent, trials) if number and settings.reflects and isinstance(agent, Speaker) else []
+        notes = reflect(settings, agent, trials) if number and settings.reflects else []
         trials.record(steps=notes)
         episodes, steps = play_episode(experiment, agent, trials)
         trials.record(episodes)

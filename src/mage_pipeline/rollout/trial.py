@@ -1,11 +1,12 @@
 """A trial so far, and what the agent remembers of it."""
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from mage_pipeline.config import TrialConfig
 from mage_pipeline.prompts import Memory
-from mage_pipeline.tables import Episode, Matchup, Step
+from mage_pipeline.tables import Episode, LentMemory, Matchup, Step
 
 
 @dataclass
@@ -14,11 +15,15 @@ class Trial:
     episodes: list[Episode] = field(default_factory=list)
     notes: dict[int, str] = field(default_factory=dict)
     """By the episode that each is about."""
+    lent: list[Memory] | None = None
+    """For a control: what it remembers in place of its own episodes."""
 
     def goes_on(self, settings: TrialConfig) -> bool:
         return not (settings.stop_on_success and any(episode.success for episode in self.episodes))
 
-    def memory(self, settings: TrialConfig, before: int) -> tuple[Memory, ...]:
+    def memory(self, settings: TrialConfig, before: int | None = None) -> tuple[Memory, ...]:
+        if self.lent is not None:
+            return tuple(entry for entry in self.lent if entry.episode < len(self.episodes[:before]))
         recaps = settings.memory in ("history", "both")
         entries = (
             Memory(past.episode, past.recap if recaps else "", self.notes.get(past.episode, ""))
@@ -30,8 +35,16 @@ class Trial:
 class Trials:
     """A batch of trials. It can be rebuilt from stored rows, so no live game needs to outlast an episode."""
 
-    def __init__(self, matchups: Iterable[Matchup]) -> None:
-        self._by_number = {matchup.trial: Trial(matchup) for matchup in matchups}
+    def __init__(self, matchups: Iterable[Matchup], lent: Iterable[LentMemory] | None = None) -> None:
+        memories: dict[int, list[Memory]] = defaultdict(list)
+        for entry in lent or ():
+            memories[entry.trial].append(Memory(entry.episode, entry.recap, entry.note))
+        self._by_number = {
+            each.trial: Trial(each, lent=None if lent is None else memories[each.trial]) for each in matchups
+        }
+
+    def __iter__(self) -> Iterator[Trial]:
+        return iter(self._by_number.values())
 
     def record(self, episodes: Iterable[Episode] = (), steps: Iterable[Step] = ()) -> None:
         for episode in episodes:
@@ -41,4 +54,4 @@ class Trials:
                 self._by_number[step.trial].notes[step.episode - 1] = step.answer
 
     def ongoing(self, settings: TrialConfig) -> list[Trial]:
-        return [trial for trial in self._by_number.values() if trial.goes_on(settings)]
+        return [trial for trial in self if trial.goes_on(settings)]

@@ -10,10 +10,10 @@ from prefect import Task, task
 
 from mage_pipeline.errors import InputError
 from mage_pipeline.files import digest_of, digest_path, read_json, remove, replacing
-from mage_pipeline.tasks.run import WHOLE, Ref, Run, Shard
+from mage_pipeline.tasks.run import WHOLE, Agent, Ref, Run, Shard
 
 Arguments = TypeVarTuple("Arguments")
-_Playing = Callable[[Run, Path, Ref | None, Sequence[Ref]], None]
+_Playing = Callable[[Run, Path, Agent, Sequence[Ref]], None]
 
 
 def cached(work: Callable[[Run, Path, *Arguments], None]) -> Callable[[Run, *Arguments], Ref]:
@@ -26,13 +26,13 @@ def cached(work: Callable[[Run, Path, *Arguments], None]) -> Callable[[Run, *Arg
     return call
 
 
-def sharded(work: _Playing) -> Callable[[Run, Ref | None, Sequence[Ref]], list[Ref]]:
+def sharded(work: _Playing) -> Callable[[Run, Agent, Sequence[Ref]], list[Ref]]:
     """Like `cached`, with a task for each shard of the trials. Each sees only its own part of what was played."""
 
     @wraps(work)
-    def call(run: Run, checkpoint: Ref | None, played: Sequence[Ref]) -> list[Ref]:
+    def call(run: Run, agent: Agent, played: Sequence[Ref]) -> list[Ref]:
         tasks = [
-            _as_task(work, part, (checkpoint, [ref for ref in played if ref.shard in (WHOLE, part.shard)]))
+            _as_task(work, part, (agent, [ref for ref in played if ref.shard in (WHOLE, part.shard)]))
             for part in run.shards()
         ]
         return _fill(run, tasks, run.cluster.run if run.cluster else _run_here)

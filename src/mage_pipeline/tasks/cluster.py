@@ -8,6 +8,7 @@ import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -18,23 +19,23 @@ from prefect_ray import RayTaskRunner
 from prefect_ray.context import remote_options
 
 from mage_pipeline.config import Settings
-from mage_pipeline.engines import Completion, Request, Sampling
-from mage_pipeline.engines.selection import open_engine, rest_engine
+from mage_pipeline.engines import Completion, Engine, Request, Sampling
+from mage_pipeline.engines.selection import rest_engine
 from mage_pipeline.errors import InputError, MageError
 from mage_pipeline.models.loading import park_policy
-from mage_pipeline.models.source import ModelSource
+from mage_pipeline.rollout.agents import Relay
+from mage_pipeline.tasks.remote import Recipe
 
 _RETRIES = 3
 _CPU_WORKERS = 8
 
 
 class _Worker:
-    def __init__(self, settings: Settings, source: ModelSource, folder: Path) -> None:
-        os.chdir(folder)
-        self.settings, self.source = settings, source
+    def __init__(self, project: Path) -> None:
+        os.chdir(project)
 
-    def generate(self, checkpoint: Path | None, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
-        return open_engine(self.settings, self.source, checkpoint).generate(requests, sampling)
+    def generate(self, engine: Engine, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
+        return engine.generate(requests, sampling)
 
     def rest(self) -> None:
         rest_engine()
@@ -44,34 +45,43 @@ class _Worker:
 @dataclass(frozen=True)
 class RemoteEngine:
     worker: Any
-    checkpoint: Path | None
+    engine: Engine
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
         with _reporting_failures():
-            return list(ray.get(self.worker.generate.remote(self.checkpoint, requests, sampling)))
+            return list(ray.get(self.worker.generate.remote(self.engine, requests, sampling)))
 
 
 class Cluster:
-    def __init__(self, runner: RayTaskRunner[Any], settings: Settings, source: ModelSource) -> None:
-        self._runner = runner
-        self.shards, needs = _size_workers(settings)
+    def __init__(self, runner: RayTaskRunner[Any], settings: Settings, recipe: Recipe) -> None:
+        self._runner, self.recipe = runner, recipe
+        count, needs = _size_workers(settings)
         self.workers: list[Any] = []
         if settings.rollout.engine != "server":
             worker = ray.remote(_Worker).options(
                 **needs, max_restarts=-1, max_task_retries=_RETRIES, scheduling_strategy="SPREAD"
             )
-            self.workers = [worker.remote(settings, source, Path.cwd()) for _ in range(self.shards)]
+            self.workers = [worker.remote(recipe.project) for _ in range(count)]
+        self.relays: Sequence[Relay] = [partial(RemoteEngine, worker) for worker in self.workers] or [None] * count
+        """One for each task that can run at a time."""
         # A task and its worker take turns, on the worker's CPUs.
         self._task_cpus = 0 if self.workers else settings.ray.cpus
 
-    def run(self, tasks: Sequence[Task[[], Any]]) -> list[Any]:
+    def run(self, tasks: Sequence[Task[[], Any]], tolerated: tuple[type[Exception], ...] = ()) -> list[Any]:
+        """Their results, in order. A tolerated error stands in for its task's result."""
         park_policy()
         with remote_options(num_cpus=self._task_cpus, max_retries=_RETRIES, scheduling_strategy="SPREAD"):
             futures = [self._runner.submit(task, {}) for task in tasks]
         for future in futures:  # If one fails, the others still finish, and are kept.
             future.wait()
-        with _reporting_failures():
-            return [future.result() for future in futures]
+        results = []
+        for future in futures:
+            try:
+                with _reporting_failures():
+                    results.append(future.result())
+            except tolerated as error:
+                results.append(error)
+        return results
 
     def rest(self) -> None:
         """Leave the workers' GPUs to the learner."""
@@ -80,7 +90,7 @@ class Cluster:
 
 
 @contextmanager
-def open_cluster(settings: Settings, source: ModelSource) -> Iterator[Cluster]:
+def open_cluster(settings: Settings, recipe: Recipe) -> Iterator[Cluster]:
     options: dict[str, Any] = {"address": settings.ray.address, "log_to_driver": False, "logging_level": "ERROR"}
     with ExitStack() as stack:
         try:
@@ -91,7 +101,7 @@ def open_cluster(settings: Settings, source: ModelSource) -> Iterator[Cluster]:
                 runner = stack.enter_context(RayTaskRunner(init_kwargs=options))
         except (ConnectionError, ValueError) as error:
             raise InputError(f"ray.address: cannot reach Ray at '{settings.ray.address}': {error!s:.300}") from None
-        yield Cluster(runner, settings, source)
+        yield Cluster(runner, settings, recipe)
 
 
 @contextmanager

@@ -22,7 +22,9 @@ from mage_pipeline.tracking import create_local_store
 from mage_pipeline.workspace import Workspace, claim
 
 
-def launch(flow: Callable[[str, str, bool], None]) -> None:
+def launch(flow: Callable[..., object], is_stage: bool = True) -> None:
+    """The league is no DVC stage. It has a server of its own, so that it can share the output folder with one."""
+
     def command(
         params: Annotated[str, typer.Option(metavar="FILE", help="The params file.")] = "params.yaml",
         out: Annotated[str, typer.Option(metavar="DIR", help="The output folder.")] = "outputs",
@@ -33,8 +35,8 @@ def launch(flow: Callable[[str, str, bool], None]) -> None:
             if staged:
                 _exit_with_launchers()
             _quieten_prefect()
-            with _prefect_api(Workspace(out)):
-                flow(params, out, staged)
+            with _prefect_api(Workspace(out), is_stage):
+                flow(params, out, **{"staged": True} if staged else {})
 
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
     app.command(help=flow.__doc__)(command)
@@ -42,12 +44,12 @@ def launch(flow: Callable[[str, str, bool], None]) -> None:
 
 
 @contextmanager
-def _prefect_api(workspace: Workspace) -> Iterator[None]:
+def _prefect_api(workspace: Workspace, is_stage: bool = True) -> Iterator[None]:
     if PREFECT_API_URL.value():
         yield
         return
-    home = workspace.out.absolute() / ".prefect"
-    start = private_server(home, meanwhile=lambda: _load_libraries(workspace))
+    home = workspace.out.absolute() / (".prefect" if is_stage else ".prefect-league")
+    start = private_server(home, meanwhile=lambda: _load_libraries(workspace) if is_stage else None)
     with claim(home), start as url, temporary_settings({PREFECT_API_URL: url}):
         try:
             yield

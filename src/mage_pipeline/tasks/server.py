@@ -1,5 +1,6 @@
 """A private Prefect server that cannot outlive its flow. Prefect's own temporary one survives a `kill -9`."""
 
+import logging
 import os
 import socket
 import subprocess
@@ -13,14 +14,17 @@ from typing import Any
 
 import httpx
 
-from mage_pipeline.errors import MageError
+from mage_pipeline.errors import InputError, MageError
 
 _START_SECONDS, _STOP_SECONDS = 300, 10
 
 
 @contextmanager
-def private_server(home: Path, meanwhile: Callable[[], None] = lambda: None) -> Iterator[str]:
-    """Yields the URL of its API, on loopback. `meanwhile` runs while it starts."""
+def private_server(home: Path, meanwhile: Callable[[], None] = lambda: None, port: int | None = None) -> Iterator[str]:
+    """Yields the URL of its API, on loopback. `meanwhile` runs while it starts.
+
+    Given a `port`, it also has the UI and fires schedules.
+    """
     home.mkdir(parents=True, exist_ok=True)
     log_file = home / "server.log"
     settings = {
@@ -29,10 +33,12 @@ def private_server(home: Path, meanwhile: Callable[[], None] = lambda: None) -> 
         "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
     }
     # The socket is bound here, so no other program can take the port, and requests wait until the server is up.
-    with socket.create_server(("127.0.0.1", 0)) as listener, log_file.open("w") as log:
+    with _listen(port or 0) as listener, log_file.open("w") as log:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/api"
+        if port is not None:
+            settings |= {"PREFECT_SERVER_UI_API_URL": url, "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(home / "ui")}
         server = subprocess.Popen(
-            [sys.executable, "-m", __name__, str(listener.fileno())],
+            [sys.executable, "-m", __name__, str(listener.fileno()), "brief" if port is None else "full"],
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,
@@ -49,7 +55,14 @@ def private_server(home: Path, meanwhile: Callable[[], None] = lambda: None) -> 
         yield url
 
 
-def _serve(descriptor: int) -> None:
+def _listen(port: int) -> socket.socket:
+    try:
+        return socket.create_server(("127.0.0.1", port))
+    except OSError as error:
+        raise InputError(f"cannot listen on port {port}: {os.strerror(error.errno or 0)}. Choose another.") from None
+
+
+def _serve(descriptor: int, brief: bool) -> None:
     servers: list[Any] = []
 
     def stop_when_pipe_closes() -> None:
@@ -63,10 +76,13 @@ def _serve(descriptor: int) -> None:
     import uvicorn
     from prefect.server.api.server import create_app
 
-    servers.append(uvicorn.Server(uvicorn.Config(create_app(ephemeral=True, final=True), log_level="warning")))
+    app = create_app(ephemeral=brief, final=True)
+    # On SQLite, it fails at nearly every poll and would fill the disk (Prefect's issue 23051). Runs do not need it.
+    logging.getLogger("docket.dependencies").addFilter(lambda line: "mark_deployments_ready" not in line.getMessage())
+    servers.append(uvicorn.Server(uvicorn.Config(app, log_level="warning")))
     servers[0].run([socket.socket(fileno=descriptor)])
     os._exit(0)
 
 
 if __name__ == "__main__":
-    _serve(int(sys.argv[1]))
+    _serve(int(sys.argv[1]), sys.argv[2] == "brief")

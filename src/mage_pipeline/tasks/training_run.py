@@ -8,9 +8,10 @@ from contextlib import contextmanager
 from mage_pipeline.experiment import Experiment
 from mage_pipeline.files import FORMAT, copy_folder, read_json, remove, replacing, write_json, write_text
 from mage_pipeline.fingerprint import Fingerprint
+from mage_pipeline.league import entrants
 from mage_pipeline.models.checkpoint import is_full, weight_files
 from mage_pipeline.models.source import ModelSource, pin_model
-from mage_pipeline.params import to_yaml
+from mage_pipeline.params import Overrides, to_yaml
 from mage_pipeline.report.metrics import reward_by_episode, rollout_metrics
 from mage_pipeline.report.progress import TrainingProgress, say
 from mage_pipeline.tables import ADVANTAGES, EPISODES, MATCHUPS
@@ -50,7 +51,9 @@ class TrainingRun(Run):
         for iteration in range(1, done + 1):
             self._log(iteration)
         self._progress = TrainingProgress(self.iterations)
-        return self.refer(self.history.checkpoint(done)), range(done + 1, self.iterations + 1)
+        checkpoint = self.refer(self.history.checkpoint(done))
+        self._enter_league(done, checkpoint)
+        return checkpoint, range(done + 1, self.iterations + 1)
 
     def record(self, iteration: int, played: Sequence[Ref], advantages: Ref, updated: Ref) -> Ref:
         """File a finished iteration, and return its checkpoint. Once that is in place, a resume starts after it."""
@@ -65,6 +68,7 @@ class TrainingRun(Run):
             shutil.copyfile(self.path(advantages) / ADVANTAGES.file, draft / ADVANTAGES.file)
             write_json(draft / "metrics.json", metrics)
         checkpoint = self.keep_checkpoint(iteration, updated)
+        self._enter_league(iteration, checkpoint)
 
         remove(self.scratch)
         self.history.prune(iteration, self.experiment.settings.train.keep_checkpoints)
@@ -77,6 +81,7 @@ class TrainingRun(Run):
         record = {
             "format": FORMAT,
             "key": self.key,
+            "digests": self.inputs.digests,
             "warmed_up": self.experiment.settings.warms_up,
             "checkpoints": {name: ref.digest for name, ref in checkpoints.items()},
         }
@@ -97,6 +102,19 @@ class TrainingRun(Run):
             self.tracker.log_files("adapter", [final / name for name in weight_files(final)])
         self.tracker.log_files("train", [published / "params.yaml", published / "curve.json"])
 
+    def _enter_league(self, iteration: int, checkpoint: Ref) -> None:
+        every = self.experiment.settings.league.publish_every
+        if (
+            iteration
+            and every
+            and self.experiment.game.seats == 2
+            and (iteration % every == 0 or iteration == self.iterations)
+        ):
+            try:
+                entrants.publish(self.experiment, self.path(checkpoint), self.key)
+            except OSError as error:
+                say(f"Warning: iteration {iteration} could not be copied to league.folder: {error.strerror}.")
+
     def _log(self, iteration: int) -> None:
         if iteration not in self._logged:
             self.tracker.log_metrics(iteration, self._metrics(iteration))
@@ -106,9 +124,9 @@ class TrainingRun(Run):
 
 
 @contextmanager
-def open_training(params: str, out: str, staged: bool) -> Iterator[TrainingRun]:
+def open_training(params: str, out: str, overrides: Overrides, staged: bool) -> Iterator[TrainingRun]:
     """`staged`: as a DVC stage, which takes the model that the `pin` stage fixed."""
-    with open_stage("train", params, out, staged) as (experiment, inputs, workspace):
+    with open_stage("train", params, out, overrides, staged) as (experiment, inputs, workspace):
         model = workspace.read_pinned_model() if staged else pin_model(experiment.settings.model)
         key = inputs.key(model)
         workspace.adopt_published()

@@ -1,0 +1,169 @@
+"""Runs side by side. Those that differ only in their seed are pooled."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mage_pipeline.errors import InputError
+from mage_pipeline.evaluation.intervals import Estimate, mean_of, weighted_sum
+from mage_pipeline.evaluation.results import Outcomes, Subset, Values
+from mage_pipeline.experiment import ALL
+from mage_pipeline.files import digest_of
+from mage_pipeline.fingerprint import Fingerprint
+from mage_pipeline.params import flatten, read_params
+from mage_pipeline.report.findings import SPLIT_LABELS
+from mage_pipeline.report.wording import Sheet, with_margin
+from mage_pipeline.tables import EPISODES
+from mage_pipeline.workspace import Workspace
+
+_FILES = (
+    "train/params.yaml",
+    "train/run.json",
+    "train/metrics.json",
+    "evaluation/params.yaml",
+    "evaluation/run.json",
+    f"evaluation/trials/{EPISODES.file}",
+)
+_TRIALS: dict[str, Any] = {
+    "env": True,
+    "population": True,
+    "trial": {"redeal", "stop_on_success", "seats"},
+    "evaluate": {"trials", "seed"},
+}
+
+
+class _Run(NamedTuple):
+    name: str
+    seed: int
+    recipe: dict[str, Any]
+    """All else that may have changed its results, by dotted key."""
+    trials: str
+    """Equal for runs that met the same ones."""
+    outcomes: Outcomes
+
+
+def compare(names: Sequence[str], out: Path) -> list[dict[str, Any]]:
+    """Each name is an output folder, or a DVC experiment or git revision that has one at `out`."""
+    groups: dict[str, list[_Run]] = defaultdict(list)
+    for name in dict.fromkeys(names):
+        run = _read(name, out)
+        group = groups[digest_of(run.recipe)]
+        if twin := next((other for other in group if other.seed == run.seed), None):
+            raise InputError(f"{name} and {twin.name} have the same settings and seed. Leave one out.")
+        group.append(run)
+    recipes = [group[0].recipe for group in groups.values()]
+    varied = [
+        key
+        for key in {k: 0 for each in recipes for k in each}
+        if any(each.get(key) != recipes[0].get(key) for each in recipes)
+    ]
+    first = next(iter(groups.values()))
+    return [
+        {
+            "runs": [run.name for run in group],
+            "seeds": [run.seed for run in group],
+            "settings": {key: group[0].recipe.get(key) for key in varied},
+            "results": [
+                _result(group, first, subset) for subset in group[0].outcomes.subsets() if subset.opponent == ALL
+            ],
+        }
+        for group in groups.values()
+    ]
+
+
+def _result(group: list[_Run], first: list[_Run], subset: Subset) -> dict[str, Any]:
+    rewards = np.array([run.outcomes.rewards for run in group])
+    figures = {
+        "first_episode": _pooled(subset, rewards[:, 0]),
+        "last_episode": _pooled(subset, rewards[:, -1]),
+        "gain": _pooled(subset, rewards[:, -1] - rewards[:, 0]),
+    }
+    if group is not first and group[0].trials == first[0].trials:
+        figures["lead"] = _pooled(subset, rewards[:, -1], -np.array([run.outcomes.rewards[-1] for run in first]))
+    named = {key: value for name, each in figures.items() for key, value in each.interval().named(name).items()}
+    return {"split": subset.split, **named}
+
+
+def _pooled(subset: Subset, *parts: Values) -> Estimate:
+    """The mean of a sum of [seed, trial] arrays. All seeds met the same trials, so their luck does not average out."""
+    terms = [subset.mean(np.sum([part.mean(0) for part in parts], 0))]
+    terms += [mean_of([subset.mean(each).mean for each in part])._replace(mean=0) for part in parts if len(part) > 1]
+    return weighted_sum((1, term) for term in terms)
+
+
+def _read(name: str, out: Path) -> _Run:
+    with _fetched(name, out) as folder:
+        for file in _FILES:
+            if not (folder / file).is_file():
+                raise InputError(f"{name} is not a trained and evaluated run: it has no {file}.")
+        trained, evaluated = (read_params(folder / stage / "params.yaml") for stage in ("train", "evaluation"))
+        outcomes = Outcomes(evaluated, EPISODES.read(folder / "evaluation/trials" / EPISODES.file))
+        workspace = Workspace(folder)
+        workspace.check_evaluated()
+        digests = workspace.training_record()["digests"]
+    stages = {"train": trained, "evaluation": evaluated}
+    fixed = {stage: Fingerprint(each.model_dump(mode="json"), {}).fixed for stage, each in stages.items()}
+    recipe = dict(flatten(fixed["train"] | {"evaluate": fixed["evaluation"]["evaluate"]}))
+    recipe["train.iterations"] = trained.train.iterations
+    recipe |= {f"digest of {key}": digest for key, digest in digests.items()}
+    # An evaluation may have been given other settings than its training.
+    recipe |= {
+        f"evaluated with {key}": value
+        for key, value in flatten({each: fixed["evaluation"][each] for each in ("env", "trial", "population")})
+        if value != recipe.get(key)
+    }
+    seed = recipe.pop("seed")
+    return _Run(name, seed, recipe, digest_of(evaluated.model_dump(mode="json", include=_TRIALS)), outcomes)
+
+
+@contextmanager
+def _fetched(name: str, out: Path) -> Iterator[Path]:
+    if Path(name).is_dir():
+        yield Path(name)
+        return
+    import dvc.api
+    from dvc.exceptions import DvcException
+
+    with TemporaryDirectory() as folder:
+        try:
+            files = dvc.api.DVCFileSystem(rev=name)
+            files.repo.get_rev()  # Outside a repository, DVC would ignore the name and read the present folder.
+            for file in _FILES:
+                if files.exists(path := (out / file).as_posix()):
+                    Path(folder, file).parent.mkdir(parents=True, exist_ok=True)
+                    files.get_file(path, str(Path(folder, file)))
+        except (DvcException, OSError) as error:
+            raise InputError(
+                f"'{name}' is no folder, and DVC cannot read it as an experiment or revision: {error}"
+            ) from None
+        yield Path(folder)
+
+
+def comparison_sheets(groups: Sequence[dict[str, Any]]) -> Iterator[Sheet]:
+    labels = [", ".join(group["runs"]) for group in groups]
+    differences = [[key, *(f"{group['settings'][key]!s:.60}" for group in groups)] for key in groups[0]["settings"]]
+    yield Sheet(
+        ["Runs", *labels], [["seeds", *(", ".join(map(str, group["seeds"])) for group in groups)], *differences]
+    )
+    for split, title in SPLIT_LABELS.items():
+        results: list[dict[str, Any]] = [
+            next((row for row in group["results"] if row["split"] == split), {}) for group in groups
+        ]
+        measures = {
+            "first_episode": "first episode",
+            "last_episode": "last episode",
+            "gain": "gain",
+            "lead": "lead over the first column",
+        }
+        rows = [
+            [label, *(with_margin(row, name) if name in row else "" for row in results)]
+            for name, label in measures.items()
+            if any(name in row for row in results)
+        ]
+        if rows:
+            yield Sheet([title, *labels], rows)

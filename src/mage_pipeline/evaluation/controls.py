@@ -1,0 +1,57 @@
+"""The controls that tell adaptation from luck, and from skill that needs no memory."""
+
+from collections import defaultdict
+from functools import cache
+
+from mage_pipeline.evaluation.bounds import Yardsticks
+from mage_pipeline.experiment import Experiment
+from mage_pipeline.rollout.trial import Trial, Trials
+from mage_pipeline.tables import LentMemory
+
+
+def can_play_at_random(experiment: Experiment) -> bool:
+    return bool(experiment.new_game(0).legal_actions())
+
+
+def memory_controls(experiment: Experiment) -> list[str]:
+    settings = experiment.settings
+    if settings.trial.memory == "none" or settings.evaluation_episodes == 1:
+        return []
+    return ["no_memory", "swapped"] if all(choose_lenders(experiment).values()) else ["no_memory"]
+
+
+def lend_memories(experiment: Experiment, control: str, played: Trials) -> list[LentMemory]:
+    """For `swapped`, each trial gets the memory of its counterpart, in the same seat, against another opponent."""
+    if control == "no_memory":
+        return []
+    by_opponent: dict[str, list[Trial]] = defaultdict(list)
+    for trial in played:
+        by_opponent[trial.matchup.opponent].append(trial)
+    lent = []
+    for name, lenders in choose_lenders(experiment).items():
+        for index, trial in enumerate(by_opponent[name]):
+            # Seats alternate, so the lender changes only after each round of them.
+            lender = by_opponent[lenders[index // len(experiment.seats) % len(lenders)]][index]
+            lent += [LentMemory(trial.matchup.trial, *entry) for entry in lender.memory(experiment.settings.trial)]
+    return lent
+
+
+def choose_lenders(experiment: Experiment) -> dict[str, list[str]]:
+    """For each opponent, those that call for another answer; where that is unknown, all that are set differently.
+
+    Training opponents come first, since the agent has learned to read its notes on those.
+    """
+    differ = cache(Yardsticks(experiment).call_for_different_answers)
+    train, heldout = ([each.name for each in experiment.pool(split)] for split in ("train", "heldout"))
+
+    def lenders(name: str) -> list[str]:
+        pools = [
+            [each for each in pool if experiment.opponents[each] != experiment.opponents[name]]
+            for pool in (train, heldout)
+        ]
+        for pool in pools:
+            if proven := [other for other in pool if differ(*sorted((name, other)))]:
+                return proven
+        return pools[0] or pools[1]
+
+    return {name: lenders(name) for name in train + heldout}

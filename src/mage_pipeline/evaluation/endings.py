@@ -1,0 +1,48 @@
+"""Every way that an episode of a small game can go."""
+
+from collections.abc import Iterator, Sequence
+from copy import deepcopy
+from math import prod
+from typing import NamedTuple
+
+from mage_pipeline.envs import Environment, MixedOpponent, Move
+
+
+class Choice(NamedTuple):
+    observation: str
+    action: str
+
+
+class Ending(NamedTuple):
+    start: int
+    turns: tuple[tuple[Environment, Move], ...]
+    """Each move, with the game as it stood before."""
+    game: Environment
+
+    @property
+    def moves(self) -> tuple[Move, ...]:
+        return tuple(move for _, move in self.turns)
+
+    def choices(self, seat: int) -> tuple[Choice, ...]:
+        return tuple(Choice(game.observe(seat), move.action) for game, move in self.turns if move.seat == seat)
+
+    def likelihood(self, opponent: MixedOpponent, seat: int, last: Sequence[Move]) -> float:
+        """That the opponent of `seat` plays its part."""
+        return prod(opponent.odds(game, last).get(move.action, 0) for game, move in self.turns if move.seat != seat)
+
+
+def every_ending(game: Environment) -> list[Ending]:
+    """None for a game that is too large to list its starts."""
+    return [
+        ending for number, start in enumerate(game.every_start()) for ending in _play_out(Ending(number, (), start))
+    ]
+
+
+def _play_out(so_far: Ending) -> Iterator[Ending]:
+    if (seat := so_far.game.to_move()) is None:
+        yield so_far
+        return
+    for action in so_far.game.legal_actions():
+        game = deepcopy(so_far.game)
+        game.step(action)
+        yield from _play_out(Ending(so_far.start, (*so_far.turns, (so_far.game, Move(seat, action))), game))

@@ -1,0 +1,27 @@
+"""The paper's own figures for MAGE (Yang et al., arXiv 2603.03680), which only its protocol can be set against."""
+
+from mage_pipeline.config import Settings
+from mage_pipeline.experiment import ALL
+
+_PASS_AT_K = {
+    "kuhn_poker": {ALL: 0.656, "cfr": 0.508, "cfr_greedy": 0.508},
+    "tic_tac_toe": {"mcts_100": 0.672},
+}
+_KUHN_POOL = {"conservative": 0.3, "aggressive": 0.3, "intermediate": 0.4}
+
+
+def follows_paper(settings: Settings) -> bool:
+    return settings.trial.stop_on_success and not settings.trial.redeal
+
+
+def papers_figures(settings: Settings) -> dict[tuple[str, str], float]:
+    """Its Pass@k, by split and opponent, for the rows of our results that it has a counterpart to."""
+    known = _PASS_AT_K.get(settings.env.name.lower(), {}) if follows_paper(settings) else {}
+    figures = {}
+    for split in ("train", "heldout"):
+        pool = settings.population.pool(split)
+        total = sum(each.weight for each in pool if each.counts)
+        if ALL in known and {each.kind: round(each.weight / total, 9) for each in pool if each.counts} == _KUHN_POOL:
+            figures[split, ALL] = known[ALL]
+        figures |= {(split, each.name): known[each.name] for each in pool if each.name in known}
+    return figures

@@ -1,0 +1,117 @@
+"""Who plays in the league. A checkpoint enters with its own prompts, memory and reply style."""
+
+import shutil
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Literal
+
+from mage_pipeline.config import ChatConfig
+from mage_pipeline.errors import InputError
+from mage_pipeline.experiment import Experiment
+from mage_pipeline.files import FORMAT, copy_folder, digest_of, read_record, remove, replacing, write_json, write_text
+from mage_pipeline.league.ledger import Ledger
+from mage_pipeline.models.checkpoint import CheckpointState, digest_weights, weight_files
+from mage_pipeline.prompts import load_template
+
+RECORD = "entrant.json"
+_MANNER = {
+    "trial": {"memory"},
+    "rollout": {"style", "thinking", "max_prompt_tokens", "max_reply_tokens", "max_note_chars"},
+}
+
+
+@dataclass(frozen=True)
+class Entrant:
+    id: str
+    """The digest of all that decides how it plays."""
+    name: str
+    kind: Literal["checkpoint", "script", "chat"]
+    folder: Path | None = None
+    published: str = ""
+
+
+def publish(experiment: Experiment, checkpoint: Path, run: str) -> None:
+    """Leave a copy, without the optimiser, for the next league to find."""
+    settings, ledger, state = experiment.settings, Ledger(experiment), CheckpointState.read(checkpoint)
+    manner = settings.model_dump(mode="json", include=_MANNER)
+    prompts = {phase: template.source for phase, template in experiment.templates.items()}
+    digest = digest_of(digest_weights(checkpoint), state.model, manner, prompts)
+    if (ledger.entrants / digest).exists() or (ledger.inbox / digest).exists():
+        return
+    with replacing(ledger.open_inbox() / digest) as draft:
+        draft.mkdir()
+        for name in weight_files(checkpoint):
+            (copy_folder if (checkpoint / name).is_dir() else shutil.copyfile)(checkpoint / name, draft / name)
+        state.write(draft)
+        for phase, source in prompts.items():
+            write_text(draft / f"{phase}.j2", source)
+        name = f"seed{settings.seed}-it{state.iteration}-{digest[:6]}"
+        record = {"name": name, "run": run, "published": datetime.now(UTC).isoformat(), "settings": manner}
+        write_json(draft / RECORD, {"format": FORMAT, **record})
+    _trim_inbox(ledger, run, settings.league.max_checkpoints)
+
+
+def _trim_inbox(ledger: Ledger, run: str, keep: int) -> None:
+    """A run's older copies would retire unplayed. Without a league, they would fill the disk."""
+    own = []
+    for folder in _folders(ledger.inbox):
+        with suppress(InputError):  # A league has just taken it.
+            if (record := read_record(folder / RECORD))["run"] == run:
+                own.append((record["published"], folder))
+    for _, folder in sorted(own)[:-keep]:
+        with suppress(FileNotFoundError):
+            remove(folder.rename(folder.with_name(f".{folder.name}.old")))
+
+
+def admit(ledger: Ledger) -> None:
+    ledger.entrants.mkdir(parents=True, exist_ok=True)
+    for folder in _folders(ledger.inbox):
+        with suppress(FileNotFoundError):  # Its run has just trimmed it.
+            if (ledger.entrants / folder.name).exists():
+                remove(folder)
+            else:
+                folder.rename(ledger.entrants / folder.name)
+
+
+def checkpoints(ledger: Ledger) -> list[Entrant]:
+    """Newest first."""
+    return sorted(map(_read, _folders(ledger.entrants)), key=lambda each: (each.published, each.id), reverse=True)
+
+
+def _read(folder: Path) -> Entrant:
+    try:
+        record = read_record(folder / RECORD)
+        return Entrant(folder.name, record["name"], "checkpoint", folder, record["published"])
+    except (InputError, KeyError):  # Seating it will fail, and say why.
+        return Entrant(folder.name, folder.name, "checkpoint", folder)
+
+
+def _folders(parent: Path) -> list[Path]:
+    return [folder for folder in parent.glob("[0-9a-f]*") if folder.is_dir()]
+
+
+def regulars(experiment: Experiment) -> list[Entrant]:
+    """The anchor first. Held-out opponents stay out unless named, since they would help to choose the champion."""
+    league = experiment.settings.league
+    usual = [each.name for each in (*experiment.pool("train"), *experiment.pool("guests"))]
+    entrants = []
+    for name in dict.fromkeys([league.anchor, *(usual if league.players is None else league.players)]):
+        player = experiment.player(name, "league.players")
+        is_chat = isinstance(player, ChatConfig)
+        options = player.model_dump(mode="json", exclude=ChatConfig.limits if is_chat else None)
+        manner = [experiment.settings.trial.memory] if is_chat else []
+        entrants.append(
+            Entrant(digest_of(name, type(player).__name__, options, *manner), name, "chat" if is_chat else "script")
+        )
+    return entrants
+
+
+def as_published(experiment: Experiment, folder: Path) -> Experiment:
+    """With the settings and prompts that an entrant was trained under."""
+    settings = experiment.settings.changed(**read_record(folder / RECORD)["settings"])
+    templates = {
+        phase: load_template(str(folder / f"{phase}.j2"), "", experiment.game) for phase in experiment.templates
+    }
+    return replace(experiment, settings=settings, templates=templates)

@@ -1,0 +1,141 @@
+"""One night of the league: who plays, what is missing, and what follows from the results."""
+
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from itertools import combinations
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mage_pipeline.errors import InputError
+from mage_pipeline.evaluation.intervals import mean_of
+from mage_pipeline.evaluation.results import Values
+from mage_pipeline.experiment import Experiment
+from mage_pipeline.files import FORMAT, write_json
+from mage_pipeline.league import entrants
+from mage_pipeline.league.entrants import Entrant
+from mage_pipeline.league.ledger import Ledger, Verdict
+from mage_pipeline.league.matches import digest_rules
+from mage_pipeline.league.ratings import ROUNDING, Ratings, judge
+from mage_pipeline.tables import LEAGUE_GAMES
+
+
+class Pairing(NamedTuple):
+    first: Entrant
+    second: Entrant
+    file: Path
+
+
+class Night:
+    def __init__(self, experiment: Experiment, ledger: Ledger) -> None:
+        if experiment.game.seats != 2:
+            raise InputError("env.name: a league needs a game for two.")
+        self.experiment, self.ledger, self.rules = experiment, ledger, digest_rules(experiment)
+        entrants.admit(ledger)
+        regulars, self.checkpoints = entrants.regulars(experiment), entrants.checkpoints(ledger)
+        self.anchor, self.entrants = regulars[0], {each.id: each for each in (*regulars, *self.checkpoints)}
+        self.champion = ledger.champion_id()
+        if self.champion and self.champion not in self.entrants:
+            raise InputError(
+                f"the champion's folder {ledger.entrants / self.champion} is gone. Restore it: dvc checkout."
+            )
+        older = self.checkpoints[experiment.settings.league.max_checkpoints :]
+        self.retired = {each.id for each in older} - {self.champion}
+        self.broken: dict[str, str] = {}
+        """What went wrong tonight, by entrant."""
+
+    def missing(self) -> Iterator[Pairing]:
+        """Lazily, so that an entrant that breaks is spared its other matches."""
+        for pairing in self._pairings():
+            pair = {pairing.first.id, pairing.second.id}
+            if not (pairing.file.exists() or pair & {*self.retired, *self.broken}):
+                yield pairing
+
+    def conclude(self) -> dict[str, Any]:
+        """Rate everyone, judge the challengers, and write the table."""
+        rewards = {
+            (first.id, second.id): _last_rewards(file) for first, second, file in self._pairings() if file.exists()
+        }
+        margins = {pair: mean_of((own - other).mean(1) / 2) for pair, (own, other) in rewards.items()}
+        ratings = Ratings(margins, self.anchor.id)
+        self._judge_challengers(ratings)
+        if self.champion and self.champion not in self.broken:
+            self.ledger.copy_champion(self.ledger.entrants / self.champion)
+        rows = [self._row(each, ratings) for each in self.entrants.values()]
+        table = {
+            "format": FORMAT,
+            "game": self.ledger.game,
+            "trials": self.experiment.settings.league.trials,
+            "anchor": self.anchor.name,
+            "champion": self.champion and self.entrants[self.champion].name,
+            "regression": self._regression(ratings),
+            "entrants": sorted(rows, key=lambda row: (row["rating"] is None, -(row["rating"] or 0), row["name"])),
+            "payoffs": [
+                self._payoff(player, opponent, reward)
+                for (first, second), (own, other) in rewards.items()
+                for player, opponent, reward in ((first, second, own), (second, first, other[:, ::-1]))
+            ],
+            "verdicts": [self._with_names(each) for each in self.ledger.verdicts()],
+        }
+        write_json(self.ledger.table, table)
+        return table
+
+    def _pairings(self) -> Iterator[Pairing]:
+        for first, second in combinations(sorted(self.entrants), 2):
+            yield Pairing(self.entrants[first], self.entrants[second], self.ledger.match(self.rules, first, second))
+
+    def _judge_challengers(self, ratings: Ratings) -> None:
+        """Each gets one verdict. Trying again every night would promote an equal sooner or later."""
+        incumbent = self.champion or self.anchor.id
+        judged = {each.challenger for each in self.ledger.verdicts() if each.rules == self.rules}
+        excused = {*judged, *self.retired, *self.broken, incumbent}
+        challengers = [each.id for each in self.checkpoints if each.id in ratings and each.id not in excused]
+        if challengers and incumbent in ratings:
+            leads, winner = judge(ratings, incumbent, challengers)
+            today = datetime.now(UTC).date().isoformat()
+            self.ledger.add_verdicts(
+                Verdict(today, self.rules, each, incumbent, *lead, each == winner) for each, lead in leads.items()
+            )
+            self.champion = winner or self.champion
+
+    def _regression(self, ratings: Ratings) -> dict[str, Any] | None:
+        """The newest checkpoint, if it is certainly worse than the champion."""
+        if not (self.champion and self.champion in ratings and self.checkpoints[0].id in ratings):
+            return None
+        lead = ratings.lead(self.checkpoints[0].id, self.champion).interval()
+        return {"name": self.checkpoints[0].name, **lead.named("lead")} if lead.high < -ROUNDING else None
+
+    def _row(self, entrant: Entrant, ratings: Ratings) -> dict[str, Any]:
+        rating = ratings.of(entrant.id).named("rating") if entrant.id in ratings else {}
+        return {
+            "id": entrant.id,
+            "name": entrant.name,
+            "kind": entrant.kind,
+            "retired": entrant.id in self.retired,
+            "broken": self.broken.get(entrant.id),
+            **dict.fromkeys(("rating", "rating_low", "rating_high")),
+            **rating,
+        }
+
+    def _payoff(self, player: str, opponent: str, rewards: Values) -> dict[str, Any]:
+        return {
+            "player": self.entrants[player].name,
+            "opponent": self.entrants[opponent].name,
+            **mean_of(rewards.mean(1)).interval().named("reward"),
+            "by_seat": rewards.mean(0).tolist(),
+        }
+
+    def _with_names(self, verdict: Verdict) -> dict[str, Any]:
+        ids = {"challenger": verdict.challenger, "incumbent": verdict.incumbent}
+        return verdict._asdict() | {
+            role: self.entrants[each].name for role, each in ids.items() if each in self.entrants
+        }
+
+
+def _last_rewards(file: Path) -> Values:
+    """[entrant, deal, the first entrant's seat], in the last episode: the one that MAGE trains for."""
+    games = LEAGUE_GAMES.read(file)
+    last = max(game.episode for game in games)
+    ordered = sorted((game for game in games if game.episode == last), key=lambda game: (game.deal, game.seat))
+    return np.array([(game.reward, game.other_reward) for game in ordered]).T.reshape(2, -1, 2)

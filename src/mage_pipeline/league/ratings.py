@@ -1,0 +1,45 @@
+"""Ratings in the game's own units: the least-squares fit of `rating - rating = margin` to all matches at once.
+
+A fit to wins and losses, such as Elo's, would favour a poker player who wins many small pots and loses the large ones.
+"""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from scipy.linalg import pinv
+from scipy.sparse.csgraph import connected_components
+
+from mage_pipeline.evaluation.intervals import TAIL, Estimate, Interval, weighted_sum
+
+ROUNDING = 1e-9
+
+
+class Ratings:
+    def __init__(self, margins: Mapping[tuple[str, str], Estimate], anchor: str) -> None:
+        """`margins`: by how much the first of each pair beat the second."""
+        pairs, players = sorted(margins), sorted({anchor, *(player for pair in margins for player in pair)})
+        design = np.array([[(each == first) - (each == second) for each in players] for first, second in pairs], float)
+        design = design.reshape(len(pairs), len(players))
+        groups = dict(zip(players, connected_components(design.T @ design != 0)[1], strict=True))
+        self.anchor, self._margins = anchor, [margins[pair] for pair in pairs]
+        self._weights = {
+            each: row for each, row in zip(players, pinv(design), strict=True) if groups[each] == groups[anchor]
+        }
+        """A rating is a weighted sum of the margins. Only those linked to the anchor by matches have one."""
+
+    def __contains__(self, player: object) -> bool:
+        return player in self._weights
+
+    def of(self, player: str) -> Interval:
+        return self.lead(player, self.anchor).interval()
+
+    def lead(self, player: str, other: str) -> Estimate:
+        weights = self._weights[player] - self._weights[other]
+        return weighted_sum(zip(weights.tolist(), self._margins, strict=True))
+
+
+def judge(ratings: Ratings, incumbent: str, challengers: Sequence[str]) -> tuple[dict[str, Interval], str | None]:
+    """Each challenger's lead, and the best of those whose lead is certain. The intervals widen with their number."""
+    leads = {each: ratings.lead(each, incumbent).interval(TAIL / len(challengers)) for each in challengers}
+    ahead = [each for each in challengers if leads[each].low > ROUNDING]
+    return leads, max(ahead, key=lambda each: leads[each].value, default=None)

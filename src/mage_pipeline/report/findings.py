@@ -1,0 +1,83 @@
+"""All that an evaluation found, as it is published."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any, Self
+
+from mage_pipeline.config import Settings
+from mage_pipeline.evaluation.paper import follows_paper
+from mage_pipeline.experiment import ALL
+from mage_pipeline.files import FORMAT, read_json, read_record, write_json
+from mage_pipeline.params import read_params
+
+Row = Mapping[str, Any]
+
+AGENT_LABELS = {
+    "random": "random play",
+    "base": "before training",
+    "warmup": "after warm-up",
+    "no_memory": "memory removed",
+    "swapped": "memory swapped",
+    "trained": "after training",
+}
+SPLIT_LABELS = {"train": "Training opponents", "heldout": "Held-out opponents"}
+YARDSTICK_LABELS = {
+    "uniform": "uniform play",
+    "memoryless": "best without memory",
+    "adaptive": "best possible",
+    "best_response": "opponent known",
+}
+
+
+@dataclass(frozen=True)
+class Findings:
+    settings: Settings
+    summary: Row
+    controls: Mapping[str, Row]
+    bounds: Mapping[str, Row]
+    """By split, where they are known."""
+    label: str = AGENT_LABELS["trained"]
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / "summary.json", self.summary)
+        write_json(folder / "controls.json", self.controls)
+        write_json(folder / "bounds.json", {"format": FORMAT, "splits": self.bounds})
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        summary, bounds = read_record(folder / "summary.json"), read_record(folder / "bounds.json")["splits"]
+        return cls(read_params(folder / "params.yaml"), summary, read_json(folder / "controls.json"), bounds)
+
+    @property
+    def agents(self) -> dict[str, Row]:
+        """The controls, and then the agent itself as `trained`."""
+        return {**self.controls, "trained": self.summary}
+
+    @property
+    def splits(self) -> list[str]:
+        return list(dict.fromkeys(row["split"] for row in self.summary["results"]))
+
+    def label_of(self, agent: str) -> str:
+        return self.label if agent == "trained" else AGENT_LABELS[agent]
+
+    def opponents(self, split: str) -> list[str]:
+        return [each.name for each in self.settings.population.pool(split)]
+
+    def rows(self, agent: str, split: str, opponent: str = ALL, table: str = "results") -> Sequence[Row]:
+        """By episode."""
+        return [
+            row for row in self.agents[agent].get(table, ()) if (row["split"], row["opponent"]) == (split, opponent)
+        ]
+
+    def yardsticks(self, split: str) -> dict[str, float]:
+        """Of the last episode's reward, over the seats. They do not apply where trials stop early."""
+        if split not in self.bounds or self.settings.trial.stop_on_success:
+            return {}
+        return {name: fmean(seat[name] for seat in self.bounds[split]["seats"]) for name in YARDSTICK_LABELS}
+
+    def winnable(self, split: str) -> float | None:
+        """The ceiling on Pass@k under the paper's protocol."""
+        known = split in self.bounds and follows_paper(self.settings)
+        return fmean(seat["winnable"] for seat in self.bounds[split]["seats"]) if known else None

@@ -1,0 +1,92 @@
+"""The report: one HTML file that needs no network, and in which whatever a model wrote stays text."""
+
+import hashlib
+import io
+from base64 import b64encode
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import matplotlib
+from matplotlib.figure import Figure
+
+from mage_pipeline.errors import InputError
+from mage_pipeline.files import read_json, read_text, write_text
+from mage_pipeline.report import grids, plot, standings, wording
+from mage_pipeline.report.findings import Findings, Row
+from mage_pipeline.report.trials import sample_trials
+
+TRIALS = 32
+_JINJA = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(Path(__file__).parent),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+
+
+def read_history(train: Path) -> list[Row]:
+    """Each iteration's metrics."""
+    return [read_json(folder / "metrics.json") | {"iteration": int(folder.name)} for folder in _rollouts(train)]
+
+
+def write_report(
+    path: Path,
+    train: Path | None = None,
+    evaluation: Path | None = None,
+    league: Row | None = None,
+    trials: int = TRIALS,
+) -> None:
+    """With a section for each part that is given."""
+    script = read_text(Path(__file__).with_name("page.js"))
+    history = read_history(train) if train else []
+    page = _JINJA.get_template("page.html.j2").render(
+        script=script,
+        script_hash=b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        evaluation=evaluation and _evaluation(Findings.read(evaluation)),
+        learning=history and [_picture(plot.learning(history)), _picture(plot.diagnostics(history))],
+        league=league and _league(league),
+        trials=sample_trials(evaluation and evaluation / "trials", _rollouts(train) if train else [], trials),
+        params=train and read_text(train / "params.yaml"),
+    )
+    try:
+        if path.is_dir():
+            raise IsADirectoryError(0, "it is a folder")
+        write_text(path, page)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}.") from None
+
+
+def _rollouts(train: Path) -> list[Path]:
+    return sorted((train / "rollouts").glob("[0-9]*"))
+
+
+def _evaluation(findings: Findings) -> dict[str, Any]:
+    sheets = [make(findings, split) for make in (wording.reward_sheet, wording.pass_sheet) for split in findings.splits]
+    return {
+        "settings": findings.settings,
+        "headlines": wording.headlines(findings),
+        "picture": _picture(plot.adaptation(findings)),
+        "sheets": [sheet for sheet in sheets if sheet],
+        "exploitability": wording.exploitability_note(findings),
+        "grids": [grids.opponent_grid(findings, split) for split in findings.splits],
+        "details": grids.detail_sheet(findings),
+    }
+
+
+def _league(table: Row) -> dict[str, Any]:
+    return {
+        **table,
+        "warnings": standings.warnings_of(table),
+        "standings": standings.standings(table),
+        "payoffs": grids.payoff_grid(table),
+        "verdicts": standings.verdicts(table),
+    }
+
+
+def _picture(figure: Figure) -> str:
+    svg = io.BytesIO()
+    with matplotlib.rc_context({"svg.hashsalt": "mage"}):  # The same run gives the same bytes.
+        figure.savefig(svg, format="svg", metadata={"Date": None})
+    return f"data:image/svg+xml;base64,{b64encode(svg.getvalue()).decode()}"

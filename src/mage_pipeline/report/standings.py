@@ -1,0 +1,40 @@
+"""The league's table in words."""
+
+from mage_pipeline.report.findings import Row
+from mage_pipeline.report.wording import Sheet, with_margin
+
+
+def standings(table: Row) -> Sheet:
+    rows = []
+    for entrant in table["entrants"]:
+        marks = {
+            "champion": entrant["name"] == table["champion"],
+            "anchor": entrant["name"] == table["anchor"],
+            "retired": entrant["retired"],
+            "broken": entrant["broken"],
+        }
+        rating = "" if entrant["rating"] is None else with_margin(entrant, "rating")
+        rows.append([entrant["name"], entrant["kind"], rating, ", ".join(mark for mark in marks if marks[mark])])
+    return Sheet(["entrant", "kind", "rating", "status"], rows)
+
+
+def verdicts(table: Row) -> Sheet:
+    rows = [
+        [
+            each["challenger"],
+            each["incumbent"],
+            each["date"],
+            with_margin(each, "lead"),
+            "yes" if each["promoted"] else "no",
+        ]
+        for each in reversed(table["verdicts"])
+    ]
+    return Sheet(["challenger", "incumbent", "date", "lead", "promoted"], rows)
+
+
+def warnings_of(table: Row) -> list[str]:
+    warnings = [f"{each['name']} is broken: {each['broken']}" for each in table["entrants"] if each["broken"]]
+    if worse := table["regression"]:
+        lead = with_margin(worse, "lead")
+        warnings.insert(0, f"Regression: the newest checkpoint, {worse['name']}, rates {lead} against the champion.")
+    return warnings

@@ -1,0 +1,81 @@
+"""A Prefect server, the project's deployments and a worker for them, in one command."""
+
+import os
+import select
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import psutil
+
+from mage_pipeline.errors import InputError, MageError
+from mage_pipeline.experiment import load_experiment
+from mage_pipeline.report.progress import say
+from mage_pipeline.tasks.server import private_server
+from mage_pipeline.tracking import local_store
+from mage_pipeline.workspace import claim
+
+_POOL, _STOP_SECONDS = "mage", 15
+_PREFECT = (sys.executable, "-m", "prefect", "--no-prompt")
+
+
+def describe_project(params: str) -> dict[str, str]:
+    """The build step of prefect.yaml."""
+    league = load_experiment(params).settings.league
+    return {"folder": str(Path.cwd()), "cron": league.cron, "timezone": league.timezone}
+
+
+def serve(port: int, api: str | None) -> None:
+    """Until interrupted. With `api`, that server takes the place of our own."""
+    if not Path("prefect.yaml").is_file():
+        raise InputError("there is no prefect.yaml here. Run this in the project's folder.")
+    load_experiment("params.yaml")  # Bad input should not wait for a server.
+    out = Path("outputs").absolute()
+    with (
+        suppress(KeyboardInterrupt),
+        claim(home := out / ".prefect-serve", "It is serving already."),
+        ExitStack() as stack,
+    ):
+        url = api or stack.enter_context(private_server(home, port=port))
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        environment = {"MLFLOW_TRACKING_URI": local_store(out), **os.environ, "PREFECT_API_URL": url}
+        _prefect(environment, "work-pool", "create", _POOL, "--type", "process", "--overwrite")
+        _prefect(environment, "deploy", "--all")
+        say(f"Serving. Prefect's UI is at {url.removesuffix('/api')}, and Ctrl-C stops it. In another terminal:")
+        say(f"  export PREFECT_API_URL={url}\n  prefect deployment run league/league --watch")
+        command = [sys.executable, "-m", __name__]
+        with subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, start_new_session=True) as worker:
+            try:
+                worker.wait()
+            finally:
+                worker.communicate()  # It closes the pipe, and waits while the server hears how the runs ended.
+        raise MageError("the worker stopped. Its last lines are above.")
+
+
+def _prefect(environment: Mapping[str, str], *arguments: str) -> None:
+    done = subprocess.run([*_PREFECT, *arguments], env=environment, capture_output=True, text=True)
+    if done.returncode:
+        raise MageError(f"prefect {' '.join(arguments)} failed: {(done.stdout + done.stderr).strip()[-1000:]}")
+
+
+def _work() -> None:
+    """Run the worker until our pipe closes, as it does even on a `kill -9`. Then end its runs, and all that is left."""
+    worker = psutil.Popen([*_PREFECT, "worker", "start", "--pool", _POOL], stdin=subprocess.DEVNULL)
+    while worker.poll() is None and not select.select([sys.stdin], [], [], 1)[0]:
+        pass
+    with suppress(psutil.Error):
+        for each in (runs := worker.children()):
+            each.terminate()
+        psutil.wait_procs(runs, _STOP_SECONDS)
+        time.sleep(3 if runs else 0)  # For the worker to mark them as crashed.
+        worker.send_signal(signal.SIGINT)
+        worker.wait(_STOP_SECONDS)
+    os.killpg(os.getpid(), signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    _work()

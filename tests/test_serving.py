@@ -1,0 +1,110 @@
+"""`make serve`, as a user runs it: a real server, its scheduler and a worker."""
+
+import json
+import re
+import shutil
+import signal
+import socket
+import sys
+import time
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+from project import Project
+from support import ROOT, command
+
+from mage_pipeline.files import read_json
+
+pytestmark = pytest.mark.slow
+
+
+class Served(Project):
+    def post(self, path, **query):
+        return (
+            httpx.post(f"{self.env['PREFECT_API_URL']}/{path}", json=query, trust_env=False).raise_for_status().json()
+        )
+
+
+def wait_for(find, seconds=240):
+    deadline = time.monotonic() + seconds
+    while not (found := find()):
+        assert time.monotonic() < deadline
+        time.sleep(1)
+    return found
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    project = Served(tmp_path_factory.mktemp("served") / "my café").create()
+    shutil.copy(ROOT / "prefect.yaml", project.folder)
+    shutil.copytree(ROOT / "flows", project.folder / "flows")
+    # It fires on leap days alone, until a test asks for more.
+    project.edit(league={"cron": "0 3 29 2 *", "timezone": "Asia/Tokyo", "trials": 8})
+    project.env |= {"PREFECT_HOME": f"{project.folder}.home", "PREFECT_WORKER_QUERY_SECONDS": "1"}
+    log = project.folder / "serve.log"
+    with log.open("w") as file:
+        process = project.start(
+            "make", "serve", "ARGS=--port 0", f"VENV={sys.prefix}", f"--old-file={sys.prefix}/installed", stdout=file
+        )
+    try:
+        wait_for(lambda: "PREFECT_API_URL" in log.read_text() or process.poll() is not None)
+        assert process.poll() is None, log.read_text()
+        project.env["PREFECT_API_URL"] = re.search(r"PREFECT_API_URL=(\S+)", log.read_text())[1]
+        project.family = psutil.Process(process.pid).children(recursive=True)
+        yield project
+    finally:
+        family = psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
+        process.send_signal(signal.SIGTERM)
+        left = [each for each in psutil.wait_procs(family, timeout=40)[1] if each.status() != psutil.STATUS_ZOMBIE]
+        for each in left:
+            each.kill()
+        process.wait()
+    assert left == []
+
+
+def test_it_registers_three_deployments_on_loopback(served):
+    deployments = {each["name"]: each for each in served.post("deployments/filter")}
+    assert {*deployments} == {"train", "evaluate", "league"}
+    [schedule] = (each["schedule"] for each in deployments["league"]["schedules"])
+    assert (schedule["cron"], schedule["timezone"]) == ("0 3 29 2 *", "Asia/Tokyo")
+    assert deployments["league"]["global_concurrency_limit"]["limit"] == 1
+    sockets = [each for process in served.family if process.is_running() for each in process.net_connections()]
+    assert {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
+    page = httpx.get(served.env["PREFECT_API_URL"].removesuffix("api"), trust_env=False, follow_redirects=True)
+    assert "<title>Prefect" in page.text
+
+
+def test_deployments_run_with_overrides_and_the_league_posts_its_table(served):
+    overrides = f"overrides={json.dumps({'train.iterations': 1, 'warmup.steps': 0, 'trial.episodes': 2})}"
+    for name in ("train", "evaluate", "league"):
+        served.run(
+            "prefect", "deployment", "run", f"{name}/{name}", "--param", overrides, "--watch", "--watch-interval", "1"
+        )
+    results = read_json(served.folder / "outputs/deployed/evaluation/summary.json")["results"]
+    assert {row["episode"] for row in results} == {0, 1}
+    assert not (served.folder / "outputs/train").exists()
+    assert (served.folder / "outputs/mlflow.db").exists()
+    [table] = served.post("artifacts/latest/filter")
+    assert table["key"] == "league-rps"
+    assert [row["entrant"][:9] for row in json.loads(table["data"]) if row["kind"] == "checkpoint"] == ["seed0-it1"]
+
+
+def test_the_schedule_fires_a_league(served):
+    served.edit(env={"name": "kuhn_poker"}, league={"cron": "* * * * *", "trials": 8})
+    served.run("prefect", "--no-prompt", "deploy", "--name", "league")
+    ended = {"state": {"type": {"any_": ["COMPLETED", "FAILED", "CRASHED"]}}, "tags": {"all_": ["auto-scheduled"]}}
+    run, *_ = wait_for(lambda: served.post("flow_runs/filter", flow_runs=ended))
+    served.run("prefect", "deployment", "schedule", "clear", "league/league", "--accept-yes")
+    assert (run["auto_scheduled"], run["state_name"]) == (True, "Completed")
+    assert len(read_json(served.folder / "league/kuhn_poker/table.json")["payoffs"]) == 12
+
+
+@pytest.mark.usefixtures("in_tmp_path")
+def test_a_taken_port_or_a_wrong_folder_gets_a_message():
+    assert "no prefect.yaml here" in command("serve", status=2)
+    Path("prefect.yaml").touch()
+    Path("params.yaml").touch()
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "Choose another" in command("serve", "--port", taken.getsockname()[1], status=2)
