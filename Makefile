@@ -8,7 +8,7 @@ export PATH := $(if $(filter /%,$(VENV)),,$(CURDIR)/)$(VENV)/bin:$(PATH)
 export DO_NOT_TRACK ?= 1
 export MLFLOW_DISABLE_TELEMETRY ?= true
 
-.PHONY: run test lint serve mlflow install install-gpu repository lock
+.PHONY: run test lint serve mlflow install install-gpu install-games repository lock
 
 run: install repository ## Train, evaluate and report, doing only what is out of date
 	@before=$$(cksum dvc.lock 2>/dev/null); \
@@ -36,6 +36,12 @@ install-gpu: ## Switch this venv to CUDA's torch, with vLLM
 	@mkdir -p "$(VENV)" && touch "$(VENV)/gpu" && rm -f "$(VENV)/installed"
 	@$(MAKE) --no-print-directory install
 
+install-games: $(VENV)/games ## Add ALFWorld, WebShop and TextArena
+
+$(VENV)/games: $(VENV)/installed
+	"$(VENV)/bin/python" -m pip install --constraint $(REQUIREMENTS) --editable '.[games]'
+	@touch "$@"
+
 $(VENV)/installed: $(REQUIREMENTS) pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
 	test -x "$(VENV)/bin/pip" || $(PYTHON) -m venv "$(VENV)"
@@ -44,7 +50,7 @@ $(VENV)/installed: $(REQUIREMENTS) pyproject.toml
 	@touch "$@"
 
 lock: install ## Pin the packages that are installed, and a GPU set to match, after a change to pyproject.toml
-	@test ! -e "$(VENV)/gpu" || { echo 'Lock from a venv without the GPU set.'; exit 1; }
+	@test ! -e "$(VENV)/gpu" -a ! -e "$(VENV)/games" || { echo 'Lock from a venv without the GPU set or the games.'; exit 1; }
 	python -m pip install --editable '.[dev]'
 	{ echo '# Written by `make lock`.'; python -m pip freeze --exclude-editable | sed 's/+cpu$$//' | grep -Eiv '^(nvidia-|cuda-|triton)'; } > requirements.txt
 	cp requirements.txt requirements-gpu.txt

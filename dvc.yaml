@@ -26,12 +26,14 @@ stages:
       - outputs/resolved/evaluate
     outs:
       - outputs/prepared/trials
+      - outputs/prepared/data
 
   train:
     cmd: exec python -m flows.train --params outputs/resolved/train/params.yaml --out outputs --staged
     deps:
       - outputs/resolved/train
       - outputs/prepared/model.json
+      - outputs/prepared/data
     outs:
       - outputs/train/checkpoint
       - outputs/train/start

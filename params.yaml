@@ -6,11 +6,10 @@ model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
 
 env:
-  name: rps                 # rps, kuhn_poker, tic_tac_toe, or path/to/file.py:Class
+  name: rps                 # `mage-pipeline envs` lists the others. Your own is path/to/file.py:Class.
 
 trial:
   episodes: 3
-  redeal: true
   stop_on_success: false
   memory: reflection        # The agent's own notes are all that it carries forward.
 

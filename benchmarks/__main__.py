@@ -3,13 +3,20 @@ from typing import Annotated, Any
 
 import typer
 
-from benchmarks import layout, matmul, overhead, peer, scaling
+from benchmarks import environments, layout, matmul, overhead, peer, scaling
 from benchmarks.timing import describe_machine
 from mage_pipeline.config import ModelConfig
 from mage_pipeline.errors import InputError, exit_on_error, suggest
 from mage_pipeline.report.progress import say
 
-PARTS = {"layout": layout, "trl": peer, "matmul": matmul, "scaling": scaling, "overhead": overhead}
+PARTS = {
+    "layout": layout,
+    "trl": peer,
+    "matmul": matmul,
+    "scaling": scaling,
+    "overhead": overhead,
+    "environments": environments,
+}
 
 
 def main(

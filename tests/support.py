@@ -1,8 +1,10 @@
 """Builders that several test files share."""
 
 import json
+from importlib.util import find_spec
 from pathlib import Path
 
+import pytest
 import torch
 from typer.testing import CliRunner
 
@@ -10,6 +12,7 @@ from mage_pipeline.cli import app
 from mage_pipeline.config import LoraConfig, Settings, parse
 from mage_pipeline.engines import Completion, Sampling
 from mage_pipeline.engines.transformers_engine import TransformersEngine
+from mage_pipeline.envs.registry import BUILT_IN
 from mage_pipeline.experiment import resolve
 from mage_pipeline.learner.advantages import credit_steps
 from mage_pipeline.models import tiny
@@ -23,6 +26,8 @@ from mage_pipeline.rollout.series import play_trials
 from mage_pipeline.rollout.trial import Trials
 
 ROOT = Path(__file__).parent.parent
+NEGOTIATION = f"{ROOT}/examples/negotiation.py:Negotiation"
+GAMES = [*BUILT_IN, "leduc_poker", "connect_four", "liars_dice", "TicTacToe-v0", "GuessTheNumber-v0", NEGOTIATION]
 TINY_PRESET = ROOT / "presets/tiny-rps.yaml"
 TOKENIZER = tiny.build_tokenizer()
 CODEC = Codec(TOKENIZER, context=tiny.CONTEXT)
@@ -41,6 +46,13 @@ def merged(base, **sections):
 
 def make_experiment(**sections):
     return resolve(parse(Settings, merged(SMALL, **sections)))
+
+
+def needs_extra(game):
+    """Skips the test if the game's extra is not installed."""
+    for word, module in {"alfworld": "alfworld", "webshop": "bm25s", "-v0": "textarena"}.items():
+        if word in game and not find_spec(module):
+            pytest.skip("run `make install-games`")
 
 
 def command(*arguments, status=0, typed=None):

@@ -8,9 +8,10 @@ from pytest import approx
 from support import SMALL, merged, save_tiny_model
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks import layout, matmul, overhead, peer
+from benchmarks import environments, layout, matmul, overhead, peer, timing
 from benchmarks.timing import fresh_policy, kuhn, learn, sample
 from mage_pipeline.config import ModelConfig, Settings
+from mage_pipeline.envs.spiel import Mcts
 
 TINY = ModelConfig(name="tiny-llama", device="cpu")
 
@@ -20,6 +21,19 @@ def test_both_layouts_draw_the_same_replies_and_get_the_same_gradient(memory):
     detail = layout.compare(kuhn(TINY, memory, groups=2))[1]
     assert (detail["same_replies"], detail["grad_norm_ratio"]) == (1, approx(1, abs=1e-4))
     assert detail["tokens"] < detail["baseline_tokens"] / 2
+
+
+def test_a_slow_opponent_counts_as_environment_time(monkeypatch):
+    clock, real = [0.0], Mcts.act
+
+    def act(*arguments):
+        clock[0] += 1
+        return real(*arguments)
+
+    monkeypatch.setattr(Mcts, "act", act)
+    for module in (environments, timing):
+        monkeypatch.setattr(module, "perf_counter", lambda: clock[0])
+    assert environments.measure(TINY, {"tic_tac_toe": 1})["environment_share"] == 1
 
 
 def test_the_useful_arithmetic_is_what_torch_counts_in_the_matrix_products():

@@ -9,12 +9,13 @@ from pytest import approx
 from mage_pipeline.config import OpponentConfig
 from mage_pipeline.envs import Move
 from mage_pipeline.envs.kuhn_poker import KuhnPoker
-from mage_pipeline.envs.registry import BUILT_IN, build_opponent, load_environment, opponent_kinds
+from mage_pipeline.envs.reading import read_choice
+from mage_pipeline.envs.registry import build_opponent, opponent_kinds
 from mage_pipeline.envs.rps import RockPaperScissors
 from mage_pipeline.envs.spiel import solve
 from mage_pipeline.envs.tic_tac_toe import TicTacToe
 
-GAMES = [load_environment(name)[0] for name in BUILT_IN]
+GAMES = [RockPaperScissors, KuhnPoker, TicTacToe]
 
 
 def opponent(game, name, **options):
@@ -58,6 +59,24 @@ def test_every_opponent_plays_a_legal_repeatable_zero_sum_game_in_both_seats(gam
 @pytest.mark.parametrize("text", ["", "nonsense", "rock or paper", "bet, check", "1,1 or 2,2", "0,1", "-1,1", "4,4"])
 def test_unclear_text_is_no_action(game, text):
     assert start(game).read_action(text) is None
+
+
+@pytest.mark.parametrize(
+    ("game", "text", "action"),
+    [
+        (RockPaperScissors, " **PAPER**. ", "paper"),
+        (RockPaperScissors, "\u201cRock\u201d", "rock"),
+        (KuhnPoker, "`_Bet_`!", "bet"),
+        *((TicTacToe, text, "2,3") for text in ("(2, 3)", "2 3", "**[2 ,3]**", "'2,3'.", "Row: 2, Col: 3")),
+        *((TicTacToe, text, None) for text in ("column 2 row 3", "not 2,3", "2.3", "23", "2,3,1")),
+    ],
+)
+def test_replies_are_read_as_models_write_them(game, text, action):
+    assert start(game).read_action(text) == action
+
+
+def test_actions_that_differ_only_in_what_is_ignored_must_be_named_exactly():
+    assert [read_choice(text, ["Bb5", "bb5", "e4"]) for text in ("Bb5", "BB5", "E4")] == ["Bb5", None, "e4"]
 
 
 def test_rps_payoffs_and_hidden_throw():

@@ -8,12 +8,13 @@ import pytest
 import torch
 from mlflow import MlflowClient
 from pytest import approx
-from support import ROOT, SMALL, TINY_PRESET, command, make_policy, merged, shake, write_params
+from support import GAMES, ROOT, SMALL, TINY_PRESET, command, make_policy, merged, needs_extra, shake, write_params
 from transformers import AutoModelForCausalLM
 
 from flows.evaluate import evaluate
 from flows.train import train
 from mage_pipeline.errors import InputError, MageError
+from mage_pipeline.experiment import load_experiment
 from mage_pipeline.files import digest_path, read_json
 from mage_pipeline.learner import checkpoints
 from mage_pipeline.params import read_params
@@ -107,6 +108,25 @@ def test_each_game_and_style_trains_and_the_command_evaluates_like_the_flow(sect
     steps = ADVANTAGES.read(Path("outputs/train/rollouts/000002/advantages.parquet"))
     assert metrics["tokens/trained"] == sum(len(step.reply_ids) for step in steps)
     assert metrics.get("sampler_mismatch", 0) < 1e-3
+
+
+@pytest.mark.parametrize("game", GAMES, ids=lambda game: game.rpartition(":")[2])
+def test_every_environment_trains_and_is_evaluated(game):
+    needs_extra(game)
+    run_training(
+        env={"name": game, "max_turns": 3},
+        train={"iterations": 2},
+        warmup={"steps": 1, "trials": 2},
+        evaluate={"trials": 2},
+    )
+    evaluate()
+    metrics = read_json(Path("outputs/train/rollouts/000002/metrics.json"))
+    assert metrics["tokens/trained"] == metrics["tokens/sampled"] > 0
+    assert metrics["failed_share"] == metrics["overflow_share"] == 0
+    pools = load_experiment("params.yaml").settings.population
+    results = read_json(Path("outputs/evaluation/summary.json"))["results"]
+    assert {row["opponent"] for row in results} == {"all", *(each.name for each in pools.train + pools.heldout)}
+    assert "Does it adapt?" in Path(command("report").strip()).read_text()
 
 
 def test_an_interrupted_iteration_resumes_from_its_cached_tasks(monkeypatch, episodes_played):
@@ -279,10 +299,11 @@ def test_running_out_of_memory_gives_advice_and_following_it_loses_nothing(monke
 
 @pytest.mark.parametrize("preset", sorted(file.name for file in ROOT.glob("presets/[gp]*-*.yaml")))
 def test_each_large_preset_trains_when_shrunk_to_a_tiny_model(preset):
+    needs_extra(preset)
     run_training(
         base=read_params(ROOT / "presets" / preset).model_dump(mode="json"),
         model={"name": "tiny-qwen3", "device": "cpu", "dtype": "bfloat16"},
-        env={"max_turns": 2},
+        env={"max_turns": 2, "options": {}},
         rollout={"groups": 2, "group_size": 2, "max_reply_tokens": 6},
         ray={"address": None},
         train={"iterations": 2, "processes": 1},

@@ -1,14 +1,17 @@
 """`make run` and DVC, as a user runs them, in a copy of the project."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
 import psutil
 import pytest
 from project import Project, iterations_run, stages_run
+from support import ROOT, needs_extra
 
 from mage_pipeline.files import read_json
+from mage_pipeline.tables import EPISODES
 
 pytestmark = pytest.mark.slow
 
@@ -69,6 +72,25 @@ def test_an_evaluation_setting_does_not_retrain(project):
     assert stages_run(project.run()) == ["resolve", "prepare", "evaluate", "report"]
     last = read_json(project.folder / "outputs/evaluation/summary.json")["results"][-1]
     assert (last["opponent"], last["trials"]) == ("counter", 6)
+
+
+def test_editing_a_users_game_reruns_the_stages_and_the_tasks_that_used_it(project):
+    game = project.folder / "game.py"
+    game.write_text((ROOT / "examples/negotiation.py").read_text())
+    project.edit(env={"name": "game.py:Negotiation"}, train={"iterations": 1}, warmup={"steps": 0})
+    assert iterations_run(project.run("dvc", "repro", "train")) == [1]
+    assert stages_run(project.run("dvc", "repro", "train")) == ["resolve"]
+    game.write_text(game.read_text().replace("randint(80, 100)", "randint(180, 200)"))
+    assert iterations_run(project.run("dvc", "repro", "train")) == [1]
+    episodes = EPISODES.read(project.folder / "outputs/train/rollouts/000001" / EPISODES.file)
+    assert min(int(re.search(r"limit is (\d+)", each.recap)[1]) for each in episodes) >= 180
+
+
+def test_the_prepare_stage_builds_a_games_index(project):
+    needs_extra("webshop")
+    project.edit(env={"name": "webshop"})
+    assert stages_run(project.run("dvc", "repro", "prepare")) == ["resolve", "prepare"]
+    assert len(list(project.folder.glob("outputs/prepared/data/*/index"))) == 1
 
 
 def test_metrics_and_plots_show(project):

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import textwrap
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,9 +10,9 @@ from typing import Annotated, Any
 import typer
 
 from mage_pipeline.errors import InputError, exit_on_error
-from mage_pipeline.experiment import load_experiment
+from mage_pipeline.experiment import Experiment, load_experiment, resolve
 from mage_pipeline.models.source import check_model_name
-from mage_pipeline.params import to_yaml
+from mage_pipeline.params import to_yaml, with_overrides
 
 app = typer.Typer(
     help="The tools around the MAGE pipeline.",
@@ -30,8 +31,13 @@ def check(
 ) -> None:
     """Validate a params file, and print its settings with every default filled in."""
     with exit_on_error(), redirect_stdout(sys.stderr):  # What a plug-in prints must not spoil the output.
-        settings = load_experiment(file).settings
+        experiment = load_experiment(file)
+        settings = experiment.settings
         check_model_name(settings.model.name)
+        try:
+            experiment.game(experiment.game_options).digest_data()
+        except InputError as error:  # The file may be meant for another machine.
+            print(f"Warning: {error}")
     resolved = settings.model_dump(mode="json")
     print(json.dumps(resolved, indent=2) if as_json else to_yaml(resolved).rstrip())
 
@@ -135,7 +141,7 @@ def play(
         str | None, typer.Option(help="As eval's --agent. By default, a secret training opponent.")
     ] = None,
     env: Annotated[str | None, typer.Option(help="Another game than the params file's.")] = None,
-    seat: Annotated[int, typer.Option(min=0, help="Yours, from 0.")] = 0,
+    seat: Annotated[int | None, typer.Option(min=0, help="Yours, from 0. By default, the agent's first.")] = None,
     episodes: Episodes = None,
     seed: Annotated[int | None, typer.Option(help="To play the same deals again.")] = None,
 ) -> None:
@@ -143,9 +149,43 @@ def play(
     with exit_on_error():
         from mage_pipeline.interactive import play_by_hand
 
-        another_game = {"env": {"name": env}, "population": None, "league": None, "trial.seats": None} if env else {}
-        experiment = load_experiment(params, overrides=another_game | _given({"evaluate.episodes": episodes}))
-        play_by_hand(experiment, against, seat, seed)
+        experiment = _load_game(params, env, _given({"evaluate.episodes": episodes}))
+        play_by_hand(experiment, against, experiment.seats[0] if seat is None else seat, seed)
+
+
+@app.command()
+def envs(
+    name: Annotated[str | None, typer.Argument(help="One game, to see its opponents' options.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """List the environments, their opponents and their options."""
+    with exit_on_error(), redirect_stdout(sys.stderr):
+        from mage_pipeline.envs.any_spiel import spiel_names
+        from mage_pipeline.envs.listing import as_text, describe_game
+        from mage_pipeline.envs.registry import BUILT_IN, installed_games
+
+        games = [describe_game(each) for each in ([name] if name else {**BUILT_IN, **installed_games()})]
+    if as_json:
+        print(json.dumps({"games": games, "openspiel": spiel_names()}, indent=2, default=str))
+    else:
+        print(as_text(games, None if name else spiel_names()))
+
+
+@app.command("check-env")
+def check_env(
+    name: Annotated[str | None, typer.Argument(help="As env.name. By default, the params file's game.")] = None,
+    params: Params = Path("params.yaml"),
+    seeds: Annotated[int, typer.Option(min=1, help="Episodes for each check and opponent.")] = 10,
+) -> None:
+    """Play a game, and check what the pipeline assumes of it."""
+    with exit_on_error():
+        from mage_pipeline.conformance import check_game
+
+        statuses = []
+        for check_name, status, reason in check_game(_load_game(params, name, {}), seeds):
+            print(f"{status:8}{check_name}" + (f"\n{textwrap.indent(reason, ' ' * 8)}" if reason else ""))
+            statuses.append(status)
+    raise typer.Exit(int("FAILED" in statuses))
 
 
 @app.command()
@@ -173,6 +213,21 @@ def estimate_cost(
 
         cost = estimate(experiment, groups)
     print(json.dumps(vars(cost), indent=2) if as_json else describe(cost))
+
+
+def _load_game(params: Path, name: str | None, overrides: dict[str, Any]) -> Experiment:
+    """Another game than the params file's comes with its own options, pools and seats, and needs no such file."""
+    if name:
+        overrides |= {
+            "env": {"name": name},
+            "population": None,
+            "league": None,
+            "trial.seats": None,
+            "trial.redeal": None,
+        }
+    if name and params == Path("params.yaml") and not params.exists():
+        return resolve(with_overrides({}, overrides))
+    return load_experiment(params, overrides=overrides)
 
 
 def _given(overrides: dict[str, Any]) -> dict[str, Any]:

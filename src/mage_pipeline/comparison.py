@@ -11,7 +11,7 @@ import numpy as np
 
 from mage_pipeline.errors import InputError
 from mage_pipeline.evaluation.intervals import Estimate, mean_of, weighted_sum
-from mage_pipeline.evaluation.results import Outcomes, Subset, Values
+from mage_pipeline.evaluation.results import Outcomes, Subset, Values, in_common
 from mage_pipeline.experiment import ALL
 from mage_pipeline.files import digest_of
 from mage_pipeline.fingerprint import Fingerprint
@@ -30,7 +30,7 @@ _FILES = (
     f"evaluation/trials/{EPISODES.file}",
 )
 _TRIALS: dict[str, Any] = {
-    "env": True,
+    "env": {"name", "options", "max_turns"},
     "population": True,
     "trial": {"redeal", "stop_on_success", "seats"},
     "evaluate": {"trials", "seed"},
@@ -50,11 +50,14 @@ class _Run(NamedTuple):
 def compare(names: Sequence[str], out: Path) -> list[dict[str, Any]]:
     """Each name is an output folder, or a DVC experiment or git revision that has one at `out`."""
     groups: dict[str, list[_Run]] = defaultdict(list)
-    for name in dict.fromkeys(names):
-        run = _read(name, out)
+    runs = [_read(name, out) for name in dict.fromkeys(names)]
+    for run in runs:
+        run = run._replace(
+            outcomes=in_common([run.outcomes, *(each.outcomes for each in runs if each.trials == run.trials)])[0]
+        )
         group = groups[digest_of(run.recipe)]
         if twin := next((other for other in group if other.seed == run.seed), None):
-            raise InputError(f"{name} and {twin.name} have the same settings and seed. Leave one out.")
+            raise InputError(f"{run.name} and {twin.name} have the same settings and seed. Leave one out.")
         group.append(run)
     recipes = [group[0].recipe for group in groups.values()]
     varied = [

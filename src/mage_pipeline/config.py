@@ -115,11 +115,13 @@ class EnvConfig(Section):
     options: Options = Field(default_factory=dict)
     max_turns: PositiveInt | None = None
     reward_scale: PositiveFloat | None = None
+    timeout: PositiveFloat = 60
+    max_failure_rate: float = Field(0.25, ge=0, lt=1)
 
 
 class TrialConfig(Section):
     episodes: PositiveInt = 3
-    redeal: bool = True
+    redeal: bool | None = None
     stop_on_success: bool = False
     memory: Literal["reflection", "history", "both", "none"] = "reflection"
     seats: tuple[NonNegativeInt, ...] | None = Field(None, min_length=1)

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
+from importlib.util import find_spec
 
 
 class MageError(Exception):
@@ -29,14 +30,14 @@ def advising_on_memory(work: str, advice: str) -> Iterator[None]:
         raise
 
 
-def suggest(name: object, valid: Iterable[str]) -> str:
-    """The nearest valid name, or all of them when none is near."""
+def suggest(name: object, valid: Iterable[str], otherwise: str = "") -> str:
+    """The nearest valid name, or when none is near, `otherwise` or all of them."""
     typed, names = str(name).lower(), list(valid)
     swapped = [other for other in names if sorted(other) == sorted(typed)]
     begun = [other for other in names if typed and other.startswith(typed)]
     if nearest := swapped or get_close_matches(typed, names, n=1) or begun:
         return f"Did you mean '{nearest[0]}'?"
-    return f"Choose from: {', '.join(names)}." if names else "None is accepted here."
+    return otherwise or (f"Choose from: {', '.join(names)}." if names else "None is accepted here.")
 
 
 @contextmanager
@@ -46,3 +47,11 @@ def exit_on_error() -> Iterator[None]:
     except MageError as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(error.exit_status)
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    for module in modules:
+        if not find_spec(module):
+            raise InputError(
+                f"this game needs the package {module}. Run `make install-games`, or install mage-pipeline[{extra}]."
+            )

@@ -4,13 +4,17 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
+
 from mage_pipeline.config import ChatConfig, OpponentConfig, Settings, parse
-from mage_pipeline.envs import Environment, Opponent
+from mage_pipeline.envs import Environment, Family, Opponent
 from mage_pipeline.envs.registry import build_opponent, load_environment, opponent_kinds
 from mage_pipeline.errors import InputError, suggest
+from mage_pipeline.files import digest_of, replacing
 from mage_pipeline.models.checkpoint import digest_adapter
 from mage_pipeline.models.source import TINY_MODELS
 from mage_pipeline.params import Overrides, read_params
@@ -38,9 +42,35 @@ class Experiment:
     """Of the files behind the settings, by the key that names each."""
     work: Path
     """The folder for resume state."""
+    prepared: Path
+    """The folder for games' data."""
 
-    def new_game(self, seed: int) -> Environment:
+    @cached_property
+    def data_digest(self) -> str | None:
+        digest = self.game(self.game_options).digest_data()
+        return digest and digest_of(digest, self.digests["env.name"], self.settings.env.options)
+
+    def prepare_data(self) -> Path:
+        """The folder of the game's data, which is made on first need."""
+        return self._data
+
+    @cached_property
+    def _data(self) -> Path:
+        folder = self.prepared / (self.data_digest or "none")
+        if self.data_digest and not folder.exists():
+            self.work.mkdir(parents=True, exist_ok=True)
+            with FileLock(self.work / ".preparing"):
+                if not folder.exists():
+                    with replacing(folder) as draft:
+                        draft.mkdir()
+                        self.game(self.game_options).prepare(draft)
+        return folder
+
+    def new_game(self, seed: int, opponent: str | None = None) -> Environment:
+        """By default, for the first training opponent."""
         game = self.game(self.game_options)
+        family = self.player(opponent or self.pool("train")[0].name, "the opponent")
+        game.data, game.family = self.prepare_data(), family if isinstance(family, Family) else None
         game.reset(seed)
         return game
 
@@ -62,6 +92,10 @@ class Experiment:
 
 def work_folder(out: Path | str) -> Path:
     return Path(os.environ.get("MAGE_WORK_DIR") or Path(out, ".work")).absolute()
+
+
+def data_folder(out: Path | str) -> Path:
+    return Path(out, "prepared", "data").absolute()
 
 
 def load_experiment(params: Path | str, out: Path | str = "outputs", overrides: Overrides = None) -> Experiment:
@@ -96,7 +130,7 @@ def resolve(settings: Settings, out: Path | str = "outputs") -> Experiment:
             if not callable(credit_function):
                 raise InputError(f"{settings.credit.function} is not a function.")
 
-    seats = sorted(set(settings.trial.seats or range(game.seats)))
+    seats = sorted(set(settings.trial.seats or game.agent_seats or range(game.seats)))
     if seats[-1] >= game.seats:
         raise InputError(f"trial.seats: this game has no seat {seats[-1]}. Seats count from 0.")
     resolved = settings.changed(
@@ -105,14 +139,23 @@ def resolve(settings: Settings, out: Path | str = "outputs") -> Experiment:
             "max_turns": settings.env.max_turns or game.max_turns,
             "reward_scale": settings.env.reward_scale or game.reward_scale,
         },
-        trial={"seats": seats},
+        trial={"seats": seats, "redeal": game.redeal if settings.trial.redeal is None else settings.trial.redeal},
         population={"train": _spell_out(train), "heldout": _spell_out(heldout), "guests": _spell_out(guests)},
         rollout={"engine": _check_engine(settings), "max_reply_tokens": settings.rollout.reply_limit},
         credit={"length_limit": settings.credit.length_limit or settings.rollout.reply_limit},
     )
     opponents = {config.name: opponent for config, opponent in train + heldout + guests}
     experiment = Experiment(
-        resolved, game, options, opponents, templates, chat_templates, credit_function, digests, work_folder(out)
+        resolved,
+        game,
+        options,
+        opponents,
+        templates,
+        chat_templates,
+        credit_function,
+        digests,
+        work_folder(out),
+        data_folder(out),
     )
     experiment.player(settings.league.anchor, "league.anchor")
     for name in settings.league.players or ():
@@ -146,6 +189,10 @@ def _load_pools(game: type[Environment], settings: Settings) -> tuple[_Pool, _Po
     heldout = _load_pool(game, game.heldout_pool if given.heldout is None else given.heldout, "population.heldout")
     if not any(config.counts for config, _ in train):
         raise InputError("population.train: needs an opponent with a weight above 0 that is not set apart.")
+
+    if game.seats == 1 and any(isinstance(build_opponent(game, each, ""), Family) for each in game.train_pool):
+        for config, _ in (each for each in train + heldout if not isinstance(each[1], Family)):
+            raise InputError(f"population: '{config.name}' is a player, and this game's pools hold families of tasks.")
 
     unseen = []
     for config, opponent in heldout:

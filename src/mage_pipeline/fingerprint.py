@@ -36,6 +36,7 @@ _UNUSED: dict[str, Any] = {
 
 # How long a run lasts, where it runs and where it is logged change its work by rounding at most.
 _LOOSE = {
+    "env": {"timeout", "max_failure_rate"},
     "rollout": {"pack_tokens", "cache_tokens"},
     "vllm": {*VllmConfig.model_fields} - {"options"},
     "ray": {*RayConfig.model_fields},
@@ -87,6 +88,8 @@ def fingerprint(experiment: Experiment, stage: str) -> Fingerprint:
         return Fingerprint({}, {"code": _digest_code(("report", "evaluation"), flows=())})
 
     digests = {**experiment.digests, "code": _digest_code(_CODE[stage], flows=("trials", stage))}
+    if experiment.data_digest:
+        digests["the game's data"] = experiment.data_digest
     if stage == "train":
         settings = settings.changed(population={"heldout": [], "guests": []})
         if not any(isinstance(experiment.opponents[each.name], ChatConfig) for each in experiment.pool("train")):

@@ -20,7 +20,11 @@ class Person:
     def _choose(self, turn: Turn) -> str:
         if turn.situation.observation:
             _show(turn.situation.observation)
-        prompt = f"Your move ({' | '.join(turn.situation.actions)}): " if turn.situation.actions else "Your move: "
+        prompt = (
+            f"Your move ({' | '.join(turn.situation.actions)}): "
+            if turn.situation.actions and turn.game.lists_actions
+            else "Your move: "
+        )
         while (action := turn.game.read_action(input(prompt))) is None:
             print("That is not a legal move.")
         return action

@@ -24,6 +24,10 @@ def read_params(path: Path, overrides: Overrides = None) -> Settings:
         raise InputError(f"{path}, line {error.problem_mark.line + 1}: {error.problem}.") from None
     except YAMLError as error:
         raise InputError(f"{path} is not YAML: {error}") from None
+    return with_overrides(data, overrides)
+
+
+def with_overrides(data: Any, overrides: Overrides) -> Settings:
     for key, value in (overrides or {}).items():
         data = _override(data, key.split("."), value, key)
     return parse(Settings, data)

@@ -37,7 +37,9 @@ def prepare(workspace: Workspace) -> None:
     from mage_pipeline.population.sampling import evaluation_matchups
     from mage_pipeline.tables import MATCHUPS
 
-    MATCHUPS.write(workspace.prepared_trials / MATCHUPS.file, evaluation_matchups(_frozen(workspace, "evaluate")))
+    experiment = _frozen(workspace, "evaluate")
+    MATCHUPS.write(workspace.prepared_trials / MATCHUPS.file, evaluation_matchups(experiment))
+    write_json(experiment.prepared / "current.json", {"folder": experiment.prepare_data().name})
 
 
 def report(workspace: Workspace) -> None:

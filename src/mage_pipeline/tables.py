@@ -98,6 +98,18 @@ class CreditedStep(Step):
 
 
 @dataclass(frozen=True)
+class Failure:
+    """A trial that was dropped, since its game or a scripted player raised or hung."""
+
+    trial: int
+    opponent: str
+    episode: int
+    culprit: int | None
+    """The seat of the player that failed, or None for the game."""
+    traceback: str
+
+
+@dataclass(frozen=True)
 class Result:
     """How one episode of the trials against one opponent, or a split's `all`, went."""
 
@@ -217,6 +229,18 @@ EPISODES = Table(
 STEPS = Table("steps", Step, _STEP, _STEP_KEY, _STEP_CHECKS)
 ADVANTAGES = Table(
     "advantages", CreditedStep, _STEP | {"step_return": _NUMBER, "advantage": _NUMBER}, _STEP_KEY, _STEP_CHECKS
+)
+FAILURES = Table(
+    "failures",
+    Failure,
+    {
+        "trial": _COUNT,
+        "opponent": _TEXT,
+        "episode": _COUNT,
+        "culprit": _COUNT._replace(nullable=True),
+        "traceback": _TEXT,
+    },
+    ["trial"],
 )
 _ROW = {"split": _one_of(Split), "opponent": _TEXT, "episode": _COUNT}
 _ADDED_SHARE = _SHARE._replace(added=True)

@@ -1,5 +1,6 @@
-"""Games, in text. Subclass `Environment` and `Opponent` to add one."""
+"""Games, in text. Subclass `Environment` and `Opponent`, or `Puzzle` and `Family`, to add one."""
 
-from mage_pipeline.envs.base import Environment, MixedOpponent, Move, Opponent
+from mage_pipeline.envs.base import Environment, Family, MixedOpponent, Move, Opponent, Puzzle
+from mage_pipeline.envs.reading import plain
 
-__all__ = ["Environment", "MixedOpponent", "Move", "Opponent"]
+__all__ = ["Environment", "Family", "MixedOpponent", "Move", "Opponent", "Puzzle", "plain"]

@@ -1,12 +1,13 @@
 """What a game and a scripted opponent must provide."""
 
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from random import Random
 from typing import Any, ClassVar, NamedTuple, Self
 
 from mage_pipeline.config import OpponentConfig, Section
+from mage_pipeline.envs.reading import read_choice
 from mage_pipeline.errors import InputError
 
 
@@ -45,6 +46,13 @@ class Uniform(MixedOpponent):
         return dict.fromkeys(actions, 1 / len(actions))
 
 
+class Family(Opponent):
+    """In a game for one, a kind of task stands where an opponent would. The game reads it as `self.family`."""
+
+    def act(self, game: Any, rng: Random, earlier: Sequence[Sequence[Move]]) -> str:
+        raise InputError("a family of tasks cannot play.")
+
+
 class Environment(ABC):
     """One episode of a game. It does not know who sits in its seats, and its text speaks as the player: "I won."."""
 
@@ -52,6 +60,10 @@ class Environment(ABC):
         """The game's `env.options` in params.yaml."""
 
     seats: ClassVar[int] = 2
+    agent_seats: ClassVar[Sequence[int] | None] = None
+    """The default of `trial.seats`, where the roles differ."""
+    redeal: ClassVar[bool] = True
+    """The default of `trial.redeal`."""
     max_turns: ClassVar[int] = 10
     """Replies that a seat may give in an episode, invalid ones included."""
     forfeit_reward: ClassVar[float] = 0.0
@@ -63,16 +75,30 @@ class Environment(ABC):
     """In full, for the `reasoning` style."""
     title: ClassVar[str]
     """The one line that opens a `direct` prompt."""
+    lists_actions: ClassVar[bool] = True
+    """Whether a `reasoning` prompt lists the legal actions. If not, the rules or the observation must explain them."""
     action_opener: ClassVar[str] = "I play"
     note_opener: ClassVar[str] = "Next time I should"
 
     opponents: ClassVar[Mapping[str, type[Opponent] | Opponent]] = {}
-    """By kind: a class, or an instance whose options serve as defaults. Every game also has `random`."""
+    """By kind: a class, or an instance whose options serve as defaults. `random` is there unless replaced."""
     train_pool: ClassVar[Sequence[OpponentConfig]] = (OpponentConfig(name="random"),)
     heldout_pool: ClassVar[Sequence[OpponentConfig]] = ()
 
+    family: Any = None
+    """Set before `reset`, if the trial's opponent is a `Family`."""
+    data: Path
+    """Set before `reset`: the folder that `prepare` has filled."""
+
     def __init__(self, options: Any = None) -> None:
         self.options: Any = self.Options() if options is None else options
+
+    def digest_data(self) -> str | None:
+        """For a game with data to `prepare`: a text that changes when the data does. It raises if that is missing."""
+        return None
+
+    def prepare(self, folder: Path) -> None:  # noqa: B027
+        """Fill the folder with what episodes need, such as an index. This runs once for each digest."""
 
     @abstractmethod
     def reset(self, seed: int) -> None:
@@ -88,18 +114,21 @@ class Environment(ABC):
 
     @abstractmethod
     def observe(self, seat: int) -> str:
-        """All that the seat knows of this episode. Equal texts count as the same state when credit is assigned."""
+        """All that the seat knows of this episode."""
+
+    def anchor(self, seat: int) -> str:
+        """Steps with equal anchors count as taken in the same state when credit is assigned."""
+        return self.observe(seat)
 
     def legal_actions(self) -> Sequence[str]:
         """Those of the seat to move; none where they cannot be listed."""
         return ()
 
     def read_action(self, text: str) -> str | None:
-        """The legal action that a model's text names, or None."""
+        """The action that a model's text names, or None. It need not be a listed one, if `step` takes it."""
         if not (actions := self.legal_actions()):
             return text.strip() or None
-        named = [action for action in actions if _plain(action) == _plain(text)]
-        return text if text in actions else named[0] if len(named) == 1 else None
+        return read_choice(text, actions)
 
     @abstractmethod
     def step(self, action: str) -> None:
@@ -125,9 +154,16 @@ class Environment(ABC):
         return ""
 
 
+class Puzzle(Environment):
+    """A game for one, whose trial tries the same task again. Its `recap` and `fact` also serve when turns run out."""
+
+    seats = 1
+    redeal = False
+    note_opener = "Note:"
+
+    def recap_unfinished(self, seat: int) -> str:
+        return f"{self.recap(seat)} I ran out of turns."
+
+
 def verdict(score: float) -> str:
     return "I won." if score > 0 else "I lost." if score < 0 else "We drew."
-
-
-def _plain(text: str) -> str:
-    return " ".join(re.sub(r"[*_`'\"()\[\].!]", " ", text).casefold().split())

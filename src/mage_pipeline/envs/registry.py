@@ -1,30 +1,64 @@
 """Environments and opponents by name."""
 
 import inspect
+import re
+from importlib.metadata import entry_points, version
 
 from mage_pipeline.config import ChatConfig, OpponentConfig, parse
 from mage_pipeline.envs.base import Environment, Opponent, Uniform
-from mage_pipeline.errors import InputError, suggest
+from mage_pipeline.errors import InputError, require_extra, suggest
 from mage_pipeline.plugins import load_plugin
 
 BUILT_IN = {
     "rps": "mage_pipeline.envs.rps:RockPaperScissors",
     "kuhn_poker": "mage_pipeline.envs.kuhn_poker:KuhnPoker",
     "tic_tac_toe": "mage_pipeline.envs.tic_tac_toe:TicTacToe",
+    "sokoban": "mage_pipeline.envs.sokoban:Sokoban",
+    "minesweeper": "mage_pipeline.envs.minesweeper:Minesweeper",
+    "alfworld": "mage_pipeline.envs.alfworld.game:AlfWorld",
+    "webshop": "mage_pipeline.envs.webshop.game:WebShop",
 }
 
 
+def installed_games() -> dict[str, str]:
+    """Those that other packages offer, by entry point."""
+    return {each.name.lower(): each.value for each in entry_points(group="mage_pipeline.envs")}
+
+
 def load_environment(name: str) -> tuple[type[Environment], str]:
-    """The class that `env.name` names, and the digest of its file."""
-    if ":" not in name and name.lower() not in BUILT_IN:
-        raise InputError(f"no environment is called '{name}'. {suggest(name, BUILT_IN)}")
-    game, digest = load_plugin(BUILT_IN.get(name.lower(), name))
+    """The class that `env.name` names, and the digest of its file or library."""
+    library, _, rest = name.partition(":")
+    if library.lower() == "textarena" or (not rest and re.search(r"-v\d", name, re.IGNORECASE)):
+        require_extra("textarena", "textarena")
+        from mage_pipeline.envs.arena import arena_environment
+
+        return arena_environment(rest or name), f"textarena {version('textarena')}"
+    if library.lower() == "openspiel":
+        return _load_spiel(rest)
+    reference = name if rest else BUILT_IN.get(name.lower()) or installed_games().get(name.lower())
+    if reference is None:
+        return _load_spiel(name)
+    game, digest = load_plugin(reference)
     if not (isinstance(game, type) and issubclass(game, Environment)):
         raise InputError(f"{name} is not a subclass of mage_pipeline.envs.Environment.")
     missing = sorted(game.__abstractmethods__) + [text for text in ("rules", "title") if not hasattr(game, text)]
     if missing:
         raise InputError(f"{name} lacks {', '.join(missing)}.")
+    if game.seats not in (1, 2):
+        raise InputError(f"{name} has {game.seats} seats, not 1 or 2.")
     return game, digest
+
+
+def _load_spiel(name: str) -> tuple[type[Environment], str]:
+    from mage_pipeline.envs.any_spiel import spiel_environment, spiel_names
+
+    short, bracket, parameters = name.partition("(")
+    if short.lower() not in spiel_names():
+        hint = suggest(
+            short, [*BUILT_IN, *installed_games(), *spiel_names()], otherwise="`mage-pipeline envs` lists them."
+        )
+        raise InputError(f"no environment is called '{name}'. {hint}")
+    return spiel_environment(short.lower() + bracket + parameters), f"openspiel {version('open-spiel')}"
 
 
 def opponent_kinds(game: type[Environment]) -> dict[str, type[Opponent | ChatConfig] | Opponent]:
@@ -41,3 +75,8 @@ def build_opponent(game: type[Environment], config: OpponentConfig, at: str) -> 
     if inspect.isclass(found):
         return parse(found, config.options, f"{at}.options")
     return parse(type(found), found.model_dump() | config.options, f"{at}.options")
+
+
+def random_player(game: type[Environment]) -> Opponent:
+    found = game.opponents.get("random", Uniform)
+    return found() if isinstance(found, type) else found

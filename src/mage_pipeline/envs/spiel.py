@@ -11,7 +11,7 @@ from pydantic import PositiveFloat, PositiveInt
 
 from mage_pipeline.envs.base import Environment, MixedOpponent, Move, Opponent
 
-load_game = cache(pyspiel.load_game)
+load_game = cache(pyspiel.load_game_as_turn_based)
 
 
 class SpielEnvironment(Environment):
@@ -79,6 +79,24 @@ class Cfr(MixedOpponent):
         policy = solve(game.spiel_name, self.iterations)[game.state.information_state_string()]
         odds = {game.action_name(action): chance for action, chance in policy}
         return {max(odds, key=odds.__getitem__): 1.0} if self.greedy else odds
+
+
+class SampledCfr(MixedOpponent):
+    """Monte Carlo CFR, for games that are too large to walk whole a thousand times."""
+
+    iterations: PositiveInt = 50_000
+
+    def odds(self, game: SpielEnvironment, last: Sequence[Move]) -> Mapping[str, float]:
+        policy = _solve_by_sampling(game.spiel_name, self.iterations).average_policy().action_probabilities(game.state)
+        return {game.action_name(action): policy[action] for action in sorted(policy)}
+
+
+@cache
+def _solve_by_sampling(spiel_name: str, iterations: int) -> Any:
+    solver = pyspiel.ExternalSamplingMCCFRSolver(load_game(spiel_name), seed=0)
+    for _ in range(iterations):
+        solver.run_iteration()
+    return solver  # Its average policy only points into it.
 
 
 @cache

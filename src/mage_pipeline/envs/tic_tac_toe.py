@@ -1,6 +1,5 @@
 """Tic-tac-toe. An action is `row,column`, counted from 1."""
 
-import re
 from collections.abc import Mapping, Sequence
 from random import Random
 from typing import ClassVar
@@ -9,6 +8,7 @@ from pydantic import field_validator
 
 from mage_pipeline.config import OpponentConfig
 from mage_pipeline.envs.base import Move, Opponent, verdict
+from mage_pipeline.envs.reading import read_cell
 from mage_pipeline.envs.spiel import Mcts, SpielEnvironment
 
 _ORDERS = ("402681357", "026841357", "135740268", "048261357", "246081357", "862047531")
@@ -64,7 +64,7 @@ class TicTacToe(SpielEnvironment):
         return f"{action // 3 + 1},{action % 3 + 1}"
 
     def read_action(self, text: str) -> str | None:
-        action = ",".join(re.findall(r"-?\d+", text))
+        action = read_cell(text, 3)
         return action if action in self.legal_actions() else None
 
     def observe(self, seat: int) -> str:

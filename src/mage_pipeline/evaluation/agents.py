@@ -3,8 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from mage_pipeline.envs.base import Uniform
-from mage_pipeline.envs.registry import opponent_kinds
+from mage_pipeline.envs.registry import opponent_kinds, random_player
 from mage_pipeline.errors import InputError, suggest
 from mage_pipeline.evaluation.controls import can_play_at_random, lend_memories, memory_controls
 from mage_pipeline.evaluation.exploitability import exploitability
@@ -25,7 +24,9 @@ def evaluate_agent(experiment: Experiment, agent: str, controls: bool = False) -
     settings, matchups = experiment.settings, evaluation_matchups(experiment)
 
     def play(player: Player, trials: Trials) -> Outcomes:
-        return Outcomes(settings, play_trials(experiment, player, trials, settings.evaluation_episodes)[0])
+        return Outcomes(
+            settings, play_trials(experiment, player, trials, settings.evaluation_episodes, evaluating=True)[0]
+        )
 
     player, trials = find_player(experiment, agent, "--agent"), Trials(matchups)
     own = play(player, trials)
@@ -35,7 +36,7 @@ def evaluate_agent(experiment: Experiment, agent: str, controls: bool = False) -
 
     others: dict[str, tuple[Player, Trials]] = {}
     if can_play_at_random(experiment):
-        others["random"] = ScriptedPlayer(Uniform()), Trials(matchups)
+        others["random"] = ScriptedPlayer(random_player(experiment.game)), Trials(matchups)
     if _is_checkpoint(experiment, agent):
         others["base"] = seat_checkpoint(experiment, CheckpointState.read(Path(agent)).model, None), Trials(matchups)
     for control in memory_controls(experiment) if isinstance(player, Speaker) else ():

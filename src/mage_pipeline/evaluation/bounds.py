@@ -18,7 +18,7 @@ from mage_pipeline.experiment import Experiment
 
 class Yardsticks:
     def __init__(self, experiment: Experiment) -> None:
-        self.experiment, self.endings = experiment, every_ending(experiment.new_game(0))
+        self.experiment, self.endings = experiment, every_ending(experiment)
 
     def of_split(self, split: str) -> dict[str, Any]:
         """What `mage-pipeline bounds` prints. It covers the opponents that count towards the split's `all`."""
@@ -68,7 +68,7 @@ class Yardsticks:
         if not self.endings:
             raise InputError(f"env.name: {settings.env.name} has no exact yardsticks. rps and kuhn_poker do.")
         opponents = [(self._opponent(name), weight) for name, weight in pool.items()]
-        return Solver(self.endings, opponents, seat, settings.trial.redeal and not replayed)
+        return Solver(self.endings, opponents, seat, bool(settings.trial.redeal) and not replayed)
 
     def _opponent(self, name: str) -> MixedOpponent:
         if not isinstance(opponent := self.experiment.opponents[name], MixedOpponent):

@@ -5,12 +5,19 @@ from functools import cache
 
 from mage_pipeline.evaluation.bounds import Yardsticks
 from mage_pipeline.experiment import Experiment
+from mage_pipeline.rollout.faults import Guard
 from mage_pipeline.rollout.trial import Trial, Trials
 from mage_pipeline.tables import LentMemory
 
 
 def can_play_at_random(experiment: Experiment) -> bool:
-    return bool(experiment.new_game(0).legal_actions())
+    def lists_actions(seed: int) -> bool | None:
+        return Guard(experiment.settings.env.timeout).call(lambda: bool(experiment.new_game(seed).legal_actions()))
+
+    experiment.prepare_data()
+    return "random" in experiment.game.opponents or next(
+        (each for each in map(lists_actions, range(3)) if each is not None), False
+    )
 
 
 def memory_controls(experiment: Experiment) -> list[str]:

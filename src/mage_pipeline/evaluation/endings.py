@@ -6,6 +6,7 @@ from math import prod
 from typing import NamedTuple
 
 from mage_pipeline.envs import Environment, MixedOpponent, Move
+from mage_pipeline.experiment import Experiment
 
 
 class Choice(NamedTuple):
@@ -31,11 +32,12 @@ class Ending(NamedTuple):
         return prod(opponent.odds(game, last).get(move.action, 0) for game, move in self.turns if move.seat != seat)
 
 
-def every_ending(game: Environment) -> list[Ending]:
-    """None for a game that is too large to list its starts."""
-    return [
-        ending for number, start in enumerate(game.every_start()) for ending in _play_out(Ending(number, (), start))
-    ]
+def every_ending(experiment: Experiment) -> list[Ending]:
+    """None for a game that does not list its starts."""
+    if experiment.game.every_start is Environment.every_start:
+        return []
+    starts = experiment.new_game(0).every_start()
+    return [ending for number, start in enumerate(starts) for ending in _play_out(Ending(number, (), start))]
 
 
 def _play_out(so_far: Ending) -> Iterator[Ending]:

@@ -6,6 +6,9 @@ from mage_pipeline.experiment import ALL
 _PASS_AT_K = {
     "kuhn_poker": {ALL: 0.656, "cfr": 0.508, "cfr_greedy": 0.508},
     "tic_tac_toe": {"mcts_100": 0.672},
+    "sokoban": {"two_boxes": 0.773, "one_box": 0.914, "three_boxes": 0.461},
+    "alfworld": {"seen": 0.914, "unseen": 0.789},
+    "webshop": {"test_goals": 1.0},
 }
 _KUHN_POOL = {"conservative": 0.3, "aggressive": 0.3, "intermediate": 0.4}
 
@@ -17,6 +20,8 @@ def follows_paper(settings: Settings) -> bool:
 def papers_figures(settings: Settings) -> dict[tuple[str, str], float]:
     """Its Pass@k, by split and opponent, for the rows of our results that it has a counterpart to."""
     known = _PASS_AT_K.get(settings.env.name.lower(), {}) if follows_paper(settings) else {}
+    if settings.env.options.get("data", True) is None:  # Generated samples are not the paper's tasks.
+        return {}
     figures = {}
     for split in ("train", "heldout"):
         pool = settings.population.pool(split)

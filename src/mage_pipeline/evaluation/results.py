@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Any, NamedTuple, get_args
 
 import numpy as np
@@ -42,6 +43,7 @@ class Outcomes:
         self.rewards = np.array([[episode.reward for episode in trial] for trial in trials], float).T
         """[episode, trial]"""
         self.wins = np.array([[episode.success for episode in trial] for trial in trials]).T
+        self._trials = dict(by_trial)
         self._opponents = np.array([trial[0].opponent for trial in trials])
         self._seats = np.array([trial[0].seat for trial in trials])
 
@@ -85,11 +87,23 @@ class Outcomes:
         return Result(subset.split, subset.opponent, episode, count, seat=subset.seat, **figures)
 
     def lead_over(self, other: "Outcomes") -> list[Difference]:
+        own, other = in_common([self, other])
         return [
             Difference(subset.split, subset.opponent, episode, *subset.mean(lead).interval())
-            for subset in self.subsets()
-            for episode, lead in enumerate(self.rewards - other.rewards)
+            for subset in own.subsets()
+            for episode, lead in enumerate(own.rewards - other.rewards)
         ]
+
+
+def in_common(agents: Sequence[Outcomes]) -> list[Outcomes]:
+    """Without the trials that failed for any of them."""
+    shared = set.intersection(*({*each._trials} for each in agents))
+    return [
+        each
+        if len(each._trials) == len(shared)
+        else Outcomes(each.settings, chain.from_iterable(each._trials[key] for key in shared))
+        for each in agents
+    ]
 
 
 def as_summary(results: Sequence[Result], **extras: Any) -> dict[str, Any]:

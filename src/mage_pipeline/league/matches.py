@@ -13,6 +13,7 @@ from mage_pipeline.models.checkpoint import CheckpointState
 from mage_pipeline.rollout.agents import Relay, seat_checkpoint
 from mage_pipeline.rollout.chat_player import seat_opponent
 from mage_pipeline.rollout.duel import Duel, Side, from_the_other_seat
+from mage_pipeline.rollout.faults import TooManyFailures, check_failures, review_failures
 from mage_pipeline.rollout.players import Player
 from mage_pipeline.seeds import derive, world_seed
 from mage_pipeline.tables import LeagueGame, Matchup
@@ -60,14 +61,24 @@ def play_match(experiment: Experiment, first: Entrant, second: Entrant, relay: R
         _side(experiment, second, from_the_other_seat(matchups), relay),
     )
     games = []
-    for number in range(experiment.settings.evaluation_episodes):
-        for side in (duel.first, duel.second) if number else ():
-            side.reflect()
-        games += [
-            LeagueGame(own.group, own.seat, own.episode, own.reward, other.reward, own.movers, own.actions)
-            for own, other in zip(*duel.play(), strict=True)
-        ]
-    return games
+    try:
+        for number in range(experiment.settings.evaluation_episodes):
+            for side in (duel.first, duel.second) if number else ():
+                side.reflect()
+            games += [
+                LeagueGame(own.group, own.seat, own.episode, own.reward, other.reward, own.movers, own.actions)
+                for own, other in zip(*duel.play(), strict=True)
+            ]
+        lost = {failure.trial // 2 for failure in duel.first.trials.failures}  # A deal counts in both seats or in none.
+        check_failures(duel.first.trials.failures, len(matchups), experiment.settings.env, len(matchups) // 2 + 2)
+    except TooManyFailures:
+        failure = duel.first.trials.failures[-1]
+        if failure.culprit is None:
+            raise
+        culprit = first if failure.culprit == matchups[failure.trial].seat else second
+        raise BrokenEntrant(culprit.id, failure.traceback[-500:]) from None
+    review_failures(duel.first.trials.failures, matchups, experiment.settings.env, by_opponent=False)
+    return [game for game in games if game.deal not in lost]
 
 
 def _side(experiment: Experiment, entrant: Entrant, matchups: Sequence[Matchup], relay: Relay) -> Side:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from mage_pipeline.config import TrainConfig
 from mage_pipeline.engines.transformers_engine import TransformersEngine
-from mage_pipeline.envs.base import Uniform
+from mage_pipeline.envs.registry import random_player
 from mage_pipeline.errors import InputError
 from mage_pipeline.experiment import Experiment
 from mage_pipeline.learner.optimizer import Optimizer
@@ -64,7 +64,7 @@ def make_lessons(experiment: Experiment, writer: ModelPlayer, step: int) -> Iter
     settings = experiment.settings
     trials = Trials(sample_groups(experiment, settings.warmup.trials, 1, "warmup", step))
     for episode in range(settings.trial.episodes - 1):
-        played, _ = play_episode(experiment, ScriptedPlayer(Uniform()), trials)
+        played, _ = play_episode(experiment, ScriptedPlayer(random_player(experiment.game)), trials)
         trials.record(played)
         for trial in trials.ongoing(settings.trial):
             prompt, fact = writer.prompt("reflect", looking_back(trial, settings.trial)), trial.episodes[-1].fact

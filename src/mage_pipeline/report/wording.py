@@ -62,8 +62,8 @@ def headlines(findings: Findings) -> dict[str, str]:
     for split in findings.splits:
         if rows := findings.rows("trained", split):
             figures[f"{SPLIT_LABELS[split]}, last episode"] = with_margin(rows[-1], "reward")
-    if "no_memory" in findings.controls:
-        lead = findings.rows("no_memory", "train", table="lead")[-1]
+    if "no_memory" in findings.controls and (leads := findings.rows("no_memory", "train", table="lead")):
+        lead = leads[-1]
         figures["Owed to memory, against training opponents"] = with_margin(lead, "difference")
     return figures
 

@@ -1,6 +1,6 @@
 """Trials between two players who both remember and reflect. Every episode is played, whoever wins."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import NamedTuple
@@ -28,9 +28,9 @@ class Side:
         self.player, self.trials, self.guard = player, Trials(matchups), guard
         self.settings = settings.model_copy(update={"stop_on_success": False})
 
-    def act(self, turns: Sequence[Turn]) -> list[Decision]:
+    def act(self, turns: Sequence[Turn]) -> Iterator[Decision]:
         with self.guard():
-            return self.player.act(turns)
+            yield from self.player.act(turns)
 
     def reflect(self) -> list[Step]:
         with self.guard():
@@ -39,10 +39,14 @@ class Side:
         return notes
 
     def seats(self) -> list[Seat]:
-        return [Seat(self, trial.matchup.policy_seed, trial.memory(self.settings)) for trial in self.trials]
+        return [
+            Seat(self, each.matchup.policy_seed, each.memory(self.settings))
+            for each in self.trials.ongoing(self.settings)
+        ]
 
     def record(self, matches: Sequence[Match]) -> list[Episode]:
-        episodes = [match.episode(trial.matchup) for match, trial in zip(matches, self.trials, strict=True)]
+        ongoing = self.trials.ongoing(self.settings)
+        episodes = [match.episode(trial.matchup) for match, trial in zip(matches, ongoing, strict=True)]
         self.trials.record(episodes)
         return episodes
 
@@ -54,10 +58,12 @@ class Duel(NamedTuple):
 
     def play(self) -> list[list[Episode]]:
         """The next episode of every trial, as each side that has a seat saw it."""
-        seatings = zip(self.first.trials, self.first.seats(), self.second.seats(), strict=True)
-        matches = [Match(self.experiment, *seating) for seating in seatings]
-        play_out(matches, [self.first, self.second])
-        return [side.record(matches) for side in (self.first, self.second)[: self.experiment.game.seats]]
+        first, second = self.first, self.second
+        seatings = zip(first.trials.ongoing(first.settings), first.seats(), second.seats(), strict=True)
+        starting = (Match(self.experiment, *seating) for seating in seatings)
+        matches = play_out(starting, [first, second], first.trials, self.experiment.settings.env)
+        second.trials.record(failures=first.trials.failures)
+        return [side.record(matches) for side in (first, second)[: self.experiment.game.seats]]
 
 
 def from_the_other_seat(matchups: Sequence[Matchup]) -> list[Matchup]:

@@ -4,22 +4,26 @@ from mage_pipeline.experiment import Experiment
 from mage_pipeline.rollout.chat_player import seat_opponent
 from mage_pipeline.rollout.match import Match, Seat, play_out
 from mage_pipeline.rollout.players import Player
-from mage_pipeline.rollout.trial import Trials
+from mage_pipeline.rollout.trial import Trial, Trials
 from mage_pipeline.tables import Episode, Step
 
 
 def play_episode(experiment: Experiment, agent: Player, trials: Trials) -> tuple[list[Episode], list[Step]]:
-    """The next episode of each trial that goes on, and the steps of the agent if it is a model."""
+    """The next episode of each trial that goes on, and the steps of the agent if it is a model.
+
+    A trial that fails gives neither, and is marked in `trials`.
+    """
     ongoing = trials.ongoing(experiment.settings.trial)
     names = dict.fromkeys(trial.matchup.opponent for trial in ongoing)
     opponents = {name: seat_opponent(experiment, name, experiment.opponents[name]) for name in names}
-    matches = {}
-    for trial in ongoing:
+
+    def start(trial: Trial) -> Match:
         matchup = trial.matchup
         own = Seat(agent, matchup.policy_seed, trial.memory(experiment.settings.trial))
         # The opponent draws from the world's seed, which the whole group shares.
-        matches[matchup] = Match(experiment, trial, own, Seat(opponents[matchup.opponent], matchup.world_seed))
+        return Match(experiment, trial, own, Seat(opponents[matchup.opponent], matchup.world_seed))
+
     # Opponents go first, so that the agent's turns in both seats make one batch.
-    play_out(list(matches.values()), [*opponents.values(), agent])
-    episodes = [match.episode(matchup) for matchup, match in matches.items()]
-    return episodes, [step for matchup, match in matches.items() for step in match.steps(matchup)]
+    matches = play_out(map(start, ongoing), [*opponents.values(), agent], trials, experiment.settings.env)
+    episodes = [match.episode(match.matchup) for match in matches]
+    return episodes, [step for match in matches for step in match.steps(match.matchup)]

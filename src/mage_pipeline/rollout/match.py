@@ -1,15 +1,20 @@
 """One game in progress, and what each seat keeps of it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from math import isfinite
+from typing import NamedTuple
 
-from mage_pipeline.envs import Move
+from mage_pipeline.config import EnvConfig
+from mage_pipeline.envs import Move, Puzzle
 from mage_pipeline.experiment import Experiment
 from mage_pipeline.prompts import Memory, Situation
+from mage_pipeline.rollout.faults import Guard, check_failures
 from mage_pipeline.rollout.players import Decision, Player, Turn
-from mage_pipeline.rollout.trial import Trial
+from mage_pipeline.rollout.trial import Trial, Trials
 from mage_pipeline.seeds import derive, episode_seed
-from mage_pipeline.tables import Episode, Matchup, Reply, Step
+from mage_pipeline.tables import Episode, Failure, Matchup, Reply, Step
 
 
 @dataclass
@@ -22,68 +27,107 @@ class Seat:
     """Each with what the seat saw, and its score, before it."""
 
 
-def play_out(matches: Sequence["Match"], players: Sequence[Player]) -> None:
-    """Each player takes all of its waiting turns as one batch."""
-    while matches := [match for match in matches if match.mover is not None]:
+class _Ending(NamedTuple):
+    reward: float
+    success: bool
+    recap: str
+    fact: str
+
+
+def play_out(
+    matches: Iterable["Match"], players: Sequence[Player], trials: Trials, settings: EnvConfig
+) -> list["Match"]:
+    """Returns those that finished, and records the others in `trials`. A player's waiting turns make one batch."""
+
+    def settle(match: Match) -> None:
+        if failure := match.failure:
+            trials.record(failures=[failure])
+            check_failures(trials.failures, trials.out_of, settings)  # At once, since each hang takes long.
+
+    started = []
+    for match in matches:
+        settle(match)
+        started.append(match)
+    live = started
+    while live := [match for match in live if match.mover is not None]:
         for player in players:
-            if waiting := [match for match in matches if match.mover is player]:
-                for match, decision in zip(waiting, player.act([match.turn() for match in waiting]), strict=True):
+            if waiting := [match for match in live if match.mover is player]:
+                for match, decision in zip(waiting, player.act([match.turn for match in waiting]), strict=True):
                     match.apply(decision)
+                    settle(match)
+    return [match for match in started if not match.failure]
 
 
 class Match:
-    """The next episode of a trial. `own` sits in the trial's seat."""
+    """The next episode of a trial. `own` sits in the trial's seat. All calls into the game are guarded."""
 
     def __init__(self, experiment: Experiment, trial: Trial, own: Seat, other: Seat) -> None:
-        self.settings, self.number = experiment.settings, len(trial.episodes)
-        self.game = experiment.new_game(
-            episode_seed(trial.matchup.world_seed, self.number if self.settings.trial.redeal else 0)
-        )
+        self.settings, self.matchup, self.number = experiment.settings, trial.matchup, len(trial.episodes)
         self.earlier = [list(map(Move, past.movers, past.actions)) for past in trial.episodes]
-        self.seats = [own if seat == trial.matchup.seat else other for seat in range(self.game.seats)]
+        self.seats = [own if seat == trial.matchup.seat else other for seat in range(experiment.game.seats)]
         self.moves: list[Move] = []
-        self.retry = False
-        self._advance()
+        self._endings: list[_Ending] = []
+        self._guard = Guard(self.settings.env.timeout)
+        experiment.prepare_data()  # It may take longer than a move is allowed to.
+        self._guard.call(partial(self._start, experiment))
 
-    def _advance(self) -> None:
-        self.to_move = self.game.to_move()
-        self.out_of_turns = self.to_move is not None and self.seats[self.to_move].turns == self.settings.env.max_turns
-        self.mover = None if self.to_move is None or self.out_of_turns else self.seats[self.to_move].player
+    @property
+    def mover(self) -> Player | None:
+        return None if self._endings or self._guard.traceback else self.seats[self.to_move].player
 
-    def turn(self) -> Turn:
-        assert self.to_move is not None
-        seat = self.seats[self.to_move]
-        situation = Situation(
-            episode=self.number,
-            memory=seat.memory,
-            observation=self.game.observe(self.to_move),
-            actions=tuple(self.game.legal_actions()),
-            retry=self.retry,
-        )
-        return Turn(self.game, situation, self.earlier, derive(seat.seed, self.number, "play", seat.turns))
+    @property
+    def failure(self) -> Failure | None:
+        if not self._guard.traceback:
+            return None
+        culprit = self.to_move if self._guard.by_player else None
+        return Failure(self.matchup.trial, self.matchup.opponent, self.number, culprit, self._guard.traceback)
 
     def apply(self, decision: Decision) -> None:
-        assert self.to_move is not None
+        self._guard.call(partial(self._apply, decision))
+
+    def _start(self, experiment: Experiment) -> None:
+        seed = episode_seed(self.matchup.world_seed, self.number if self.settings.trial.redeal else 0)
+        self.game = experiment.new_game(seed, self.matchup.opponent if experiment.game.seats == 1 else None)
+        self._advance(retry=False)
+
+    def _apply(self, decision: Decision) -> None:
         seat = self.seats[self.to_move]
         if decision.reply:
-            seat.replies.append((decision.reply, self.game.observe(self.to_move), self.game.score(self.to_move)))
+            seat.replies.append((decision.reply, _text(self.game.anchor(self.to_move)), self._score(self.to_move)))
         seat.turns += 1
-        self.retry = decision.action is None
         if decision.action is not None:
-            self.moves.append(Move(self.to_move, decision.action))
+            self.moves.append(Move(self.to_move, _text(decision.action)))
             self.game.step(decision.action)
-        self._advance()
+        self._advance(retry=decision.action is None)
 
-    def _final_score(self, seat: int) -> float:
-        score = float(self.game.score(seat))
-        if self.out_of_turns:
-            score += self.game.forfeit_reward * (1 if self.to_move == seat else -1)
+    def _advance(self, retry: bool) -> None:
+        to_move = self.game.to_move()
+        if to_move is None or self.seats[to_move].turns == self.settings.env.max_turns:
+            self._endings = [self._ending(seat, to_move) for seat in range(len(self.seats))]
+            return
+        self.to_move, seat = to_move, self.seats[to_move]
+        actions = tuple(map(_text, self.game.legal_actions()))
+        situation = Situation(self.number, seat.memory, _text(self.game.observe(to_move)), actions, retry)
+        seed = derive(seat.seed, self.number, "play", seat.turns)
+        self.turn = Turn(self.game, situation, self.earlier, seed, self._guard)
+
+    def _ending(self, seat: int, out_of_turns: int | None) -> _Ending:
+        game, score = self.game, self._score(seat)
+        if out_of_turns is None:
+            return _Ending(score, bool(game.succeeded(seat)), _text(game.recap(seat)), _text(game.fact(seat)))
+        score += game.forfeit_reward * (1 if out_of_turns == seat else -1)
+        fact = game.fact(seat) if isinstance(game, Puzzle) else ""
+        return _Ending(score, out_of_turns != seat, _text(game.recap_unfinished(seat)), _text(fact))
+
+    def _score(self, seat: int) -> float:
+        if not isfinite(score := float(self.game.score(seat))):
+            raise ValueError(f"the game's score is {score}.")
         return score
 
     def steps(self, matchup: Matchup) -> list[Step]:
         """Each is paid what came in before the next one, so that together they hold the episode's reward."""
         replies, scale = self.seats[matchup.seat].replies, self.settings.env.reward_scale or 1.0
-        marks = [0.0, *(score for _, _, score in replies[1:]), self._final_score(matchup.seat)]
+        marks = [0.0, *(score for _, _, score in replies[1:]), self._endings[matchup.seat].reward]
         return [
             Step(
                 **vars(reply),
@@ -98,14 +142,16 @@ class Match:
         ]
 
     def episode(self, matchup: Matchup) -> Episode:
-        game, seat = self.game, matchup.seat
         return Episode(
             **matchup.place,
             episode=self.number,
-            reward=self._final_score(seat),
-            success=self.to_move != seat if self.out_of_turns else bool(game.succeeded(seat)),
-            recap=game.recap_unfinished(seat) if self.out_of_turns else game.recap(seat),
-            fact="" if self.out_of_turns else game.fact(seat),
+            **self._endings[matchup.seat]._asdict(),
             movers=[move.seat for move in self.moves],
             actions=[move.action for move in self.moves],
         )
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"the game gave {value!r:.80} where a text belongs.")
+    return value

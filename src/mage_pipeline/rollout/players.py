@@ -1,9 +1,9 @@
 """Whoever sits in a seat: a script or a model. All answer a batch of turns."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
 from random import Random
 from typing import NamedTuple, Protocol
 
@@ -13,6 +13,7 @@ from mage_pipeline.errors import InputError
 from mage_pipeline.experiment import Experiment
 from mage_pipeline.models.text import Codec, Tokens
 from mage_pipeline.prompts import Situation
+from mage_pipeline.rollout.faults import Guard
 from mage_pipeline.rollout.styles import style_for
 from mage_pipeline.tables import Phase, Reply, Status, Stop
 
@@ -23,6 +24,10 @@ class Turn:
     situation: Situation
     earlier: Sequence[Sequence[Move]]
     seed: int
+    guard: Guard = field(default_factory=Guard)
+
+    def read_action(self, text: str) -> str | None:
+        return self.guard.call(lambda: self.game.read_action(text))
 
 
 class Decision(NamedTuple):
@@ -32,20 +37,23 @@ class Decision(NamedTuple):
 
 
 class Player(Protocol):
-    def act(self, turns: Sequence[Turn]) -> list[Decision]: ...
+    def act(self, turns: Sequence[Turn]) -> Iterable[Decision]: ...
 
 
 class ScriptedPlayer:
     def __init__(self, script: Opponent) -> None:
         self.script = script
 
-    def act(self, turns: Sequence[Turn]) -> list[Decision]:
-        return [Decision(self._choose(turn)) for turn in turns]
+    def act(self, turns: Sequence[Turn]) -> Iterable[Decision]:
+        """Lazily, so that a run of failures is cut short."""
+        return (Decision(turn.guard.call(partial(self._choose, turn), by_player=True)) for turn in turns)
 
     def _choose(self, turn: Turn) -> str:
         action = self.script.act(turn.game, Random(turn.seed), turn.earlier)
-        if turn.situation.actions and action not in turn.situation.actions:
-            raise InputError(f"the opponent {type(self.script).__name__} chose {action!r}, which is not legal.")
+        if not isinstance(action, str) or (
+            action not in turn.situation.actions and turn.game.read_action(action) != action
+        ):
+            raise ValueError(f"the opponent {type(self.script).__name__} chose {action!r}, which is not legal.")
         return action
 
 
@@ -63,7 +71,7 @@ class Speaker(ABC):
         self.settings = experiment.settings.rollout
 
     def act(self, turns: Sequence[Turn]) -> list[Decision]:
-        replies = self._ask("play", [Ask(turn.situation, turn.seed, turn.game.read_action) for turn in turns])
+        replies = self._ask("play", [Ask(turn.situation, turn.seed, turn.read_action) for turn in turns])
         return [Decision(reply.answer, reply) for reply in replies]
 
     def reflect(self, situations: Sequence[Situation], seeds: Sequence[int]) -> list[Reply]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from mage_pipeline.config import TrialConfig
 from mage_pipeline.prompts import Memory
-from mage_pipeline.tables import Episode, LentMemory, Matchup, Step
+from mage_pipeline.tables import Episode, Failure, LentMemory, Matchup, Step
 
 
 @dataclass
@@ -17,9 +17,10 @@ class Trial:
     """By the episode that each is about."""
     lent: list[Memory] | None = None
     """For a control: what it remembers in place of its own episodes."""
+    failure: Failure | None = None
 
     def goes_on(self, settings: TrialConfig) -> bool:
-        return not (settings.stop_on_success and any(episode.success for episode in self.episodes))
+        return not (self.failure or (settings.stop_on_success and any(episode.success for episode in self.episodes)))
 
     def memory(self, settings: TrialConfig, before: int | None = None) -> tuple[Memory, ...]:
         if self.lent is not None:
@@ -35,18 +36,28 @@ class Trial:
 class Trials:
     """A batch of trials. It can be rebuilt from stored rows, so no live game needs to outlast an episode."""
 
-    def __init__(self, matchups: Iterable[Matchup], lent: Iterable[LentMemory] | None = None) -> None:
+    def __init__(self, matchups: Iterable[Matchup], lent: Iterable[LentMemory] | None = None, out_of: int = 0) -> None:
+        """`out_of`: the size of the whole batch, if this is a shard of it."""
         memories: dict[int, list[Memory]] = defaultdict(list)
         for entry in lent or ():
             memories[entry.trial].append(Memory(entry.episode, entry.recap, entry.note))
         self._by_number = {
             each.trial: Trial(each, lent=None if lent is None else memories[each.trial]) for each in matchups
         }
+        self.out_of = out_of or len(self._by_number)
 
     def __iter__(self) -> Iterator[Trial]:
         return iter(self._by_number.values())
 
-    def record(self, episodes: Iterable[Episode] = (), steps: Iterable[Step] = ()) -> None:
+    @property
+    def failures(self) -> list[Failure]:
+        return [trial.failure for trial in self if trial.failure]
+
+    def record(
+        self, episodes: Iterable[Episode] = (), steps: Iterable[Step] = (), failures: Iterable[Failure] = ()
+    ) -> None:
+        for failure in failures:
+            self._by_number[failure.trial].failure = failure
         for episode in episodes:
             self._by_number[episode.trial].episodes.append(episode)
         for step in steps:

@@ -16,8 +16,8 @@ from mage_pipeline.report.findings import AGENT_LABELS, Findings
 from mage_pipeline.report.metrics import evaluation_curve, evaluation_metrics, headline
 from mage_pipeline.report.progress import say
 from mage_pipeline.report.text import print_findings
-from mage_pipeline.tables import DIFFERENCES, EPISODES, RESULTS, STEPS
-from mage_pipeline.tasks.playing import rows
+from mage_pipeline.tables import DIFFERENCES, EPISODES, FAILURES, RESULTS, STEPS
+from mage_pipeline.tasks.playing import kept_rows, rows
 from mage_pipeline.tasks.run import Agent, Ref, Run
 from mage_pipeline.tracking import track
 from mage_pipeline.workspace import RUN_RECORD, Workspace, open_stage
@@ -66,8 +66,10 @@ class EvaluationRun(Run):
                 write_json(draft / "metrics.json", headline(findings))
                 write_json(draft / "curve.json", evaluation_curve(findings))
                 RESULTS.write(draft / RESULTS.file, rows(self, RESULTS, [scores["trained"]]))
-                EPISODES.write(draft / "trials" / EPISODES.file, rows(self, EPISODES, played))
-                STEPS.write(draft / "trials" / STEPS.file, rows(self, STEPS, played))
+                EPISODES.write(draft / "trials" / EPISODES.file, kept_rows(self, EPISODES, played))
+                STEPS.write(draft / "trials" / STEPS.file, kept_rows(self, STEPS, played))
+                if failures := list(rows(self, FAILURES, played)):
+                    FAILURES.write(draft / "trials" / FAILURES.file, failures)
                 write_json(draft / RUN_RECORD, {"format": FORMAT, "mlflow_run": tracker.run_id, "trained": trained})
             tracker.log_settings({}, {"evaluate": settings.evaluate.model_dump()})
             tracker.log_metrics(self.state.iteration, evaluation_metrics(findings))

@@ -4,19 +4,30 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
+from mage_pipeline.files import remove
 from mage_pipeline.parquet import Table
 from mage_pipeline.rollout import episode, reflection
+from mage_pipeline.rollout.faults import TooManyFailures, review_failures
 from mage_pipeline.rollout.trial import Trials
-from mage_pipeline.tables import EPISODES, MATCHUPS, MEMORIES, STEPS
+from mage_pipeline.tables import EPISODES, FAILURES, MATCHUPS, MEMORIES, STEPS, Episode, Step
 from mage_pipeline.tasks.caching import sharded
 from mage_pipeline.tasks.run import Agent, Ref, Run
 
 RowT = TypeVar("RowT")
+TrialRowT = TypeVar("TrialRowT", Episode, Step)
 
 
 @sharded
 def play_episode(run: Run, into: Path, agent: Agent, played: Sequence[Ref]) -> None:
-    episodes, steps = episode.play_episode(run.experiment, run.seat(agent), trials_so_far(run, played))
+    trials = trials_so_far(run, played)
+    earlier = trials.failures
+    try:
+        episodes, steps = episode.play_episode(run.experiment, run.seat(agent), trials)
+    except TooManyFailures:
+        _forget_failures(run, played)
+        raise
+    if failures := [each for each in trials.failures if each not in earlier]:
+        FAILURES.write(into / FAILURES.file, failures)
     EPISODES.write(into / EPISODES.file, episodes)
     STEPS.write(into / STEPS.file, steps)
 
@@ -33,9 +44,33 @@ def rows(run: Run, table: Table[RowT], refs: Sequence[Ref]) -> Iterator[RowT]:
             yield from table.recall(file)
 
 
+def kept_rows(run: Run, table: Table[TrialRowT], played: Sequence[Ref]) -> list[TrialRowT]:
+    """Those of the trials that never failed."""
+    lost = {failure.trial for failure in rows(run, FAILURES, played)}
+    return [row for row in rows(run, table, played) if row.trial not in lost]
+
+
+def review_trials(run: Run, played: Sequence[Ref]) -> None:
+    """Report the failed ones, or stop if they are too many."""
+    try:
+        failures, matchups = list(rows(run, FAILURES, played)), list(rows(run, MATCHUPS, played))
+        review_failures(failures, matchups, run.experiment.settings.env, by_opponent=run.evaluating)
+    except TooManyFailures:
+        _forget_failures(run, played)
+        raise
+
+
+def _forget_failures(run: Run, played: Sequence[Ref]) -> None:
+    """Their cause may pass, so the next run plays them again."""
+    for ref in played:
+        if (run.path(ref) / FAILURES.file).exists():
+            remove(run.path(ref))
+
+
 def trials_so_far(run: Run, played: Sequence[Ref]) -> Trials:
     reflections = [ref for ref in played if ref.task == synthesize_reflections.__name__]
     lent = rows(run, MEMORIES, played) if (run.path(played[0]) / MEMORIES.file).exists() else None
-    trials = Trials(run.shard.take(list(rows(run, MATCHUPS, played))), lent)
-    trials.record(rows(run, EPISODES, played), rows(run, STEPS, reflections))
+    matchups = list(rows(run, MATCHUPS, played))
+    trials = Trials(run.shard.take(matchups), lent, out_of=len(matchups))
+    trials.record(rows(run, EPISODES, played), rows(run, STEPS, reflections), rows(run, FAILURES, played))
     return trials

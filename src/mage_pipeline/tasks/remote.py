@@ -27,6 +27,7 @@ class Recipe:
     inputs: str
     project: Path
     work: Path
+    prepared: Path
 
 
 @contextmanager
@@ -42,7 +43,9 @@ def connect(experiment: Experiment) -> Iterator["Cluster | None"]:
     from mage_pipeline.tasks.cluster import open_cluster
 
     experiment.work.mkdir(parents=True, exist_ok=True)
-    recipe = Recipe(settings.model_dump_json(), _digest_inputs(experiment), Path.cwd(), experiment.work)
+    recipe = Recipe(
+        settings.model_dump_json(), _digest_inputs(experiment), Path.cwd(), experiment.work, experiment.prepared
+    )
     with open_cluster(settings, recipe) as cluster:
         yield cluster
 
@@ -59,7 +62,7 @@ def _rebuild(recipe: Recipe) -> Experiment:
     experiment = resolve(Settings.model_validate_json(recipe.settings))
     if _digest_inputs(experiment) != recipe.inputs:
         raise MageError("a Ray worker found other code, prompts or plug-ins than this run started with.")
-    return replace(experiment, work=recipe.work)
+    return replace(experiment, work=recipe.work, prepared=recipe.prepared)
 
 
 def _digest_inputs(experiment: Experiment) -> str:

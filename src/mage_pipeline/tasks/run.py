@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple, Self
 
-from mage_pipeline.envs.base import Uniform
+from mage_pipeline.envs.registry import random_player
 from mage_pipeline.experiment import Experiment
 from mage_pipeline.files import digest_path
 from mage_pipeline.models.source import ModelSource
@@ -73,7 +73,7 @@ class Run:
 
     def seat(self, agent: Agent) -> Player:
         if agent == "random":
-            return ScriptedPlayer(Uniform())
+            return ScriptedPlayer(random_player(self.experiment.game))
         folder = self.path(agent) if isinstance(agent, Ref) else None
         return seat_checkpoint(self.experiment, self.model, folder, self.evaluating, self.relay)
 

@@ -10,7 +10,7 @@ from mage_pipeline.population.sampling import sample_matchups
 from mage_pipeline.report.progress import say
 from mage_pipeline.tables import ADVANTAGES, MATCHUPS, STEPS
 from mage_pipeline.tasks.caching import cached
-from mage_pipeline.tasks.playing import rows
+from mage_pipeline.tasks.playing import kept_rows, rows
 from mage_pipeline.tasks.run import Ref, Run
 
 
@@ -29,7 +29,7 @@ def sample_population(run: Run, into: Path, iteration: int) -> None:
 @cached
 def assign_credit(run: Run, into: Path, checkpoint: Ref, played: Sequence[Ref]) -> None:
     running = CheckpointState.read(run.path(checkpoint)).running
-    ADVANTAGES.write(into / ADVANTAGES.file, credit_steps(run.experiment, list(rows(run, STEPS, played)), running))
+    ADVANTAGES.write(into / ADVANTAGES.file, credit_steps(run.experiment, kept_rows(run, STEPS, played), running))
     write_json(into / "running.json", running)
 
 

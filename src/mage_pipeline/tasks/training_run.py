@@ -14,8 +14,8 @@ from mage_pipeline.models.source import ModelSource, pin_model
 from mage_pipeline.params import Overrides, to_yaml
 from mage_pipeline.report.metrics import reward_by_episode, rollout_metrics
 from mage_pipeline.report.progress import TrainingProgress, say
-from mage_pipeline.tables import ADVANTAGES, EPISODES, MATCHUPS
-from mage_pipeline.tasks.playing import rows
+from mage_pipeline.tables import ADVANTAGES, EPISODES, FAILURES, MATCHUPS
+from mage_pipeline.tasks.playing import kept_rows, rows
 from mage_pipeline.tasks.run import Ref, Run
 from mage_pipeline.tracking import Tracker, track
 from mage_pipeline.workspace import RUN_RECORD, Workspace, claim, open_stage
@@ -57,12 +57,16 @@ class TrainingRun(Run):
 
     def record(self, iteration: int, played: Sequence[Ref], advantages: Ref, updated: Ref) -> Ref:
         """File a finished iteration, and return its checkpoint. Once that is in place, a resume starts after it."""
-        episodes, steps = list(rows(self, EPISODES, played)), list(rows(self, ADVANTAGES, [advantages]))
+        episodes, steps = kept_rows(self, EPISODES, played), list(rows(self, ADVANTAGES, [advantages]))
         seconds: dict[str, float] = defaultdict(float)
         for ref in (*played, advantages, updated):
             seconds[f"seconds/{ref.task}"] += ref.seconds / ref.shard[1]
         metrics = rollout_metrics(episodes, steps) | read_json(self.path(updated) / "metrics.json") | seconds
+        failures = list(rows(self, FAILURES, played))
+        metrics["failed_share"] = len(failures) / (len(failures) + len({each.trial for each in episodes}))
         with replacing(self.history.rollouts(iteration)) as draft:
+            if failures:
+                FAILURES.write(draft / FAILURES.file, failures)
             EPISODES.write(draft / EPISODES.file, episodes)
             shutil.copyfile(self.path(played[0]) / MATCHUPS.file, draft / MATCHUPS.file)
             shutil.copyfile(self.path(advantages) / ADVANTAGES.file, draft / ADVANTAGES.file)

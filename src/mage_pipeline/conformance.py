@@ -1,0 +1,193 @@
+"""What the pipeline assumes of a game, checked by playing it."""
+
+import string
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from math import isfinite
+from random import Random
+from typing import Any
+
+from mage_pipeline.envs import Environment, Family, Move, Opponent
+from mage_pipeline.envs.registry import random_player
+from mage_pipeline.experiment import Experiment
+from mage_pipeline.rollout.faults import Guard
+from mage_pipeline.seeds import episode_seed
+
+_MOST_TURNS, _TRIED_ACTIONS = 2000, 8
+_ODD_TEXTS = (
+    "",
+    " ",
+    "\n",
+    "-1",
+    "0",
+    "1e999",
+    "9" * 5000,
+    "2,3",
+    "[1]",
+    "None",
+    "{}",
+    "%s",
+    "\x00",
+    "\u00b2",
+    "\U0001f3b2 \u00e9",
+)
+
+
+class Broken(Exception):
+    pass
+
+
+class CannotTell(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Case:
+    experiment: Experiment
+    opponent: str
+    seed: int
+
+    def start(self) -> Environment:
+        return self.experiment.new_game(self.seed, self.opponent)
+
+    def after(self, moves: list[Move]) -> Environment:
+        game = self.start()
+        for move in moves:
+            game.step(move.action)
+        return game
+
+    def walk(self, game: Environment) -> Iterator[list[Move]]:
+        """The moves so far, in each state up to the end. The opponent meets random play, in either seat by turns."""
+        rng, moves, seats = Random(self.seed), list[Move](), self.experiment.seats
+        script, own_seat = self.experiment.opponents[self.opponent], seats[self.seed // 2 % len(seats)]
+        while (seat := game.to_move()) is not None:
+            yield moves
+            if len(moves) == _MOST_TURNS:
+                return
+            _require(seat in range(game.seats), f"to_move() gave {seat!r}, which is no seat.")
+            if seat != own_seat and isinstance(script, Opponent) and not isinstance(script, Family):
+                action: str | None = script.act(game, rng, [])
+            elif game.legal_actions() or "random" in game.opponents:
+                action = random_player(type(game)).act(game, rng, [])
+            else:
+                action = next(filter(None, map(game.read_action, _texts(rng, game))), None)
+            if action is None:
+                return
+            _require(game.read_action(action) == action, f"the action {action!r} was played, and is not legal.")
+            moves = [*moves, Move(seat, action)]
+            game.step(action)
+        yield moves
+
+
+def _require(holds: bool, complaint: str) -> None:
+    if not holds:
+        raise Broken(complaint)
+
+
+def _view(game: Environment) -> tuple[Any, ...]:
+    seats = range(game.seats)
+    shown = [game.recap(seat) for seat in seats] if game.to_move() is None else list(game.legal_actions())
+    return game.to_move(), shown, [(game.observe(seat), game.anchor(seat), game.score(seat)) for seat in seats]
+
+
+def _texts(rng: Random, game: Environment) -> list[str]:
+    words = f"{game.rules} {' '.join(game.legal_actions())} 1 2 3".split()
+    noise = ["".join(rng.choices(string.printable, k=rng.randint(1, 30))) for _ in range(8)]
+    texts = [*_ODD_TEXTS, *noise, *(" ".join(rng.choices(words, k=rng.randint(1, 3))) for _ in range(8))]
+    return rng.sample(texts, len(texts))
+
+
+def same_seed_same_game(case: Case) -> None:
+    alone = [_view(game) for game in [case.start()] for _ in case.walk(game)]
+    # In a batch, other games start and move in between.
+    game, other = case.start(), Case(case.experiment, case.opponent, case.seed + 2)
+    beside, seen = other.walk(other.start()), []
+    for _ in case.walk(game):
+        next(beside, None)
+        seen.append(_view(game))
+    _require(seen == alone, "the same seed and moves gave another game. Draw from Random(seed), and share no state.")
+
+
+def replays_start_alike(case: Case) -> None:
+    game = case.start()
+    first = _view(game)
+    list(case.walk(game))
+    _require(_view(case.start()) == first, "a new game with the same seed started otherwise after one was played.")
+    game.reset(case.seed)
+    _require(_view(game) == first, "reset() left something of the last episode behind.")
+
+
+def listed_actions_are_legal(case: Case) -> None:
+    game, rng = case.start(), Random(case.seed)
+    for moves in case.walk(game):
+        actions = list(game.legal_actions()) if game.to_move() is not None else []
+        _require(len({*actions}) == len(actions), f"an action is listed twice in {actions}.")
+        for action in actions:
+            _require(
+                game.read_action(action) == action, f"{action!r} is listed, but read_action() does not give it back."
+            )
+        for action in rng.sample(actions, min(len(actions), _TRIED_ACTIONS)) if len(moves) < 20 else ():
+            case.after(moves).step(action)
+
+
+def episodes_end(case: Case) -> None:
+    game = case.start()
+    for _ in case.walk(game):
+        tell = (game.recap, game.fact) if game.to_move() is None else (game.observe, game.recap_unfinished)
+        for method in tell:
+            _require(
+                all(isinstance(method(seat), str) for seat in range(game.seats)), f"{method.__name__}() gave no text."
+            )
+    if game.to_move() is not None and not (game.legal_actions() or "random" in game.opponents):
+        raise CannotTell("random text did not finish an episode. Give the game a `random` opponent.")
+    _require(game.to_move() is None, f"random play had not ended after {_MOST_TURNS} turns.")
+
+
+def rewards_are_finite(case: Case) -> None:
+    game = case.start()
+    for _ in case.walk(game):
+        scores = [game.score(seat) for seat in range(game.seats)]
+        _require(all(map(isfinite, scores)), f"the scores were {scores}.")
+
+
+def random_text_never_crashes_it(case: Case) -> None:
+    game, rng = case.start(), Random(case.seed)
+    for moves in case.walk(game):
+        for text in _texts(rng, game) if game.to_move() is not None and len(moves) < 20 else ():
+            if (action := game.read_action(text)) is not None:
+                _require(isinstance(action, str), f"read_action({text!r:.80}) gave {action!r}.")
+                (tried := case.after(moves)).step(action)
+                _view(tried)
+
+
+CHECKS: tuple[Callable[[Case], None], ...] = (
+    same_seed_same_game,
+    replays_start_alike,
+    listed_actions_are_legal,
+    episodes_end,
+    rewards_are_finite,
+    random_text_never_crashes_it,
+)
+
+
+def check_game(experiment: Experiment, seeds: int) -> Iterator[tuple[str, str, str]]:
+    """For each check: its name, `ok`, `FAILED` or `unknown`, and why. Each opponent gets `seeds` episodes."""
+    experiment.prepare_data()
+    names = [each.name for split in ("train", "heldout") for each in experiment.pool(split)]
+    cases = [Case(experiment, name, episode_seed(n, 0)) for n in range(seeds) for name in names]
+    for check in CHECKS:
+        outcomes = (_try(check, case) for case in cases)
+        yield check.__name__.replace("_", " "), *next(filter(None, outcomes), ("ok", ""))
+
+
+def _try(check: Callable[[Case], None], case: Case) -> tuple[str, str] | None:
+    def run() -> tuple[str, str]:
+        try:
+            check(case)
+        except (Broken, CannotTell) as error:
+            return "FAILED" if isinstance(error, Broken) else "unknown", str(error)
+        return "ok", ""
+
+    guard = Guard(case.experiment.settings.env.timeout)
+    status, reason = guard.call(run) or ("FAILED", guard.traceback)
+    return (status, f"Against {case.opponent}, with seed {case.seed}: {reason}") if reason else None

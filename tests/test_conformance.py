@@ -1,0 +1,101 @@
+"""`mage-pipeline envs` and `check-env`: our games pass, and each check catches its fault."""
+
+import json
+from pathlib import Path
+
+import pytest
+from support import GAMES, NEGOTIATION, command, make_experiment, needs_extra
+from typer.testing import CliRunner
+
+from mage_pipeline.cli import app
+
+pytestmark = pytest.mark.usefixtures("in_tmp_path")
+GAME = """
+import random, time
+from mage_pipeline.envs import Environment
+
+class Sound(Environment):
+    seats, title, rules = 1, "Count.", "Add up to ten."
+    def reset(self, seed): self.total = random.Random(seed).randrange(5)
+    def to_move(self): return 0 if self.total < 10 else None
+    def observe(self, seat): return str(self.total)
+    def legal_actions(self): return ["1", "2"]
+    def step(self, action): self.total += int(action)
+    def score(self, seat): return float(self.total == 10)
+    def recap(self, seat): return "Done."
+
+class Game(Sound):
+    {}
+"""
+
+
+@pytest.mark.parametrize("game", [*GAMES, "goofspiel", "KuhnPoker-v0"], ids=lambda game: game.rpartition(":")[2])
+def test_our_games_pass(game):
+    needs_extra(game)
+    assert command("check-env", game, "--seeds", 1 if game == "alfworld" else 4).split().count("ok") == 6
+
+
+@pytest.mark.parametrize(
+    ("fault", "check", "reason"),
+    [
+        ("def reset(self, seed): self.total = random.randrange(-99, 5)", "same seed same game", "Random(seed)"),
+        (
+            "def reset(self, seed): random.seed(seed); self.total = 0\n"
+            "    def step(self, action): self.total += random.randint(1, 3)",
+            "same seed same game",
+            "share no state",
+        ),
+        ("def reset(self, seed): self.total = getattr(self, 'total', 0)", "replays start alike", "left something"),
+        ("def read_action(self, text): return '1'", "listed actions are legal", "'2' is listed"),
+        ("def legal_actions(self): return ['1', 'two']", "listed actions are legal", "invalid literal"),
+        ("def to_move(self): return 0", "episodes end", "had not ended"),
+        ("def recap(self, seat): pass", "episodes end", "recap() gave no text"),
+        ("def score(self, seat): return float('inf') if self.total > 9 else 0", "rewards are finite", "inf"),
+        ("def read_action(self, text): return text.split()[0]", "random text never crashes it", "Traceback"),
+        ("def step(self, action): time.sleep(60)", "episodes end", "no answer within env.timeout"),
+    ],
+)
+def test_each_fault_is_caught(fault, check, reason):
+    Path("game.py").write_text(GAME.format(fault))
+    Path("params.yaml").write_text(f"env: {{name: 'game.py:Game', timeout: {0.1 if 'sleep' in fault else 60}}}")
+    result = CliRunner().invoke(app, ["check-env"])
+    assert result.exit_code == 1
+    assert reason in result.stdout.partition(f"FAILED  {check}")[2].partition("\nFAILED")[0]
+
+
+def test_the_list_names_opponents_and_options():
+    assert all(
+        text in command("envs") for text in ("sokoban, for one", "three_boxes", "reveal_cards=false", "leduc_poker")
+    )
+    assert "firm: greed=30, step=0" in command("envs", NEGOTIATION)
+    assert json.loads(command("envs", "connect_four", "--json"))["games"][0]["heldout"] == ["mcts_1000"]
+    assert "Did you mean 'sokoban'?" in command("envs", "sokobam", status=2)
+
+
+def test_a_package_offers_a_game_by_entry_point_and_an_edit_changes_its_digest(monkeypatch):
+    Path("counting.py").write_text(GAME.format("pass"))
+    Path("counting-1.dist-info").mkdir()
+    Path("counting-1.dist-info/METADATA").write_text("Name: counting\nVersion: 1\n")
+    Path("counting-1.dist-info/entry_points.txt").write_text("[mage_pipeline.envs]\ncount = counting:Game\n")
+    monkeypatch.syspath_prepend(Path.cwd())
+    assert "count, for one" in command("envs")
+    before = make_experiment(env={"name": "count"}).digests
+    Path("counting.py").write_text(GAME.format("max_turns = 3"))
+    assert make_experiment(env={"name": "count"}).digests != before
+
+
+def test_the_example_is_short_and_its_buyer_reads_free_text():
+    assert len(Path(NEGOTIATION.rpartition(":")[0]).read_text().splitlines()) < 100
+    shown = command(
+        "play",
+        "--env",
+        NEGOTIATION,
+        "--against",
+        "firm",
+        "--episodes",
+        1,
+        "--seed",
+        0,
+        typed="10 or 20\nI offer **$75**.\n",
+    )
+    assert (shown.count("not a legal move"), "They settled at 75." in shown) == (1, True)
