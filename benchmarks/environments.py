@@ -17,9 +17,7 @@ from mage_pipeline.rollout.faults import Guard
 _GROUPS = {
     # A whole iteration, where the model's work is shared most and the game's therefore weighs most.
     **dict.fromkeys(("rps", "kuhn_poker", "leduc_poker", "liars_dice"), 16),
-    **dict.fromkeys(
-        ("tic_tac_toe", "connect_four", "sokoban", "minesweeper", "alfworld", "webshop", "TicTacToe-v0"), 2
-    ),
+    **dict.fromkeys(("tic_tac_toe", "connect_four", "sokoban", "minesweeper", "alfworld", "webshop"), 2),
 }
 _SEARCHERS = ("tic_tac_toe", "connect_four")
 

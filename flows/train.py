@@ -3,8 +3,17 @@ from prefect import flow
 from flows.trials import play_trials
 from mage_pipeline.params import Overrides
 from mage_pipeline.tasks.launch import launch
-from mage_pipeline.tasks.training import assign_credit, sample_population, start_policy, update_policy
+from mage_pipeline.tasks.rounds import Round
+from mage_pipeline.tasks.run import Ref, Run
+from mage_pipeline.tasks.training import assign_credit, sample_population, start_policy, update_policy, validate_policy
 from mage_pipeline.tasks.training_run import open_training
+
+
+def learn(run: Run, checkpoint: Ref, iteration: int) -> Round:
+    matchups = sample_population(run, checkpoint, iteration)
+    played = play_trials(run, checkpoint, matchups)
+    advantages = assign_credit(run, checkpoint, played)
+    return Round(played, advantages, update_policy(run, checkpoint, played, advantages))
 
 
 @flow
@@ -12,15 +21,12 @@ def train(params: str = "params.yaml", out: str = "outputs", overrides: Override
     """Train an agent with MAGE, from the newest checkpoint on, and publish DIR/train/checkpoint."""
     with open_training(params, out, overrides, staged) as run:
         if not run.started:
-            run.keep_checkpoint(0, start_policy(run))
-        checkpoint, iterations = run.resume()
-        for iteration in iterations:
-            matchups = sample_population(run, iteration)
-            played = play_trials(run, checkpoint, matchups)
-            advantages = assign_credit(run, checkpoint, played)
-            updated = update_policy(run, checkpoint, advantages)
-            checkpoint = run.record(iteration, played, advantages, updated)
-        run.publish(checkpoint)
+            run.keep_checkpoints(0, [start_policy(run, learner) for learner in run.learners])
+        for iteration in run.resume():
+            rounds = [learn(run, checkpoint, iteration) for checkpoint in run.checkpoints]
+            contenders = rounds if run.selects_at(iteration) else []
+            run.record(iteration, rounds, [validate_policy(run, each.updated, iteration) for each in contenders])
+        run.publish()
 
 
 if __name__ == "__main__":

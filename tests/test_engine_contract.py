@@ -17,6 +17,7 @@ from support import (
     CODEC,
     SMALL,
     assert_replies_end_as_asked,
+    command,
     make_experiment,
     make_policy,
     merged,
@@ -189,6 +190,29 @@ def test_the_flows_run_in_process_and_vllm_sleeps_while_the_learner_works(bench,
     assert metrics[-1]["kl"] > 0.01
     assert max(each["sampler_mismatch"] for each in metrics) < CLOSE
     assert bench.largest_error(bench.open(None).generate(REQUESTS, Sampling()), None) < CLOSE
+
+
+@only("vllm", "server")
+def test_learners_snapshots_and_the_form_take_turns_on_one_vllm(bench, connected):
+    members = [{"temperature": 0.7}, {"learning_rate": 0.02}]
+    metrics = bench.train(
+        rollout={"note_form": True},
+        snapshots={"every": 1, "share": 0.5},
+        learners={"members": members, "select_every": 1, "trials": 4},
+    )
+    assert any("snapshot" in name for name in metrics[-1])
+    every = map(read_json, Path("outputs/train/rollouts").rglob("metrics.json"))
+    assert max(each["sampler_mismatch"] for each in every) < CLOSE
+
+
+@only("vllm")
+def test_vllm_loads_an_exported_adapter_and_a_merged_model(bench, connected):
+    bench.train(train={"iterations": 1})
+    command("export", "outputs/train/checkpoint", "adapter")
+    command("export", "outputs/train/checkpoint", "merged", "--merge")
+    for adapter, model in ((Path("adapter"), bench.model), (None, "merged")):
+        replies = bench.open(adapter, model={"name": str(model)}).generate(REQUESTS, Sampling())
+        assert bench.largest_error(replies, Path("outputs/train/checkpoint")) < CLOSE < bench.largest_error(replies, None)
 
 
 @only("vllm")

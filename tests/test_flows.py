@@ -116,7 +116,8 @@ def test_every_environment_trains_and_is_evaluated(game):
     run_training(
         env={"name": game, "max_turns": 3},
         train={"iterations": 2},
-        warmup={"steps": 1, "trials": 2},
+        # These cannot end within three turns, and an unfinished game gives no note to learn from.
+        warmup={"steps": int(game not in ("connect_four", "TicTacToe-v0")), "trials": 2},
         evaluate={"trials": 2},
     )
     evaluate()

@@ -43,6 +43,7 @@ PARAMS = merged(
     env={"name": "game.py:Game"},
     trial={"episodes": 2},
     population={"heldout": []},
+    snapshots={"every": 1, "share": 0.5},
     train={"iterations": 2, "learning_rate": 0.01},
     evaluate={"trials": 4},
     league={"trials": 8, "publish_every": 1, "players": ["aggressive", "broken"]},

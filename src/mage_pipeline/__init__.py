@@ -1,6 +1,13 @@
 """MAGE: meta-reinforcement learning for agents that adapt within a series of games."""
 
 import os
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from mage_pipeline.agent import Agent
+
+__all__ = ["Agent"]
 
 # Libraries read these when they are imported. A value that the user has set wins.
 for _name, _value in {
@@ -14,3 +21,10 @@ for _name, _value in {
     "VLLM_NO_USAGE_STATS": "1",
 }.items():
     os.environ.setdefault(_name, _value)
+
+
+def __getattr__(name: str) -> Any:
+    """`Agent` needs torch, which most commands should not wait for."""
+    if name == "Agent":
+        return import_module("mage_pipeline.agent").Agent
+    raise AttributeError(f"module 'mage_pipeline' has no attribute '{name}'")

@@ -189,6 +189,20 @@ def check_env(
 
 
 @app.command()
+def export(
+    checkpoint: Annotated[Path, typer.Argument(help="Such as outputs/train/checkpoint.")],
+    to: Annotated[Path, typer.Argument(help="A new or empty folder.")],
+    merge: Annotated[bool, typer.Option("--merge", help="Write a whole model, and not an adapter.")] = False,
+) -> None:
+    """Write an adapter, or a merged model, that plain transformers or vLLM loads."""
+    with exit_on_error():
+        from mage_pipeline.export import export_checkpoint
+
+        export_checkpoint(checkpoint, to, merge)
+    print(to)
+
+
+@app.command()
 def serve(
     port: Annotated[int, typer.Option(min=0, max=65535, help="Of the server, on loopback. 0 takes a free one.")] = 4200,
     api: Annotated[str | None, typer.Option(help="The API URL of a running Prefect server to use instead.")] = None,

@@ -124,6 +124,7 @@ class TrialConfig(Section):
     redeal: bool | None = None
     stop_on_success: bool = False
     memory: Literal["reflection", "history", "both", "none"] = "reflection"
+    max_memories: PositiveInt | None = None
     seats: tuple[NonNegativeInt, ...] | None = Field(None, min_length=1)
 
     @property
@@ -183,6 +184,40 @@ class PromptsConfig(Section):
     reflect: Name | None = None
 
 
+class SamplingConfig(Section):
+    focus: NonNegativeFloat = 0.0
+    decay: Probability = 0.9
+    mix_groups: bool = False
+
+
+class SnapshotsConfig(Section):
+    every: NonNegativeInt = 0
+    keep: PositiveInt = 4
+    share: float = Field(0.25, gt=0, lt=1)
+
+
+class MemberConfig(Section):
+    """What sets one learner apart from the run's own settings."""
+
+    temperature: PositiveFloat | None = None
+    entropy: NonNegativeFloat | None = None
+    learning_rate: NonNegativeFloat | None = None
+    prompts: PromptsConfig = PromptsConfig()
+
+
+class LearnersConfig(Section):
+    members: tuple[MemberConfig, ...] = Field((MemberConfig(),), min_length=1)
+    select_every: PositiveInt = 10
+    trials: PositiveInt = 128
+    replace: float = Field(0.25, ge=0, le=0.5)
+    perturb: float = Field(1.25, ge=1)
+
+
+class BankConfig(Section):
+    size: NonNegativeInt = 0
+    shown: PositiveInt = 4
+
+
 class RolloutConfig(Section):
     engine: Literal["auto", "transformers", "vllm", "server"] = "auto"
     groups: PositiveInt = 16
@@ -193,6 +228,7 @@ class RolloutConfig(Section):
     max_prompt_tokens: PositiveInt = 4096
     max_reply_tokens: PositiveInt | None = None
     max_note_chars: PositiveInt = 2000
+    note_form: bool = False
     pack_tokens: PositiveInt = 1024
     cache_tokens: PositiveInt = 16384
 
@@ -249,7 +285,7 @@ class TrainConfig(Section):
     method: Literal["lora", "full"] = "lora"
     init_adapter: Name | None = None
     iterations: NonNegativeInt = 40
-    learning_rate: PositiveFloat = 3e-4
+    learning_rate: NonNegativeFloat = 3e-4
     weight_decay: NonNegativeFloat = 0.01
     max_grad_norm: PositiveFloat = 1.0
     clip: float = Field(0.2, gt=0, lt=1)
@@ -301,6 +337,10 @@ class Settings(Section):
     env: EnvConfig = EnvConfig()
     trial: TrialConfig = TrialConfig()
     population: PopulationConfig = PopulationConfig()
+    sampling: SamplingConfig = SamplingConfig()
+    snapshots: SnapshotsConfig = SnapshotsConfig()
+    learners: LearnersConfig = LearnersConfig()
+    bank: BankConfig = BankConfig()
     prompts: PromptsConfig = PromptsConfig()
     rollout: RolloutConfig = RolloutConfig()
     vllm: VllmConfig = VllmConfig()

@@ -49,7 +49,7 @@ def estimate(experiment: Experiment, groups: int | None = None) -> Estimate:
     # Evenly spaced, since groups come in the order of their opponents.
     count = min(groups or rollout.groups, rollout.groups)
     chosen = {index * rollout.groups // count for index in range(count)}
-    scale = rollout.groups / count
+    scale = len(experiment.learners) * rollout.groups / count
 
     experiment.work.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(prefix="estimate-", dir=experiment.work) as folder:  # Where a vLLM server can read it.
@@ -80,7 +80,10 @@ def estimate(experiment: Experiment, groups: int | None = None) -> Estimate:
         sampling_seconds=sampling,
         update_seconds=update,
         training_hours=(ready - started + iterations * (sampling + update)) / 3600,
-        evaluation_hours=sampling * evaluated / (len(matchups) * settings.trial.episodes) / 3600,
+        evaluation_hours=sampling
+        * evaluated
+        / (len(experiment.learners) * len(matchups) * settings.trial.episodes)
+        / 3600,
         prompt_tokens=round(iterations * scale * metrics["tokens/prompt"]),
         sampled_tokens=round(iterations * scale * metrics["tokens/sampled"]),
         memory_gigabytes=_peak_memory(settings.train.processes) / 1e9,

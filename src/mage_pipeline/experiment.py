@@ -12,6 +12,7 @@ from filelock import FileLock
 
 from mage_pipeline.config import ChatConfig, OpponentConfig, Settings, parse
 from mage_pipeline.envs import Environment, Family, Opponent
+from mage_pipeline.envs.composite import includes
 from mage_pipeline.envs.registry import build_opponent, load_environment, opponent_kinds
 from mage_pipeline.errors import InputError, suggest
 from mage_pipeline.files import digest_of, replacing
@@ -23,6 +24,14 @@ from mage_pipeline.prompts import Template, load_template
 
 ALL = "all"
 """In results, the name of a whole split."""
+
+SNAPSHOT = "snapshot-"
+"""With its iteration, the name of an earlier self of the agent."""
+
+Traits = dict[str, Any]
+"""What sets a learner apart: some of `TUNED`, and the text of its own `prompts` by phase."""
+TUNED = {"temperature": "rollout", "entropy": "train", "learning_rate": "train"}
+"""Each with its section."""
 
 _Pool = list[tuple[OpponentConfig, Opponent | ChatConfig]]
 
@@ -37,6 +46,8 @@ class Experiment:
     templates: Mapping[str, Template]
     chat_templates: Mapping[str, Template]
     """For chat models, which reason whatever the agent's style."""
+    learners: Sequence[Traits]
+    """As they start."""
     credit_function: Callable[..., Any] | None
     digests: Mapping[str, str]
     """Of the files behind the settings, by the key that names each."""
@@ -123,6 +134,10 @@ def resolve(settings: Settings, out: Path | str = "outputs") -> Experiment:
         with _blaming("train.init_adapter"):
             digests["train.init_adapter"] = digest_adapter(Path(settings.train.init_adapter))
 
+    learners = _load_learners(settings, game)
+    if own_prompts := [each["prompts"] for each in learners if "prompts" in each]:
+        digests["learners.members"] = digest_of(own_prompts)
+
     credit_function = None
     if settings.credit.function:
         with _blaming("credit.function"):
@@ -133,6 +148,7 @@ def resolve(settings: Settings, out: Path | str = "outputs") -> Experiment:
     seats = sorted(set(settings.trial.seats or game.agent_seats or range(game.seats)))
     if seats[-1] >= game.seats:
         raise InputError(f"trial.seats: this game has no seat {seats[-1]}. Seats count from 0.")
+    _check_combinations(settings, seats)
     resolved = settings.changed(
         env={
             "options": options.model_dump(mode="json"),
@@ -152,6 +168,7 @@ def resolve(settings: Settings, out: Path | str = "outputs") -> Experiment:
         opponents,
         templates,
         chat_templates,
+        learners,
         credit_function,
         digests,
         work_folder(out),
@@ -161,6 +178,29 @@ def resolve(settings: Settings, out: Path | str = "outputs") -> Experiment:
     for name in settings.league.players or ():
         experiment.player(name, "league.players")
     return experiment
+
+
+def _load_learners(settings: Settings, game: type[Environment]) -> list[Traits]:
+    members = settings.learners.members
+    varied = [name for name in TUNED if any(getattr(member, name) is not None for member in members)]
+    usual = {name: getattr(getattr(settings, TUNED[name]), name) for name in varied}
+    learners = []
+    for index, member in enumerate(members):
+        traits = usual | member.model_dump(include={*TUNED}, exclude_none=True)
+        for phase, path in member.prompts.model_dump(exclude_none=True).items():
+            with _blaming(f"learners.members[{index}].prompts.{phase}"):
+                traits.setdefault("prompts", {})[phase] = load_template(path, "", game).source
+        learners.append(traits)
+    return learners
+
+
+def _check_combinations(settings: Settings, seats: Sequence[int]) -> None:
+    if settings.snapshots.every and len(seats) < 2:
+        raise InputError("snapshots.every: a snapshot takes the other seat, so the agent must train in two seats.")
+    if settings.snapshots.every and settings.train.method == "full":
+        raise InputError("snapshots.every: snapshots are adapters, and train.method is 'full'.")
+    if settings.rollout.note_form and settings.warms_up:
+        raise InputError("rollout.note_form: the warm-up teaches free notes only. Set warmup.steps to 0.")
 
 
 def _check_engine(settings: Settings) -> str:
@@ -196,7 +236,7 @@ def _load_pools(game: type[Environment], settings: Settings) -> tuple[_Pool, _Po
 
     unseen = []
     for config, opponent in heldout:
-        twin = next((seen.name for seen, other in train if seen.name == config.name or other == opponent), None)
+        twin = next((seen.name for seen, other in train if seen.name == config.name or includes(other, opponent)), None)
         if twin is None:
             unseen.append((config, opponent))
         elif given.heldout is not None:  # The game's own list just gives way to the user's training pool.
@@ -209,7 +249,7 @@ def _load_pools(game: type[Environment], settings: Settings) -> tuple[_Pool, _Po
 
 def _load_pool(game: type[Environment], configs: Sequence[OpponentConfig], key: str) -> _Pool:
     for index, config in enumerate(configs):
-        if config.name in (ALL, *(other.name for other in configs[:index])):
+        if config.name in (ALL, *(other.name for other in configs[:index])) or config.name.startswith(SNAPSHOT):
             raise InputError(f"{key}[{index}].name: '{config.name}' is taken. Give this opponent another name.")
     return [(config, build_opponent(game, config, f"{key}[{index}]")) for index, config in enumerate(configs)]
 

@@ -31,7 +31,8 @@ _PUBLISHING = {"folder", "publish_every", "max_checkpoints"}
 _UNUSED: dict[str, Any] = {
     "train": {"evaluate": True, "league": {*LeagueConfig.model_fields} - _PUBLISHING},
     "evaluate": dict.fromkeys(("seed", "lora", "credit", "warmup", "train", "league"), True)
-    | {"rollout": {"groups", "group_size", "temperature"}},
+    | dict.fromkeys(("sampling", "snapshots", "learners"), True)
+    | {"rollout": {"groups", "group_size", "temperature"}, "bank": {"size"}},
 }
 
 # How long a run lasts, where it runs and where it is logged change its work by rounding at most.
@@ -96,7 +97,7 @@ def fingerprint(experiment: Experiment, stage: str) -> Fingerprint:
             digests.pop("chat prompt", None)
     else:
         settings = settings.changed(population={"guests": []})
-        digests = _without(digests, {"credit.function", "train.init_adapter"})
+        digests = _without(digests, {"credit.function", "train.init_adapter", "learners.members"})
     return Fingerprint(settings.model_dump(mode="json", exclude=_UNUSED[stage]), digests)
 
 

@@ -43,8 +43,9 @@ def play_by_hand(experiment: Experiment, against: str | None, seat: int, seed: i
     _show(experiment.game.rules)
     try:
         for number in range(settings.evaluation_episodes):
-            for step in other.reflect() if number else ():
-                thought = step.answer if settings.rollout.style == "direct" and step.answer else step.reply
+            for step in other.reflect()[-1:] if number else ():
+                reasoned = settings.rollout.style == "reasoning" and not step.turn
+                thought = step.reply if reasoned or not step.answer else step.answer
                 _show(f"Your opponent reflects: {thought}")
             print(f"\nEpisode {number + 1} of {settings.evaluation_episodes}")
             [episode] = duel.play()[0]

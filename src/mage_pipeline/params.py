@@ -17,14 +17,17 @@ Overrides = dict[str, Any] | None
 
 
 def read_params(path: Path, overrides: Overrides = None) -> Settings:
+    return with_overrides(read_yaml(path), overrides)
+
+
+def read_yaml(path: Path) -> Any:
     try:
         # YAML 1.2, as DVC reads it: 1e-5 is a number, and a repeated key is an error.
-        data = YAML(typ="safe", pure=True).load(read_text(path))
+        return YAML(typ="safe", pure=True).load(read_text(path))
     except MarkedYAMLError as error:
         raise InputError(f"{path}, line {error.problem_mark.line + 1}: {error.problem}.") from None
     except YAMLError as error:
         raise InputError(f"{path} is not YAML: {error}") from None
-    return with_overrides(data, overrides)
 
 
 def with_overrides(data: Any, overrides: Overrides) -> Settings:

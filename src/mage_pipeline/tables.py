@@ -162,6 +162,15 @@ class LentMemory:
 
 
 @dataclass(frozen=True)
+class Case:
+    """An episode in the bank: what the agent knew as it began, and how it went."""
+
+    known: str
+    recap: str
+    reward: float
+
+
+@dataclass(frozen=True)
 class LeagueGame:
     """One episode between two entrants, from the first one's seat. Each deal is played from both seats."""
 
@@ -259,6 +268,7 @@ DIFFERENCES = Table("differences", Difference, _ROW | _interval("difference", _N
 MEMORIES = Table(
     "memories", LentMemory, {"trial": _COUNT, "episode": _COUNT, "recap": _TEXT, "note": _TEXT}, ["trial", "episode"]
 )
+BANK = Table("bank", Case, {"known": _TEXT, "recap": _TEXT, "reward": _NUMBER}, ["known", "recap"])
 LEAGUE_GAMES = Table(
     "league_games",
     LeagueGame,

@@ -88,8 +88,10 @@ class VllmEngine(VllmCalls):
             self._weights = digest
         if whole or not checkpoint:
             self._adapter = None
-        elif (name := name_adapter(checkpoint, self._source)) != getattr(self._adapter, "lora_name", None):
-            self._adapter = LoRARequest(name, next(self._ids), str(checkpoint.absolute()))
+            return
+        name, path = name_adapter(checkpoint, self._source), str(checkpoint.absolute())
+        if not self._adapter or (self._adapter.lora_name, self._adapter.lora_path) != (name, path):
+            self._adapter = LoRARequest(name, next(self._ids), path)
 
     def sleep(self) -> None:
         """Its weights go to the CPU, and its KV cache is freed."""

@@ -1,16 +1,17 @@
 """Environments and opponents by name."""
 
-import inspect
 import re
 from importlib.metadata import entry_points, version
 
 from mage_pipeline.config import ChatConfig, OpponentConfig, parse
 from mage_pipeline.envs.base import Environment, Opponent, Uniform
+from mage_pipeline.envs.composite import Drawn, Strategy, Switching, has_range
 from mage_pipeline.errors import InputError, require_extra, suggest
 from mage_pipeline.plugins import load_plugin
 
 BUILT_IN = {
     "rps": "mage_pipeline.envs.rps:RockPaperScissors",
+    "doors": "mage_pipeline.envs.doors:Doors",
     "kuhn_poker": "mage_pipeline.envs.kuhn_poker:KuhnPoker",
     "tic_tac_toe": "mage_pipeline.envs.tic_tac_toe:TicTacToe",
     "sokoban": "mage_pipeline.envs.sokoban:Sokoban",
@@ -62,7 +63,8 @@ def _load_spiel(name: str) -> tuple[type[Environment], str]:
 
 
 def opponent_kinds(game: type[Environment]) -> dict[str, type[Opponent | ChatConfig] | Opponent]:
-    return {"random": Uniform, "chat": ChatConfig, **game.opponents}
+    kinds: dict[str, type[Opponent | ChatConfig] | Opponent] = {"random": Uniform, "chat": ChatConfig}
+    return {**kinds, **({"switching": Switching} if game.seats == 2 else {}), **game.opponents}
 
 
 def build_opponent(game: type[Environment], config: OpponentConfig, at: str) -> Opponent | ChatConfig:
@@ -72,9 +74,22 @@ def build_opponent(game: type[Environment], config: OpponentConfig, at: str) -> 
     if found is None:
         key = "kind" if config.kind else "name"
         raise InputError(f"{at}.{key}: this game has no opponent of kind '{kind}'. {suggest(kind, kinds)}")
-    if inspect.isclass(found):
-        return parse(found, config.options, f"{at}.options")
-    return parse(type(found), found.model_dump() | config.options, f"{at}.options")
+    model, options = (
+        (found, config.options) if isinstance(found, type) else (type(found), found.model_dump() | config.options)
+    )
+    at = f"{at}.options"
+    if issubclass(model, Switching):
+        return parse(model, options, at).seat(lambda strategy, key: _build_script(game, strategy, f"{at}.{key}"))
+    if issubclass(model, Opponent) and has_range(options):
+        return Drawn.checked(model, options, at)
+    return parse(model, options, at)
+
+
+def _build_script(game: type[Environment], strategy: Strategy, at: str) -> Opponent:
+    script = build_opponent(game, OpponentConfig(name=strategy.kind, **strategy.model_dump()), at)
+    if isinstance(script, ChatConfig):
+        raise InputError(f"{at}: only scripted players can switch.")
+    return script
 
 
 def random_player(game: type[Environment]) -> Opponent:

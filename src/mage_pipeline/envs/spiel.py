@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from random import Random
 from typing import Any, ClassVar
 
@@ -55,18 +55,27 @@ class Mcts(Opponent):
     uct: PositiveFloat = 1.4
 
     def act(self, game: SpielEnvironment, rng: Random, earlier: Sequence[Sequence[Move]]) -> str:
-        evaluator = pyspiel.RandomRolloutEvaluator(n_rollouts=1, seed=rng.getrandbits(31))
-        bot = pyspiel.MCTSBot(
-            game=load_game(game.spiel_name),
-            evaluator=evaluator,
-            uct_c=self.uct,
-            max_simulations=max(2, self.simulations),  # The first simulation only visits the root.
-            max_memory_mb=1000,
-            solve=True,
-            seed=rng.getrandbits(31),
-            verbose=False,
-        )
-        return game.action_name(bot.step(game.state))
+        seeds = rng.getrandbits(31), rng.getrandbits(31)
+        return game.action_name(_search(game.spiel_name, tuple(game.state.history()), self.simulations, self.uct, seeds))
+
+
+@lru_cache(maxsize=4096)  # The trials of a group share their opponent's draws, and often the position.
+def _search(spiel_name: str, history: tuple[int, ...], simulations: int, uct: float, seeds: tuple[int, int]) -> int:
+    game = load_game(spiel_name)
+    state = game.new_initial_state()
+    for action in history:
+        state.apply_action(action)
+    bot = pyspiel.MCTSBot(
+        game=game,
+        evaluator=pyspiel.RandomRolloutEvaluator(n_rollouts=1, seed=seeds[0]),
+        uct_c=uct,
+        max_simulations=max(2, simulations),  # The first simulation only visits the root.
+        max_memory_mb=1000,
+        solve=True,
+        seed=seeds[1],
+        verbose=False,
+    )
+    return int(bot.step(state))
 
 
 class Cfr(MixedOpponent):

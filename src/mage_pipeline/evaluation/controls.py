@@ -34,12 +34,12 @@ def lend_memories(experiment: Experiment, control: str, played: Trials) -> list[
     by_opponent: dict[str, list[Trial]] = defaultdict(list)
     for trial in played:
         by_opponent[trial.matchup.opponent].append(trial)
-    lent = []
+    lent, uncapped = [], experiment.settings.trial.model_copy(update={"max_memories": None})
     for name, lenders in choose_lenders(experiment).items():
         for index, trial in enumerate(by_opponent[name]):
             # Seats alternate, so the lender changes only after each round of them.
             lender = by_opponent[lenders[index // len(experiment.seats) % len(lenders)]][index]
-            lent += [LentMemory(trial.matchup.trial, *entry) for entry in lender.memory(experiment.settings.trial)]
+            lent += [LentMemory(trial.matchup.trial, *entry) for entry in lender.memory(uncapped)]
     return lent
 
 

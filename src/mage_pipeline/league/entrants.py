@@ -1,6 +1,5 @@
 """Who plays in the league. A checkpoint enters with its own prompts, memory and reply style."""
 
-import shutil
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
@@ -10,16 +9,20 @@ from typing import Literal
 from mage_pipeline.config import ChatConfig
 from mage_pipeline.errors import InputError
 from mage_pipeline.experiment import Experiment
-from mage_pipeline.files import FORMAT, copy_folder, digest_of, read_record, remove, replacing, write_json, write_text
+from mage_pipeline.files import (
+    FORMAT,
+    digest_of,
+    digest_path,
+    read_record,
+    remove,
+    replacing,
+    write_json,
+)
 from mage_pipeline.league.ledger import Ledger
-from mage_pipeline.models.checkpoint import CheckpointState, digest_weights, weight_files
-from mage_pipeline.prompts import load_template
+from mage_pipeline.models.checkpoint import BANK, CheckpointState, copy_agent, digest_weights
+from mage_pipeline.rollout.manner import as_learner, manner_of
 
 RECORD = "entrant.json"
-_MANNER = {
-    "trial": {"memory"},
-    "rollout": {"style", "thinking", "max_prompt_tokens", "max_reply_tokens", "max_note_chars"},
-}
 
 
 @dataclass(frozen=True)
@@ -35,20 +38,15 @@ class Entrant:
 def publish(experiment: Experiment, checkpoint: Path, run: str) -> None:
     """Leave a copy, without the optimiser, for the next league to find."""
     settings, ledger, state = experiment.settings, Ledger(experiment), CheckpointState.read(checkpoint)
-    manner = settings.model_dump(mode="json", include=_MANNER)
-    prompts = {phase: template.source for phase, template in experiment.templates.items()}
-    digest = digest_of(digest_weights(checkpoint), state.model, manner, prompts)
+    state = replace(state, manner=manner_of(as_learner(experiment, state.traits)))
+    bank = [digest_path(checkpoint / BANK)] if (checkpoint / BANK).exists() else []
+    digest = digest_of(digest_weights(checkpoint), state.model, state.manner, *bank)
     if (ledger.entrants / digest).exists() or (ledger.inbox / digest).exists():
         return
     with replacing(ledger.open_inbox() / digest) as draft:
-        draft.mkdir()
-        for name in weight_files(checkpoint):
-            (copy_folder if (checkpoint / name).is_dir() else shutil.copyfile)(checkpoint / name, draft / name)
-        state.write(draft)
-        for phase, source in prompts.items():
-            write_text(draft / f"{phase}.j2", source)
+        copy_agent(checkpoint, draft, state)
         name = f"seed{settings.seed}-it{state.iteration}-{digest[:6]}"
-        record = {"name": name, "run": run, "published": datetime.now(UTC).isoformat(), "settings": manner}
+        record = {"name": name, "run": run, "published": datetime.now(UTC).isoformat()}
         write_json(draft / RECORD, {"format": FORMAT, **record})
     _trim_inbox(ledger, run, settings.league.max_checkpoints)
 
@@ -106,12 +104,3 @@ def regulars(experiment: Experiment) -> list[Entrant]:
             Entrant(digest_of(name, type(player).__name__, options, *manner), name, "chat" if is_chat else "script")
         )
     return entrants
-
-
-def as_published(experiment: Experiment, folder: Path) -> Experiment:
-    """With the settings and prompts that an entrant was trained under."""
-    settings = experiment.settings.changed(**read_record(folder / RECORD)["settings"])
-    templates = {
-        phase: load_template(str(folder / f"{phase}.j2"), "", experiment.game) for phase in experiment.templates
-    }
-    return replace(experiment, settings=settings, templates=templates)

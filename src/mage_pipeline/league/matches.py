@@ -7,13 +7,14 @@ from functools import partial
 from mage_pipeline.envs.registry import BUILT_IN
 from mage_pipeline.errors import MageError
 from mage_pipeline.experiment import Experiment
-from mage_pipeline.files import digest_of
-from mage_pipeline.league.entrants import Entrant, as_published
+from mage_pipeline.files import digest_of, read_record
+from mage_pipeline.league.entrants import RECORD, Entrant
 from mage_pipeline.models.checkpoint import CheckpointState
 from mage_pipeline.rollout.agents import Relay, seat_checkpoint
 from mage_pipeline.rollout.chat_player import seat_opponent
 from mage_pipeline.rollout.duel import Duel, Side, from_the_other_seat
 from mage_pipeline.rollout.faults import TooManyFailures, check_failures, review_failures
+from mage_pipeline.rollout.manner import in_manner
 from mage_pipeline.rollout.players import Player
 from mage_pipeline.seeds import derive, world_seed
 from mage_pipeline.tables import LeagueGame, Matchup
@@ -84,10 +85,10 @@ def play_match(experiment: Experiment, first: Entrant, second: Entrant, relay: R
 def _side(experiment: Experiment, entrant: Entrant, matchups: Sequence[Matchup], relay: Relay) -> Side:
     with _blaming(entrant):
         if entrant.folder:
-            experiment = as_published(experiment, entrant.folder)
-            player: Player = seat_checkpoint(
-                experiment, CheckpointState.read(entrant.folder).model, entrant.folder, relay=relay
-            )
+            read_record(entrant.folder / RECORD)  # It raises if that is damaged, or of a newer format.
+            state = CheckpointState.read(entrant.folder)
+            experiment = in_manner(experiment, state.manner)
+            player: Player = seat_checkpoint(experiment, state.model, entrant.folder, relay=relay)
         else:
             player = seat_opponent(experiment, entrant.name, experiment.player(entrant.name, "league.players"))
     return Side(player, experiment.settings.trial, matchups, partial(_blaming, entrant))

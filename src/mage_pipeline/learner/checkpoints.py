@@ -20,6 +20,7 @@ from mage_pipeline.models.checkpoint import CheckpointState, digest_adapter
 from mage_pipeline.models.loading import load_policy
 from mage_pipeline.models.policy import Policy
 from mage_pipeline.models.source import ModelSource
+from mage_pipeline.rollout.manner import as_learner, manner_of
 from mage_pipeline.seeds import derive
 from mage_pipeline.tables import CreditedStep
 
@@ -27,8 +28,12 @@ _KL_EVERY = 10
 """Iterations between measurements of a KL that the loss does not use. Each costs a pass of the base model."""
 
 
-def first_checkpoint(experiment: Experiment, source: ModelSource, into: Path, say: Callable[[str], None]) -> None:
+def first_checkpoint(
+    experiment: Experiment, source: ModelSource, into: Path, say: Callable[[str], None], learner: int = 0
+) -> None:
     """Warmed up, if the settings say so."""
+    traits = experiment.learners[learner]
+    experiment = as_learner(experiment, traits)
     settings, adapter = experiment.settings, experiment.settings.train.init_adapter
     if adapter and digest_adapter(Path(adapter)) != experiment.digests["train.init_adapter"]:
         raise MageError("train.init_adapter changed during this run. Run it again.")
@@ -44,7 +49,8 @@ def first_checkpoint(experiment: Experiment, source: ModelSource, into: Path, sa
             for step, loss in enumerate(warm_up(experiment, policy), 1):
                 say(f"Warm-up {step}/{settings.warmup.steps}  note loss {loss:.3f}")
     pool = [opponent.model_dump(mode="json") for opponent in experiment.pool("train")]
-    _save(into, policy, Optimizer(policy, settings.train), CheckpointState(source, 0, pool))
+    state = CheckpointState(source, 0, pool, learner=learner, traits=traits, manner=manner_of(experiment))
+    _save(into, policy, Optimizer(policy, settings.train), state)
 
 
 def next_checkpoint(
@@ -78,6 +84,7 @@ def _learn(
         optimizer = Optimizer(policy, settings.train, team)
         optimizer.load(checkpoint)
         seed = derive(settings.seed, "minibatches", done)
+        steps = steps if settings.train.learning_rate else ()  # Frozen weights need no gradient.
         metrics = update(policy, optimizer, steps, settings.train, seed, team, measure_kl=done % _KL_EVERY == 0)
         _save(into, policy, optimizer, state, team)
     if on_gpu:

@@ -1,11 +1,12 @@
 """A checkpoint is a peft adapter or a whole model, plus the optimiser and all else that training carries forward."""
 
-from dataclasses import asdict, dataclass, field
+import shutil
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Self
 
 from mage_pipeline.errors import InputError
-from mage_pipeline.files import FORMAT, check_format, digest_of, digest_path, read_json, write_json
+from mage_pipeline.files import FORMAT, check_format, copy_folder, digest_of, digest_path, read_json, write_json
 from mage_pipeline.models.source import ModelSource
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -14,6 +15,10 @@ WHOLE_MODEL = "model"
 """A folder of its own, since vLLM reads every safetensors file beside a model's."""
 OPTIMIZER = "optimizer.safetensors"
 STATE = "state.json"
+BANK = "bank.parquet"
+SNAPSHOTS = "snapshots"
+PEERS = "peers"
+"""The checkpoints of a population's other learners. The leader's holds them."""
 
 
 def is_full(folder: Path) -> bool:
@@ -48,11 +53,17 @@ class CheckpointState:
     """The training opponents."""
     running: dict[str, Any] = field(default_factory=dict)
     """The statistics of the `opponent_running` baseline."""
+    standing: dict[str, float] = field(default_factory=dict)
+    """The moving average of the last episode's reward, by opponent."""
+    learner: int = 0
+    traits: dict[str, Any] = field(default_factory=dict)
+    manner: dict[str, Any] = field(default_factory=dict)
+    """The prompts and settings that it plays by."""
 
     def write(self, folder: Path) -> None:
         """Last of all, since it records the digests of the other files."""
-        optimizer = [OPTIMIZER] if (folder / OPTIMIZER).exists() else []  # The league's copies have none.
-        files = {name: digest_path(folder / name) for name in (*weight_files(folder), *optimizer)}
+        optional = [name for name in (OPTIMIZER, BANK, SNAPSHOTS, PEERS) if (folder / name).exists()]
+        files = {name: digest_path(folder / name) for name in (*weight_files(folder), *optional)}
         write_json(folder / STATE, {"format": FORMAT, **asdict(self), "model": self.model._asdict(), "files": files})
 
     @classmethod
@@ -65,4 +76,19 @@ class CheckpointState:
         for name, digest in state["files"].items():
             if not (folder / name).exists() or digest_path(folder / name) != digest:
                 raise InputError(f"the checkpoint {folder} is damaged: {name} is missing or has changed.")
-        return cls(ModelSource(**state["model"]), state["iteration"], state["pool"], state["running"])
+        known = {each.name: state[each.name] for each in fields(cls) if each.name in state}
+        known["model"] = ModelSource(**state["model"])
+        return cls(**known)
+
+
+def read_traits(folder: Path) -> dict[str, Any]:
+    """Without the cost of checking the weights."""
+    return dict(read_json(folder / STATE).get("traits", {})) if (folder / STATE).is_file() else {}
+
+
+def copy_agent(checkpoint: Path, into: Path, state: CheckpointState) -> None:
+    """All that it needs to play, and nothing that it needs only to learn."""
+    into.mkdir(parents=True, exist_ok=True)
+    for name in (*weight_files(checkpoint), *[BANK] * (checkpoint / BANK).exists()):
+        (copy_folder if (checkpoint / name).is_dir() else shutil.copyfile)(checkpoint / name, into / name)
+    state.write(into)

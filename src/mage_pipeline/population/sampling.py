@@ -1,46 +1,64 @@
 """Matchups for training and for evaluation."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from itertools import accumulate
 from random import Random
 
-from mage_pipeline.config import OpponentConfig
 from mage_pipeline.experiment import Experiment
 from mage_pipeline.seeds import derive, world_seed
 from mage_pipeline.tables import Matchup
 
 
-def sample_matchups(experiment: Experiment, iteration: int) -> list[Matchup]:
-    rollout = experiment.settings.rollout
-    return sample_groups(experiment, rollout.groups, rollout.group_size, "iteration", iteration)
+def sample_matchups(
+    experiment: Experiment, iteration: int, weights: Mapping[str, float] | None = None
+) -> list[Matchup]:
+    rollout, mixed = experiment.settings.rollout, experiment.settings.sampling.mix_groups
+    return sample_groups(
+        experiment, rollout.groups, rollout.group_size, "iteration", iteration, weights=weights, mixed=mixed
+    )
 
 
-def sample_groups(experiment: Experiment, groups: int, size: int, *occasion: int | str) -> list[Matchup]:
-    """Groups against the training pool. Opponents get their share by weight, and seats take turns."""
+def sample_groups(
+    experiment: Experiment,
+    groups: int,
+    size: int,
+    *occasion: int | str,
+    weights: Mapping[str, float] | None = None,
+    mixed: bool = False,
+) -> list[Matchup]:
+    """Opponents get their share by weight, and seats take turns. By default, those of the training pool."""
     seed, seats = experiment.settings.seed, experiment.seats
-    rng = Random(derive(seed, *occasion))
-    opponents, first_seat = _spread(experiment.pool("train"), groups, rng), rng.randrange(len(seats))
+    rng, weights = Random(derive(seed, *occasion)), weights or fixed_weights(experiment)
+    if mixed:
+        opponents = rng.sample(_spread(weights, groups * size, rng), groups * size)
+    else:
+        opponents = [name for name in _spread(weights, groups, rng) for _ in range(size)]
+    first_seat = rng.randrange(len(seats))
     return [
         Matchup(
             group=group,
             trial=group * size + member,
             split="train",
-            opponent=opponent,
+            opponent=opponents[group * size + member],
             seat=seats[(first_seat + group) % len(seats)],
             world_seed=world_seed(seed, *occasion, group, evaluation=False),
             policy_seed=derive(seed, *occasion, group, member),
         )
-        for group, opponent in enumerate(opponents)
+        for group in range(groups)
         for member in range(size)
     ]
 
 
-def _spread(pool: Sequence[OpponentConfig], count: int, rng: Random) -> list[str]:
+def fixed_weights(experiment: Experiment) -> dict[str, float]:
+    return {each.name: each.weight for each in experiment.pool("train")}
+
+
+def _spread(weights: Mapping[str, float], count: int, rng: Random) -> list[str]:
     """Systematic sampling: each opponent's count is within one of its exact share."""
-    edges = list(accumulate(opponent.weight for opponent in pool))
+    names, edges = list(weights), list(accumulate(weights.values()))
     offset = rng.random()
     points = ((index + offset) / count * edges[-1] for index in range(count))
-    return [pool[sum(point >= edge for edge in edges[:-1])].name for point in points]
+    return [names[sum(point >= edge for edge in edges[:-1])] for point in points]
 
 
 def evaluation_matchups(experiment: Experiment) -> list[Matchup]:

@@ -1,8 +1,9 @@
 """Prompt templates: the built-in ones in this folder, or a user's own."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jinja2
 import jinja2.meta
@@ -33,12 +34,16 @@ class Situation(NamedTuple):
     actions: tuple[str, ...] = ()
     retry: bool = False
     recap: str = ""
+    form: str = ""
+    cases: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Template:
     path: Path
     source: str
+    texts: Mapping[str, Any]
+    """The game's."""
     compiled: jinja2.Template
 
     @property
@@ -54,15 +59,19 @@ class Template:
 
 def load_template(own: str | None, built_in: str, game: type[Environment]) -> Template:
     path = Path(own) if own else Path(__file__).with_name(f"{built_in}.j2")
-    source = read_text(path)
-    known = [*Situation._fields, *_GAME_TEXTS]
+    return compile_template(read_text(path), path, {name: getattr(game, name) for name in _GAME_TEXTS})
+
+
+def compile_template(source: str, path: Path, texts: Mapping[str, Any]) -> Template:
+    """`path` is for error messages."""
+    known = [*Situation._fields, *texts]
     try:
-        compiled = _JINJA.from_string(source, globals={name: getattr(game, name) for name in _GAME_TEXTS})
+        compiled = _JINJA.from_string(source, globals=dict(texts))
     except jinja2.TemplateSyntaxError as error:
         raise InputError(f"{path}, line {error.lineno}: {error.message}") from None
     for name in sorted(jinja2.meta.find_undeclared_variables(_JINJA.parse(source)) - {*known}):
         raise InputError(f"{path} uses the unknown variable '{name}'. {suggest(name, known)}")
-    template = Template(path, source, compiled)
+    template = Template(path, source, texts, compiled)
     # A trial run finds most other slips before a model loads.
     if not template.render(Situation(1, (Memory(0, "recap", "note"),), "observation", ("action",), False, "recap")):
         raise InputError(f"{path} gives an empty prompt.")

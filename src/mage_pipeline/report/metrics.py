@@ -30,10 +30,18 @@ def rollout_metrics(episodes: Sequence[Episode], steps: Sequence[CreditedStep]) 
 
 
 def reward_by_episode(metrics: Mapping[str, float]) -> list[float]:
-    rewards: list[float] = []
-    while (name := f"reward/{ALL}/episode_{len(rewards)}") in metrics:
-        rewards.append(metrics[name])
-    return rewards
+    return _numbered(metrics, f"reward/{ALL}/episode_{{}}")
+
+
+def by_learner(metrics: Mapping[str, float], name: str) -> list[float]:
+    return _numbered(metrics, f"learners/{{}}/{name}")
+
+
+def _numbered(metrics: Mapping[str, float], pattern: str) -> list[float]:
+    values: list[float] = []
+    while (name := pattern.format(len(values))) in metrics:
+        values.append(metrics[name])
+    return values
 
 
 def evaluation_metrics(findings: Findings) -> dict[str, float]:

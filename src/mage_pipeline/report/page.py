@@ -46,6 +46,7 @@ def write_report(
         script_hash=b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         evaluation=evaluation and _evaluation(Findings.read(evaluation)),
         learning=history and [_picture(plot.learning(history)), _picture(plot.diagnostics(history))],
+        lineage=history and (figure := plot.lineage(history)) and _picture(figure),
         league=league and _league(league),
         trials=sample_trials(evaluation and evaluation / "trials", _rollouts(train) if train else [], trials),
         params=train and read_text(train / "params.yaml"),

@@ -8,10 +8,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from mage_pipeline.evaluation.paper import follows_paper, papers_figures
-from mage_pipeline.experiment import ALL
+from mage_pipeline.experiment import ALL, SNAPSHOT, TUNED
 from mage_pipeline.files import replacing
 from mage_pipeline.report.findings import SPLIT_LABELS, YARDSTICK_LABELS, Findings, Row
-from mage_pipeline.report.metrics import reward_by_episode
+from mage_pipeline.report.metrics import by_learner, reward_by_episode
 
 # Okabe and Ito's palette, which suits colour-blind readers.
 _COLOURS = {
@@ -51,10 +51,15 @@ def learning(history: Sequence[Row]) -> Figure:
     episode = max(len(reward_by_episode(row)) for row in history) - 1
     for name in sorted({name for row in history for name in row}):
         opponent = name.removeprefix("reward/").removesuffix(f"/episode_{episode}")
-        if name == f"reward/{opponent}/episode_{episode}" and opponent != ALL:
-            last.plot(*_series(history, name), linewidth=1, label=opponent.replace("$", r"\$"))
+        if name != f"reward/{opponent}/episode_{episode}" or opponent == ALL:
+            continue
+        style = {"label": opponent.replace("$", r"\$")}
+        if opponent.startswith(SNAPSHOT):  # There may be hundreds, so they share a colour and a label.
+            listed = "snapshots" in last.get_legend_handles_labels()[1]
+            style = {"label": "_nolegend_" if listed else "snapshots", "color": _COLOURS["random"]}
+        last.plot(*_series(history, name), linewidth=1)[0].set(**style)
     last.set(title="Last episode, by opponent", xlabel="iteration")
-    last.legend(frameon=False, fontsize="small", ncols=1 + len(last.lines) // 7)
+    last.legend(frameon=False, fontsize="small", ncols=1 + len(last.get_legend_handles_labels()[1]) // 7)
     return figure
 
 
@@ -63,6 +68,34 @@ def diagnostics(history: Sequence[Row]) -> Figure:
     for axes, (name, title) in zip(panels, _DIAGNOSTICS.items(), strict=True):
         axes.plot(*_series(history, name), ".-", color=_COLOURS["trained"], linewidth=1, markersize=2)
         axes.set(title=title, xlabel="iteration")
+    return figure
+
+
+def lineage(history: Sequence[Row]) -> Figure | None:
+    """Of a population: who copied whom, their scores and traits, and how differently they play."""
+    if not (count := len(by_learner(history[0], "reward"))):
+        return None
+    traits = [name for name in TUNED if by_learner(history[0], name)]
+    figure, (tree, scores, *others, spread) = _panels(3 + len(traits), width=2.7, height=2.6)
+    colours = [f"C{number}" for number in range(count)]
+    for row in history:
+        iteration = row["iteration"]
+        for number, colour in enumerate(colours):
+            tree.plot([iteration - 1, iteration], [number, number], color=colour)
+        for number, parent in enumerate(map(int, by_learner(row, "parent"))):
+            if parent != number:
+                tree.annotate("", (iteration, number), (iteration, parent), arrowprops={"arrowstyle": "->"})
+                colours[number] = colours[parent]
+    tree.set(title="Lineage, by founder", xlabel="iteration", ylabel="learner", yticks=range(count))
+    for axes, name in zip([scores, *others], ["validation", *traits], strict=True):
+        for number in range(count):
+            axes.plot(*_series(history, f"learners/{number}/{name}"), ".-" if axes is scores else "-", label=number)
+        axes.set(title=name.replace("_", " ").capitalize(), xlabel="iteration")
+        if name == "learning_rate" and all(min(by_learner(row, name)) > 0 for row in history):
+            axes.set_yscale("log")
+    scores.legend(title="learner", frameon=False, fontsize="small")
+    spread.plot(*_series(history, "learners/diversity"), ".-", color="black")
+    spread.set(title="Episodes played differently", xlabel="iteration", ylim=(0, 1.02))
     return figure
 
 

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 from time import monotonic
 
-from mage_pipeline.report.metrics import reward_by_episode
+from mage_pipeline.report.metrics import by_learner, reward_by_episode
 from mage_pipeline.tables import Step
 
 _WARNINGS = {
@@ -40,6 +40,8 @@ class TrainingProgress:
             # Quoted with escapes, so that model text cannot steer the terminal.
             line += f"  {notes[iteration * len(notes) // (self.total + 1)][:100]!r}"
         say(line)
+        if "learners/diversity" in metrics:
+            say(_describe_selection(metrics))
         for name, warning in step_warnings(metrics).items():
             if name not in self._warned:
                 self._warned.add(name)
@@ -50,6 +52,13 @@ class TrainingProgress:
                 f"Warning: the sampler's log-probabilities are now {metrics['sampler_gap']:.3f} from the learner's, "
                 "on average. Check that both run the same model, revision and dtype, without quantisation."
             )
+
+
+def _describe_selection(metrics: dict[str, float]) -> str:
+    scores = " ".join(f"{score:+.2f}" for score in by_learner(metrics, "validation"))
+    parents = by_learner(metrics, "parent")
+    copies = "".join(f", {number} copies {parent}" for number, parent in enumerate(parents) if number != parent)
+    return f"Validation {scores}: learner {metrics['learners/leader']} leads{copies}."
 
 
 def _clock(seconds: float) -> str:

@@ -17,7 +17,7 @@ class ChatPlayer(Speaker):
         self.templates, self.temperature = experiment.chat_templates, settings.temperature
         self.model = ChatModel(name, settings, experiment.work / "chat")
 
-    def _ask(self, phase: Phase, asks: Sequence[Ask]) -> list[Reply]:
+    def ask(self, phase: Phase, asks: Sequence[Ask]) -> list[Reply]:
         prompts = [(self.templates[phase].render(ask.situation), ask.seed) for ask in asks]
         replies = []
         for ask, (prompt, _), reply in zip(asks, prompts, self.model.ask(prompts), strict=True):

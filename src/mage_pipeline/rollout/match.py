@@ -109,7 +109,7 @@ class Match:
         actions = tuple(map(_text, self.game.legal_actions()))
         situation = Situation(self.number, seat.memory, _text(self.game.observe(to_move)), actions, retry)
         seed = derive(seat.seed, self.number, "play", seat.turns)
-        self.turn = Turn(self.game, situation, self.earlier, seed, self._guard)
+        self.turn = Turn(self.game, situation, self.earlier, seed, self._guard, seat.seed)
 
     def _ending(self, seat: int, out_of_turns: int | None) -> _Ending:
         game, score = self.game, self._score(seat)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Protocol
 
-from mage_pipeline.experiment import Experiment
+from mage_pipeline.config import RolloutConfig
 from mage_pipeline.models.text import THINK_CLOSE, THINK_OPEN, Codec, Tokens
 from mage_pipeline.tables import Phase
 
@@ -77,8 +77,7 @@ class Reasoning:
         return (*self.codec.encode(f"<note>{self.note_opener} {ending}</note>"), self.codec.end)
 
 
-def style_for(experiment: Experiment, codec: Codec) -> Style:
-    rollout, opener = experiment.settings.rollout, experiment.game.note_opener
+def style_for(rollout: RolloutConfig, opener: str, codec: Codec) -> Style:
     return Direct(codec, opener) if rollout.style == "direct" else Reasoning(codec, opener, rollout.thinking)
 
 

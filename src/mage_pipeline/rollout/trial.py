@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from mage_pipeline.config import TrialConfig
+from mage_pipeline.experiment import SNAPSHOT
 from mage_pipeline.prompts import Memory
 from mage_pipeline.tables import Episode, Failure, LentMemory, Matchup, Step
 
@@ -18,19 +19,25 @@ class Trial:
     lent: list[Memory] | None = None
     """For a control: what it remembers in place of its own episodes."""
     failure: Failure | None = None
+    rival: "Trial | None" = None
+    """Against a snapshot: the same trial as that sees and remembers it."""
 
     def goes_on(self, settings: TrialConfig) -> bool:
         return not (self.failure or (settings.stop_on_success and any(episode.success for episode in self.episodes)))
 
     def memory(self, settings: TrialConfig, before: int | None = None) -> tuple[Memory, ...]:
+        episodes = self.episodes[:before]
         if self.lent is not None:
-            return tuple(entry for entry in self.lent if entry.episode < len(self.episodes[:before]))
-        recaps = settings.memory in ("history", "both")
-        entries = (
-            Memory(past.episode, past.recap if recaps else "", self.notes.get(past.episode, ""))
-            for past in self.episodes[:before]
+            return remembered([entry for entry in self.lent if entry.episode < len(episodes)], settings)
+        return remembered(
+            [Memory(past.episode, past.recap, self.notes.get(past.episode, "")) for past in episodes], settings
         )
-        return tuple(entry for entry in entries if entry.recap or entry.note)
+
+
+def remembered(episodes: Iterable[Memory], settings: TrialConfig) -> tuple[Memory, ...]:
+    """What the memory mode shows of them."""
+    shown = (each if settings.memory in ("history", "both") else each._replace(recap="") for each in episodes)
+    return tuple(each for each in shown if each.recap or each.note)[-(settings.max_memories or 0) :]
 
 
 class Trials:
@@ -45,6 +52,9 @@ class Trials:
             each.trial: Trial(each, lent=None if lent is None else memories[each.trial]) for each in matchups
         }
         self.out_of = out_of or len(self._by_number)
+        for trial in self:
+            if (own := trial.matchup).opponent.startswith(SNAPSHOT):
+                trial.rival = Trial(replace(own, seat=1 - own.seat, policy_seed=own.world_seed))
 
     def __iter__(self) -> Iterator[Trial]:
         return iter(self._by_number.values())
@@ -54,15 +64,20 @@ class Trials:
         return [trial.failure for trial in self if trial.failure]
 
     def record(
-        self, episodes: Iterable[Episode] = (), steps: Iterable[Step] = (), failures: Iterable[Failure] = ()
+        self,
+        episodes: Iterable[Episode] = (),
+        steps: Iterable[Step] = (),
+        failures: Iterable[Failure] = (),
+        of_rivals: bool = False,
     ) -> None:
+        trials = {each.matchup.trial: each.rival for each in self if each.rival} if of_rivals else self._by_number
         for failure in failures:
-            self._by_number[failure.trial].failure = failure
+            trials[failure.trial].failure = failure
         for episode in episodes:
-            self._by_number[episode.trial].episodes.append(episode)
+            trials[episode.trial].episodes.append(episode)
         for step in steps:
             if step.phase == "reflect" and step.answer:
-                self._by_number[step.trial].notes[step.episode - 1] = step.answer
+                trials[step.trial].notes[step.episode - 1] = step.answer
 
     def ongoing(self, settings: TrialConfig) -> list[Trial]:
         return [trial for trial in self if trial.goes_on(settings)]

@@ -15,6 +15,8 @@ from mage_pipeline.tasks.run import Agent, Ref, Run
 
 RowT = TypeVar("RowT")
 TrialRowT = TypeVar("TrialRowT", Episode, Step)
+_RIVALS = "rivals"
+"""Holds what snapshots saw and wrote. None of it is trained on."""
 
 
 @sharded
@@ -22,7 +24,7 @@ def play_episode(run: Run, into: Path, agent: Agent, played: Sequence[Ref]) -> N
     trials = trials_so_far(run, played)
     earlier = trials.failures
     try:
-        episodes, steps = episode.play_episode(run.experiment, run.seat(agent), trials)
+        episodes, steps = episode.play_episode(run.experiment, run.seat(agent), trials, run.seat_snapshots(agent))
     except TooManyFailures:
         _forget_failures(run, played)
         raise
@@ -30,17 +32,22 @@ def play_episode(run: Run, into: Path, agent: Agent, played: Sequence[Ref]) -> N
         FAILURES.write(into / FAILURES.file, failures)
     EPISODES.write(into / EPISODES.file, episodes)
     STEPS.write(into / STEPS.file, steps)
+    finished = {each.trial for each in episodes}
+    if seen := [each.rival.episodes[-1] for each in trials if each.rival and each.matchup.trial in finished]:
+        EPISODES.write(into / _RIVALS / EPISODES.file, seen)
 
 
 @sharded
 def synthesize_reflections(run: Run, into: Path, agent: Agent, played: Sequence[Ref]) -> None:
-    notes = reflection.reflect(run.experiment.settings.trial, run.seat(agent), trials_so_far(run, played))
-    STEPS.write(into / STEPS.file, notes)
+    settings, trials = run.experiment.settings.trial, trials_so_far(run, played)
+    STEPS.write(into / STEPS.file, reflection.reflect(settings, run.seat(agent), trials))
+    if notes := reflection.reflect_as_rivals(settings, run.seat_snapshots(agent), trials):
+        STEPS.write(into / _RIVALS / STEPS.file, notes)
 
 
-def rows(run: Run, table: Table[RowT], refs: Sequence[Ref]) -> Iterator[RowT]:
+def rows(run: Run, table: Table[RowT], refs: Sequence[Ref], folder: str = "") -> Iterator[RowT]:
     for ref in refs:
-        if (file := run.path(ref) / table.file).exists():
+        if (file := run.path(ref) / folder / table.file).exists():
             yield from table.recall(file)
 
 
@@ -73,4 +80,5 @@ def trials_so_far(run: Run, played: Sequence[Ref]) -> Trials:
     matchups = list(rows(run, MATCHUPS, played))
     trials = Trials(run.shard.take(matchups), lent, out_of=len(matchups))
     trials.record(rows(run, EPISODES, played), rows(run, STEPS, reflections), rows(run, FAILURES, played))
+    trials.record(rows(run, EPISODES, played, _RIVALS), rows(run, STEPS, reflections, _RIVALS), of_rivals=True)
     return trials

@@ -11,6 +11,7 @@ from mage_pipeline.envs.registry import random_player
 from mage_pipeline.experiment import Experiment
 from mage_pipeline.files import digest_path
 from mage_pipeline.models.source import ModelSource
+from mage_pipeline.population.opponents import snapshots_in
 from mage_pipeline.rollout.agents import Relay, seat_checkpoint
 from mage_pipeline.rollout.players import Player, ScriptedPlayer
 from mage_pipeline.tables import Matchup
@@ -76,6 +77,13 @@ class Run:
             return ScriptedPlayer(random_player(self.experiment.game))
         folder = self.path(agent) if isinstance(agent, Ref) else None
         return seat_checkpoint(self.experiment, self.model, folder, self.evaluating, self.relay)
+
+    def seat_snapshots(self, agent: Agent) -> dict[str, Player]:
+        folders = snapshots_in(self.path(agent)) if isinstance(agent, Ref) and not self.evaluating else {}
+        return {
+            name: seat_checkpoint(self.experiment, self.model, folder, False, self.relay)
+            for name, folder in folders.items()
+        }
 
     @contextmanager
     def connected(self) -> Iterator[Self]:

@@ -1,7 +1,5 @@
 """The bookkeeping around training: resuming, recording each iteration, and publishing."""
 
-import shutil
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -9,16 +7,20 @@ from mage_pipeline.experiment import Experiment
 from mage_pipeline.files import FORMAT, copy_folder, read_json, remove, replacing, write_json, write_text
 from mage_pipeline.fingerprint import Fingerprint
 from mage_pipeline.league import entrants
-from mage_pipeline.models.checkpoint import is_full, weight_files
+from mage_pipeline.models.checkpoint import CheckpointState, is_full, weight_files
 from mage_pipeline.models.source import ModelSource, pin_model
 from mage_pipeline.params import Overrides, to_yaml
-from mage_pipeline.report.metrics import reward_by_episode, rollout_metrics
+from mage_pipeline.population.learners import gather, inherit, learners_in
+from mage_pipeline.report.metrics import reward_by_episode
 from mage_pipeline.report.progress import TrainingProgress, say
-from mage_pipeline.tables import ADVANTAGES, EPISODES, FAILURES, MATCHUPS
-from mage_pipeline.tasks.playing import kept_rows, rows
+from mage_pipeline.tables import ADVANTAGES
+from mage_pipeline.tasks.playing import rows
+from mage_pipeline.tasks.rounds import Round, Selection, file_rounds, judge
 from mage_pipeline.tasks.run import Ref, Run
 from mage_pipeline.tracking import Tracker, track
 from mage_pipeline.workspace import RUN_RECORD, Workspace, claim, open_stage
+
+_FIRST_LEADS = Selection(0, (), {})
 
 
 class TrainingRun(Run):
@@ -31,57 +33,63 @@ class TrainingRun(Run):
         self.inputs, self.workspace, self.tracker, self.history = inputs, workspace, tracker, workspace.history(key)
         super().__init__(experiment, model, key, self.history.folder)
         self.episodes, self.iterations = experiment.settings.trial.episodes, experiment.settings.train.iterations
+        self.learners = range(len(experiment.learners))
         self._logged = tracker.logged_steps("tokens/sampled")
 
     @property
     def started(self) -> bool:
         return self.history.is_whole(0)
 
-    def keep_checkpoint(self, iteration: int, made: Ref) -> Ref:
-        with replacing(self.history.checkpoint(iteration)) as draft:
-            (self.path(made) / "checkpoint").rename(draft)
-        return self.refer(self.history.checkpoint(iteration))
+    @property
+    def checkpoints(self) -> list[Ref]:
+        """The newest of each learner."""
+        return [self.refer(folder) for folder in learners_in(self.history.checkpoint(self._done))]
 
-    def resume(self) -> tuple[Ref, range]:
-        """The newest checkpoint, and the iterations that remain."""
-        done = self.history.newest(up_to=self.iterations)
-        if done:
-            say(f"Continuing from the checkpoint of iteration {done}.")
+    def selects_at(self, iteration: int) -> bool:
+        return len(self.learners) > 1 and iteration % self.experiment.settings.learners.select_every == 0
+
+    def keep_checkpoints(self, iteration: int, made: Sequence[Ref], selection: Selection = _FIRST_LEADS) -> None:
+        folders = [self.path(each) / "checkpoint" for each in made]
+        if selection.heirs:
+            inherit(folders, selection.heirs)
+        with replacing(self.history.checkpoint(iteration)) as draft:
+            gather(folders, selection.leader, draft)
+
+    def resume(self) -> range:
+        """The iterations that remain."""
+        self._done = self.history.newest(up_to=self.iterations)
+        if self._done:
+            say(f"Continuing from the checkpoint of iteration {self._done}.")
+        if len(self.learners) > 1 and self.iterations % self.experiment.settings.learners.select_every:
+            say("Warning: train.iterations is no multiple of learners.select_every, so the run will end unjudged.")
         # MLflow may lag the checkpoints after a kill, or be empty in a fresh clone.
-        for iteration in range(1, done + 1):
+        for iteration in range(1, self._done + 1):
             self._log(iteration)
         self._progress = TrainingProgress(self.iterations)
-        checkpoint = self.refer(self.history.checkpoint(done))
-        self._enter_league(done, checkpoint)
-        return checkpoint, range(done + 1, self.iterations + 1)
+        self._leader = CheckpointState.read(self.history.checkpoint(self._done)).learner
+        self._enter_league(self._done)
+        return range(self._done + 1, self.iterations + 1)
 
-    def record(self, iteration: int, played: Sequence[Ref], advantages: Ref, updated: Ref) -> Ref:
-        """File a finished iteration, and return its checkpoint. Once that is in place, a resume starts after it."""
-        episodes, steps = kept_rows(self, EPISODES, played), list(rows(self, ADVANTAGES, [advantages]))
-        seconds: dict[str, float] = defaultdict(float)
-        for ref in (*played, advantages, updated):
-            seconds[f"seconds/{ref.task}"] += ref.seconds / ref.shard[1]
-        metrics = rollout_metrics(episodes, steps) | read_json(self.path(updated) / "metrics.json") | seconds
-        failures = list(rows(self, FAILURES, played))
-        metrics["failed_share"] = len(failures) / (len(failures) + len({each.trial for each in episodes}))
+    def record(self, iteration: int, rounds: Sequence[Round], validations: Sequence[Ref]) -> None:
+        """File a finished iteration. Once its checkpoint is in place, a resume starts after it."""
+        selection = judge(self, iteration, rounds, validations) if validations else Selection(self._leader, (), {})
+        steps = list(rows(self, ADVANTAGES, [rounds[selection.leader].advantages]))
         with replacing(self.history.rollouts(iteration)) as draft:
-            if failures:
-                FAILURES.write(draft / FAILURES.file, failures)
-            EPISODES.write(draft / EPISODES.file, episodes)
-            shutil.copyfile(self.path(played[0]) / MATCHUPS.file, draft / MATCHUPS.file)
-            shutil.copyfile(self.path(advantages) / ADVANTAGES.file, draft / ADVANTAGES.file)
-            write_json(draft / "metrics.json", metrics)
-        checkpoint = self.keep_checkpoint(iteration, updated)
-        self._enter_league(iteration, checkpoint)
+            metrics = file_rounds(self, rounds, selection, draft)
+        self.keep_checkpoints(iteration, [each.updated for each in rounds], selection)
+        self._done, self._leader = iteration, selection.leader
+        self._enter_league(iteration)
 
         remove(self.scratch)
         self.history.prune(iteration, self.experiment.settings.train.keep_checkpoints)
         self._log(iteration)
         self._progress.show(iteration, metrics, steps)
-        return checkpoint
 
-    def publish(self, checkpoint: Ref) -> None:
-        checkpoints = {"checkpoint": checkpoint, "start": self.refer(self.history.checkpoint(0))}
+    def publish(self) -> None:
+        checkpoints = {
+            "checkpoint": self.refer(self.history.checkpoint(self._done)),
+            "start": self.refer(self.history.checkpoint(0)),
+        }
         record = {
             "format": FORMAT,
             "key": self.key,
@@ -106,7 +114,7 @@ class TrainingRun(Run):
             self.tracker.log_files("adapter", [final / name for name in weight_files(final)])
         self.tracker.log_files("train", [published / "params.yaml", published / "curve.json"])
 
-    def _enter_league(self, iteration: int, checkpoint: Ref) -> None:
+    def _enter_league(self, iteration: int) -> None:
         every = self.experiment.settings.league.publish_every
         if (
             iteration
@@ -115,7 +123,7 @@ class TrainingRun(Run):
             and (iteration % every == 0 or iteration == self.iterations)
         ):
             try:
-                entrants.publish(self.experiment, self.path(checkpoint), self.key)
+                entrants.publish(self.experiment, self.history.checkpoint(iteration), self.key)
             except OSError as error:
                 say(f"Warning: iteration {iteration} could not be copied to league.folder: {error.strerror}.")
 

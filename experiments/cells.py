@@ -1,0 +1,72 @@
+"""The cells of the matrix. Run as a stage, this freezes the settings of each, with the digests of its code."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pydantic import Field
+
+from mage_pipeline.config import Name, Options, Section, Settings, parse
+from mage_pipeline.errors import InputError, exit_on_error, suggest
+from mage_pipeline.experiment import resolve
+from mage_pipeline.files import write_json, write_text
+from mage_pipeline.fingerprint import fingerprint
+from mage_pipeline.params import flatten, read_params, read_yaml, to_yaml, with_overrides
+
+MATRIX, VARIANTS = Path("experiments/matrix.yaml"), Path("experiments/variants.yaml")
+OUT = Path("outputs/experiments")
+
+
+class _Study(Section):
+    preset: Name
+    changes: Options = Field(default_factory=dict)
+    variants: tuple[Name, ...] = Field(min_length=1)
+
+
+class Cell(NamedTuple):
+    study: str
+    variant: str
+    seed: int
+    train: Settings
+    evaluate: Settings
+
+    @property
+    def name(self) -> str:
+        return f"{self.study}-{self.variant}-{self.seed}"
+
+
+def read_cells() -> Iterator[Cell]:
+    studies, variants = read_yaml(MATRIX), read_yaml(VARIANTS)
+    seeds = studies.pop("seeds")
+    for name, study in ((name, parse(_Study, data, name)) for name, data in studies.items()):
+        for variant in study.variants:
+            if variant not in variants:
+                raise InputError(f"{name}.variants: {VARIANTS} has no '{variant}'. {suggest(variant, variants)}")
+            for seed in seeds:
+                common = {**dict(flatten(study.changes)), "seed": seed, "league.publish_every": 0}
+                yield Cell(name, variant, seed, *vary(read_params(Path(study.preset), common), variants[variant]))
+
+
+def vary(base: Settings, changes: dict[str, Any]) -> tuple[Settings, Settings]:
+    """For training, with as many episodes as `base` plays; and for evaluation, on the trials of `base`."""
+    own = with_overrides(base.model_dump(), changes)
+    size, spare = divmod(base.rollout.group_size * base.trial.episodes, own.trial.episodes)
+    if spare:
+        raise InputError(f"trial.episodes: trials of {own.trial.episodes} cannot make up the preset's episodes.")
+    own = own.changed(rollout={"group_size": size})
+    return own, own.changed(population=base.population.model_dump(), evaluate={"episodes": base.evaluation_episodes})
+
+
+def _freeze(cell: Cell) -> None:
+    folder, digests = OUT / "resolved" / cell.name, {}
+    for stage, settings in (("train", cell.train), ("evaluate", cell.evaluate)):
+        inputs = fingerprint(resolve(settings), stage)
+        write_text(folder / f"{stage}.yaml", to_yaml(inputs.params))
+        digests[stage] = inputs.digests
+    write_json(folder / "digests.json", digests)
+
+
+if __name__ == "__main__":
+    with exit_on_error():
+        for each in read_cells():
+            _freeze(each)

@@ -1,0 +1,25 @@
+# A study starts from a preset, and each of its variants is in variants.yaml. The others are compared with the first.
+seeds: [0, 1, 2]
+
+doors:
+  preset: presets/tiny-doors.yaml
+  variants: [mage, lamer, gigpo, grpo, reward_single]
+
+rps:
+  preset: presets/tiny-rps.yaml
+  changes: {evaluate: {trials: 512}}
+  variants: [mage, lamer, gigpo, grpo]
+
+kuhn_poker:
+  preset: presets/tiny-kuhn.yaml
+  variants:
+    - mage
+    - lamer
+    - reward_single
+    - reward_final
+    - one_opponent
+    - mixed_groups
+    - baseline_episode_anchor
+    - baseline_matched
+    - baseline_opponent_running
+    - baseline_global

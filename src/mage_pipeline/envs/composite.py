@@ -1,0 +1,144 @@
+"""Opponents made of others: one drawn anew for each trial, and one that changes its strategy within a trial."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from random import Random
+from typing import Any, Self
+
+from pydantic import Field, PositiveInt, model_serializer, model_validator
+
+from mage_pipeline.config import Name, Options, Section, parse
+from mage_pipeline.envs.base import Family, Move, Opponent
+from mage_pipeline.errors import InputError
+from mage_pipeline.seeds import derive
+
+_TRIED_DRAWS = 100
+
+
+class Composite(Opponent):
+    @abstractmethod
+    def pick(self, seed: int, episode: int) -> Opponent:
+        """Who plays that episode of the trial with that seed."""
+
+    def act(self, game: Any, rng: Random, earlier: Sequence[Sequence[Move]]) -> str:
+        """Outside a trial, where no seed lasts from move to move."""
+        return self.pick(rng.getrandbits(32), len(earlier)).act(game, rng, earlier)
+
+
+class _Range(Section):
+    between: tuple[float, float] | None = None
+    one_of: tuple[Any, ...] = ()
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if bool(self.between) == bool(self.one_of) or (self.between and self.between[0] > self.between[1]):
+            raise ValueError("should be {between: [low, high]} or {one_of: [first, second, ...]}.")
+        return self
+
+
+def has_range(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return _is_range(value) or any(map(has_range, value.values()))
+    return isinstance(value, list | tuple) and any(map(has_range, value))
+
+
+def _is_range(value: Any) -> bool:
+    return isinstance(value, Mapping) and bool(value.keys() & _Range.model_fields.keys())
+
+
+def _fill(value: Any, choose: Callable[[_Range], Any], at: str) -> Any:
+    if _is_range(value):
+        return choose(parse(_Range, value, at))
+    if isinstance(value, Mapping):
+        return {key: _fill(each, choose, f"{at}.{key}") for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_fill(each, choose, f"{at}[{index}]") for index, each in enumerate(value)]
+    return value
+
+
+def _allows(pattern: Any, value: Any) -> bool:
+    if _is_range(pattern):
+        between, one_of = (spread := _Range(**pattern)).between, spread.one_of
+        return between[0] <= value <= between[1] if between else any(_allows(each, value) for each in one_of)
+    if isinstance(pattern, Mapping):
+        return all(key in value and _allows(each, value[key]) for key, each in pattern.items())
+    if isinstance(pattern, list | tuple):
+        return len(pattern) == len(value) and all(map(_allows, pattern, value))
+    return bool(pattern == value)
+
+
+class Drawn(Composite):
+    """A parametric family: an opponent whose options hold ranges."""
+
+    kind: type[Opponent]
+    options: dict[str, Any]
+
+    @classmethod
+    def checked(cls, kind: type[Opponent], options: dict[str, Any], at: str) -> Self:
+        """Tries the ends of all ranges, every listed value, and some draws."""
+        if issubclass(kind, Family):
+            raise InputError(f"{at}: a family of tasks takes no ranges. List it once for each value.")
+        family = cls(kind=kind, options=options)
+        for turn in range(_TRIED_DRAWS):
+            parse(kind, _fill(options, partial(_in_turn, turn), at), at)
+            usual = family.pick(turn, 0, at).model_dump(mode="json")
+        return cls(kind=kind, options=usual | options)
+
+    def pick(self, seed: int, episode: int, at: str = "options") -> Opponent:
+        rng = Random(derive(seed, "family"))
+        drawn = _fill(
+            self.options, lambda each: rng.uniform(*each.between) if each.between else rng.choice(each.one_of), at
+        )
+        return parse(self.kind, drawn, at)
+
+    @model_serializer
+    def _as_written(self) -> dict[str, Any]:
+        return self.options
+
+
+def _in_turn(turn: int, spread: _Range) -> Any:
+    values = spread.between or spread.one_of
+    return values[turn % len(values)]
+
+
+class Strategy(Section):
+    kind: Name
+    options: Options = Field(default_factory=dict)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, data: Any) -> Any:
+        return {"kind": data} if isinstance(data, str) else data
+
+
+class Switching(Composite):
+    """Plays `first` for `after` episodes, and `then` for the rest of the trial."""
+
+    first: Strategy
+    then: Strategy
+    after: PositiveInt = 1
+    _players: tuple[Opponent, ...] = ()
+
+    def seat(self, build: Callable[[Strategy, str], Opponent]) -> Self:
+        self._players = build(self.first, "first"), build(self.then, "then")
+        return self
+
+    def pick(self, seed: int, episode: int) -> Opponent:
+        switched = episode >= self.after
+        return playing(self._players[switched], derive(seed, switched), episode)
+
+
+def playing(opponent: Opponent, seed: int, episode: int) -> Opponent:
+    return opponent.pick(seed, episode) if isinstance(opponent, Composite) else opponent
+
+
+def includes(opponent: object, other: object) -> bool:
+    """Whether training against `opponent` can mean playing `other`."""
+    if opponent == other:
+        return True
+    if isinstance(opponent, Switching):
+        return any(includes(each, other) for each in opponent._players)
+    if isinstance(opponent, Drawn) and isinstance(other, opponent.kind):
+        return _allows(opponent.options, other.model_dump(mode="json"))
+    return False

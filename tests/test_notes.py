@@ -1,0 +1,128 @@
+"""Notes as a form, the cap on memory, and the bank."""
+
+import re
+from itertools import pairwise
+from pathlib import Path
+
+import pytest
+from support import (
+    CODEC,
+    credited_steps,
+    make_experiment,
+    make_policy,
+    play,
+    puppet_player,
+    seat_policy,
+    write_params,
+)
+
+from flows.train import train
+from mage_pipeline.errors import InputError
+from mage_pipeline.files import read_json
+from mage_pipeline.learner.optimizer import Optimizer
+from mage_pipeline.learner.update import update
+from mage_pipeline.models.checkpoint import digest_weights
+from mage_pipeline.prompts import Memory, Situation
+from mage_pipeline.rollout.bank import Bank
+from mage_pipeline.rollout.form import FIELDS
+from mage_pipeline.tables import ADVANTAGES, BANK, EPISODES, Case
+
+
+@pytest.mark.parametrize(("style", "replies"), [("direct", 4), ("reasoning", 5)])
+def test_a_random_model_keeps_to_the_form_and_is_trained_on_exactly_what_it_wrote(style, replies):
+    experiment = make_experiment(trial={"episodes": 2}, rollout={"note_form": True, "style": style, "temperature": 0.6})
+    policy = make_policy()
+    steps = credited_steps(experiment, policy)
+    for trial in range(12):
+        note = [step for step in steps if (step.trial, step.phase) == (trial, "reflect")]
+        assert len({step.anchor for step in note}) == len(note) == replies
+        for step, (label, choices) in zip(note[-4:], FIELDS.items(), strict=True):
+            assert step.prompt.endswith(f"\n{label}:")
+            assert not choices or step.reply.strip(" .") in choices
+        for step, following in pairwise(note):
+            written = (*step.prompt_ids, *(token for token in step.reply_ids if token != CODEC.end))
+            assert following.prompt_ids[: len(written)] == written
+        kept = [step.answer for step in note if step.answer][-1]
+        assert re.match(r"Outcome: (won|drew|lost)\. .*Error: ", kept, re.DOTALL)
+        assert kept in next(
+            step.prompt for step in steps if (step.trial, step.episode, step.phase) == (trial, 1, "play")
+        )
+    metrics = update(policy, Optimizer(policy, experiment.settings.train), steps, experiment.settings.train, 0)
+    assert metrics["sampler_mismatch"] < 1e-3
+    assert metrics["tokens/trained"] == sum(len(step.reply_ids) for step in steps)
+
+
+def test_thinking_that_is_cut_off_is_closed_before_the_form():
+    def say(prompt):
+        fields = {"Outcome:": " lost.", "Opponent:": " rock.", "Error:": " none.", "Plan:": " paper."}
+        return fields.get(prompt.split()[-1], "<think>on and on and on and on")
+
+    experiment = make_experiment(trial={"episodes": 2}, rollout={"note_form": True, "style": "reasoning"})
+    last = [step for step in play(experiment, puppet_player(experiment, say))[1] if step.phase == "reflect"][-1]
+    assert "Error: none | bad luck" in last.prompt
+    assert "</think>\nOutcome: lost.\nOpponent: rock." in last.prompt
+    assert last.answer == "Outcome: lost. Opponent: rock. Error: none. Plan: paper."
+
+
+def test_a_form_with_no_room_overflows_without_ending_the_run():
+    experiment = make_experiment(trial={"episodes": 2}, rollout={"note_form": True, "max_prompt_tokens": 45})
+    notes = [step for step in play(experiment, seat_policy(experiment, make_policy()))[1] if step.phase == "reflect"]
+    assert {step.status for step in notes if step.turn == 3} == {"overflow"}
+    assert max(len(step.prompt_ids) + len(step.reply_ids) for step in notes if step.reply_ids) <= 49
+
+
+def test_the_warm_up_is_refused_with_the_form():
+    with pytest.raises(InputError, match=r"Set warmup\.steps to 0"):
+        make_experiment(rollout={"note_form": True}, warmup={"steps": 1})
+
+
+def test_only_the_newest_notes_are_kept():
+    experiment = make_experiment(trial={"episodes": 5, "max_memories": 2}, rollout={"groups": 1, "group_size": 2})
+    numbers = iter(range(99))
+
+    def say(prompt):
+        return " rock" if prompt.endswith("I play") else f" {next(numbers) // 2}."
+
+    steps = play(experiment, puppet_player(experiment, say))[1]
+    shown = [re.findall(r"\d", step.prompt) for step in steps if (step.trial, step.phase) == (0, "play")]
+    assert shown == [[], ["0"], ["0", "1"], ["1", "2"], ["2", "3"]]
+
+
+def test_the_bank_recalls_the_most_similar_cases_and_among_equals_the_best():
+    cases = [
+        Case("They played rock.", "bad", -1),
+        Case("They played rock.", "good", 1),
+        Case("They played paper.", "near", 1),
+        Case("I have the King.", "far", 9),
+    ]
+    situation = Situation(1, (Memory(0, "They played rock.", ""),))
+    assert Bank(cases, 3).recall(situation) == ("good", "bad", "near")
+    assert Bank(cases, 1).recall(Situation(0, observation="I have the Jack.")) == ("far",)
+
+
+def test_cases_give_way_before_the_trials_own_memory():
+    player = puppet_player(make_experiment(rollout={"max_prompt_tokens": 30}), None)
+    player.bank = Bank([Case("", "paper", 1), Case("", "x" * 99, 0)], 2)
+    prompt = player.prompt("play", Situation(1, (Memory(0, "I won.", ""),), actions=("rock",)))
+    assert prompt.text == "Rock, paper, scissors.\nOnce before: paper\nI won.\nI play"
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("connected")
+def test_a_bank_grows_to_its_size_and_is_shown_while_the_weights_stay_as_they_were():
+    write_params(
+        trial={"memory": "history"}, bank={"size": 20, "shown": 2}, train={"iterations": 3, "learning_rate": 0}
+    )
+    train()
+    run = Path("outputs/train")
+    assert digest_weights(run / "checkpoint") == digest_weights(run / "start")
+    cases = BANK.read(run / "checkpoint" / BANK.file)
+    assert len(cases) == 20
+    assert cases[-1].recap == EPISODES.read(run / "rollouts/000003" / EPISODES.file)[-1].recap
+    shown = [
+        {step.prompt.count("Once before:") for step in ADVANTAGES.read(folder / ADVANTAGES.file)}
+        for folder in sorted((run / "rollouts").iterdir())
+    ]
+    assert shown == [{0}, {2}, {2}]
+    [entrant] = Path("league").rglob("state.json")
+    assert BANK.file in read_json(entrant)["files"]
