@@ -7,11 +7,12 @@ doors:
 
 rps:
   preset: presets/tiny-rps.yaml
-  changes: {evaluate: {trials: 512}}
+  changes: {population: {heldout: []}, evaluate: {trials: 512}}
   variants: [mage, lamer, gigpo, grpo]
 
 kuhn_poker:
-  preset: presets/tiny-kuhn.yaml
+  preset: presets/tiny-kuhn-replayed.yaml
+  changes: {population: {heldout: []}}
   variants:
     - mage
     - lamer

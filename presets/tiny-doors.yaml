@@ -2,6 +2,9 @@
 model:
   name: tiny-llama
 
+lora:
+  modules: [q_proj, k_proj, v_proj, o_proj, up_proj, down_proj]
+
 env:
   name: doors
 
@@ -10,14 +13,17 @@ trial:
   memory: history
 
 rollout:
-  groups: 24
+  groups: 64
   group_size: 8
+
+credit:
+  gamma_episode: 0.9        # At the paper's 0.6, asking is credited little more than guessing.
 
 train:
   iterations: 100
-  learning_rate: 0.003
-  entropy: 0.02
-  pull: 0.02
+  learning_rate: 0.002
+  entropy: 0.0              # A bonus would favour six doors over one question.
+  pull: 0.08                # Keeps it asking until it has learned to use the answer.
 
 evaluate:
   trials: 1024

@@ -14,7 +14,7 @@ ASK = "ask"
 
 class Doors(Puzzle):
     max_turns = 1
-    title = "Six doors."
+    title = "Doors."
     rules = (
         "There are six doors, B to G. One hides a prize of 1, and it is the same door in every game of the series. "
         "In a game, you either open one door, or ask, which pays 0 and tells you the right door."
@@ -49,8 +49,8 @@ class Doors(Puzzle):
 
     def recap(self, seat: int) -> str:
         if self.action == ASK:
-            return f"I asked, and was told {self.prize}."
-        return f"I opened {self.action[-1]} and {'won' if self.score(seat) else 'lost'}." if self.action else ""
+            return f"I asked: {self.prize}."
+        return f"I {'won' if self.score(seat) else 'lost'} with {self.action[-1]}." if self.action else ""
 
     def fact(self, seat: int) -> str:
         if self.action == ASK or self.score(seat):
