@@ -35,6 +35,8 @@ class Project:
         (self.folder / ".dvc").mkdir(parents=True)
         for name in ("Makefile", "dvc.yaml", ".gitignore", ".dvc/config", ".dvc/.gitignore"):
             shutil.copy(ROOT / name, self.folder / name)
+        # Its stages have never run, which must not disturb the project's own.
+        shutil.copytree(ROOT / "experiments", self.folder / "experiments", ignore=shutil.ignore_patterns("*.lock"))
         self.edit()
         return self
 

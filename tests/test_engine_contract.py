@@ -212,7 +212,9 @@ def test_vllm_loads_an_exported_adapter_and_a_merged_model(bench, connected):
     command("export", "outputs/train/checkpoint", "merged", "--merge")
     for adapter, model in ((Path("adapter"), bench.model), (None, "merged")):
         replies = bench.open(adapter, model={"name": str(model)}).generate(REQUESTS, Sampling())
-        assert bench.largest_error(replies, Path("outputs/train/checkpoint")) < CLOSE < bench.largest_error(replies, None)
+        assert (
+            bench.largest_error(replies, Path("outputs/train/checkpoint")) < CLOSE < bench.largest_error(replies, None)
+        )
 
 
 @only("vllm")

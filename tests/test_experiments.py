@@ -1,7 +1,6 @@
 """The baselines, and the matrix that compares them."""
 
 import json
-import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -66,9 +65,7 @@ def test_each_baseline_runs_through_the_flows_and_only_grpo_changes_the_weights(
 @pytest.mark.slow
 def test_dvc_runs_the_matrix_and_then_only_the_cells_that_an_edit_changes(tmp_path, prefect_url):
     project = Project(tmp_path / "project", prefect_url).create()
-    folder = shutil.copytree(
-        ROOT / "experiments", project.folder / "experiments", ignore=shutil.ignore_patterns("*.lock")
-    )
+    folder = project.folder / "experiments"
     (project.folder / "small.yaml").write_text(
         json.dumps(merged(SMALL, train={"iterations": 1}, evaluate={"trials": 4}))
     )

@@ -24,7 +24,7 @@ _PLAYING = (
     ),
 )
 _CODE = {
-    "train": (*_PLAYING, "credit.py", "learner", "tasks/training.py"),
+    "train": (*_PLAYING, "credit.py", "learner", "tasks/rounds.py", "tasks/training.py"),
     "evaluate": (*_PLAYING, "evaluation", "tasks/evaluation.py"),
 }
 _PUBLISHING = {"folder", "publish_every", "max_checkpoints"}

@@ -58,7 +58,7 @@ class Reply:
     prompt: str
     prompt_ids: Sequence[int]
     trimmed: int
-    """How many remembered episodes were left out to make the prompt fit."""
+    """How many remembered episodes and cases were left out to make the prompt fit."""
     choices: Sequence[Sequence[int]]
     """The only replies that were allowed, or none for a free reply."""
     temperature: float

@@ -56,7 +56,9 @@ class Mcts(Opponent):
 
     def act(self, game: SpielEnvironment, rng: Random, earlier: Sequence[Sequence[Move]]) -> str:
         seeds = rng.getrandbits(31), rng.getrandbits(31)
-        return game.action_name(_search(game.spiel_name, tuple(game.state.history()), self.simulations, self.uct, seeds))
+        return game.action_name(
+            _search(game.spiel_name, tuple(game.state.history()), self.simulations, self.uct, seeds)
+        )
 
 
 @lru_cache(maxsize=4096)  # The trials of a group share their opponent's draws, and often the position.
