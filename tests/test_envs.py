@@ -16,6 +16,7 @@ from mage_pipeline.envs.spiel import solve
 from mage_pipeline.envs.tic_tac_toe import TicTacToe
 
 GAMES = [RockPaperScissors, KuhnPoker, TicTacToe]
+NEED_OPTIONS = ("chat", "switching")
 
 
 def opponent(game, name, **options):
@@ -42,7 +43,7 @@ def play_out(game_class, names, seed):
 
 
 @pytest.mark.parametrize(
-    ("game", "kind"), [(game, kind) for game in GAMES for kind in opponent_kinds(game) if kind != "chat"]
+    ("game", "kind"), [(game, kind) for game in GAMES for kind in opponent_kinds(game) if kind not in NEED_OPTIONS]
 )
 def test_every_opponent_plays_a_legal_repeatable_zero_sum_game_in_both_seats(game, kind):
     for seed in range(6):
