@@ -8,7 +8,7 @@ export PATH := $(if $(filter /%,$(VENV)),,$(CURDIR)/)$(VENV)/bin:$(PATH)
 export DO_NOT_TRACK ?= 1
 export MLFLOW_DISABLE_TELEMETRY ?= true
 
-.PHONY: run test lint serve mlflow install install-gpu install-games repository lock
+.PHONY: run test lint docs serve mlflow install install-gpu install-games repository lock
 
 run: install repository ## Train, evaluate and report, doing only what is out of date
 	@before=$$(cksum dvc.lock 2>/dev/null); \
@@ -26,6 +26,9 @@ serve: install repository ## Run Prefect's server and a worker at http://127.0.0
 
 mlflow: install ## Browse the runs at http://127.0.0.1:5000
 	@mlflow ui --host 127.0.0.1 --backend-store-uri sqlite:///outputs/mlflow.db
+
+docs: install ## Write the tables of docs/params.md from the models
+	@python -m docs.params
 
 install: $(VENV)/installed
 

@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 
 from pydantic import Field
 
-from mage_pipeline.config import Name, Options, Section, Settings, parse
+from mage_pipeline.config import Section, Settings
 from mage_pipeline.errors import InputError, exit_on_error, suggest
 from mage_pipeline.experiment import resolve
 from mage_pipeline.files import write_json, write_text
 from mage_pipeline.fingerprint import fingerprint
 from mage_pipeline.params import flatten, read_params, read_yaml, to_yaml, with_overrides
+from mage_pipeline.validation import Name, Options, parse
 
 MATRIX, VARIANTS = Path("experiments/matrix.yaml"), Path("experiments/variants.yaml")
 OUT = Path("outputs/experiments")

@@ -9,7 +9,7 @@ import torch
 from typer.testing import CliRunner
 
 from mage_pipeline.cli import app
-from mage_pipeline.config import LoraConfig, Settings, parse
+from mage_pipeline.config import LoraConfig, Settings
 from mage_pipeline.engines import Completion, Sampling
 from mage_pipeline.engines.transformers_engine import TransformersEngine
 from mage_pipeline.envs.registry import BUILT_IN
@@ -24,6 +24,7 @@ from mage_pipeline.rollout.agents import seat_model
 from mage_pipeline.rollout.players import ModelPlayer
 from mage_pipeline.rollout.series import play_trials
 from mage_pipeline.rollout.trial import Trials
+from mage_pipeline.validation import parse
 
 ROOT = Path(__file__).parent.parent
 NEGOTIATION = f"{ROOT}/examples/negotiation.py:Negotiation"

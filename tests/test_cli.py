@@ -8,6 +8,7 @@ from pytest import approx
 from support import ROOT
 from typer.testing import CliRunner
 
+from docs.params import PAGE, with_tables
 from mage_pipeline.cli import app
 from mage_pipeline.config import Section, Settings
 
@@ -46,12 +47,34 @@ def test_the_games_held_out_pool_gives_way_to_a_users_training_pool():
     assert [each["name"] for each in settings["population"]["heldout"]] == ["maniac", "caller", "folder"]
 
 
-def test_a_file_as_people_save_it():
-    messy = b"\xef\xbb\xbftrial:\r\n  memory: History\r\n  redeal: no\r\ncredit:\r\n"
-    messy += b'train: {learning_rate: 1e-6, epochs: "2"}\r\n'
-    assert resolved(messy) == resolved(
-        "{trial: {memory: history, redeal: false}, train: {learning_rate: 0.000001, epochs: 2}}"
-    )
+@pytest.mark.parametrize(
+    ("messy", "clean"),
+    [
+        (b"\xef\xbb\xbftrial:\r\n  memory: History\r\n  redeal: no\r\n", "trial: {memory: history, redeal: false}"),
+        ('train: {learning_rate: 1e-6, epochs: "2"}', "train: {learning_rate: 0.000001, epochs: 2}"),
+        ("credit:\npopulation:\n  guests:\nenv:\n  options:", ""),
+        (
+            "{Env: {NAME: Kuhn_Poker}, model: {name: Tiny-Llama}}",
+            "{env: {name: kuhn_poker}, model: {name: tiny-llama}}",
+        ),
+        ("env: {name: Leduc_Poker}", "env: {name: leduc_poker}"),
+        (
+            "population: {train: [{name: Rock_85}, {name: Mine, kind: BIASED, options: {P: '0.5'}}]}",
+            "population: {train: [{name: rock_85}, {name: Mine, kind: biased, options: {p: 0.5}}]}",
+        ),
+        ("league: {anchor: Random, players: [Rock_85]}", "league: {players: [rock_85]}"),
+        (
+            "x-few: &few {trials: 9}\nevaluate: {<<: *few, seed: 1}\nleague: *few",
+            "{evaluate: {trials: 9, seed: 1}, league: {trials: 9}}",
+        ),
+    ],
+)
+def test_a_file_as_people_save_it(messy, clean):
+    assert resolved(messy) == resolved(clean)
+
+
+def doubling(link):
+    return "x-0: &a0 [1]\n" + "".join(f"x-{n}: &a{n} {link.replace('last', f'a{n - 1}')}\n" for n in range(1, 30))
 
 
 @pytest.mark.parametrize(
@@ -112,7 +135,20 @@ def test_a_file_as_people_save_it():
         ("train: 3", "train: should hold keys and values"),
         ("- 1", "the file: should hold keys and values"),
         ("seed: 1\nseed: 2", "line 2: found duplicate key"),
-        ("train:\n\tepochs: 2", "line 2"),
+        ("train:\n\tepochs: 2", "line 2: found a tab"),
+        ("seed: 1\nSeed: 2", "seed: this key is given twice"),
+        ("env: {max_turns: true}", "env.max_turns: should be a number"),
+        ("seed: 2026-13-45", "is not YAML"),
+        ("population: {heldout: [{name: counter, weight: 0}]}", "population.heldout: needs an opponent with a weight"),
+        ("{trial: {memory: none}, rollout: {note_form: true}}", "rollout.note_form: with trial.memory 'none'"),
+        ("vllm: {options: {hf_token: abc}}", "vllm.options: hf_token would be stored and logged"),
+        ("rollout: {groups: 1000000}", "rollout.groups x rollout.group_size x trial.episodes: 24,000,000 episodes"),
+        ("evaluate: {trials: 1000000}", "evaluate.trials x"),
+        ("env: &loop {options: *loop}", "line 1: nested more than 20 deep"),
+        pytest.param("seed: " + "[" * 100_000, "line 1: nested more than 20 deep", id="deep"),
+        pytest.param(doubling("[*last]"), "line 20: nested more than 20 deep", id="deep by aliases"),
+        pytest.param(doubling("[*last, *last, *last]"), "more than 50,000 values", id="wide by aliases"),
+        pytest.param("#" * 300_000, "larger than the limit of 256 KiB", id="large"),
     ],
 )
 def test_bad_params_get_one_clear_line(params, message):
@@ -146,11 +182,12 @@ def test_check_loads_no_heavy_library():
     assert not {"torch", "pandas", "prefect", "mlflow", "transformers"} & set(output.stdout.split())
 
 
-def test_every_key_is_documented():
-    page = (ROOT / "docs/params.md").read_text()
+def test_the_params_page_has_every_key_as_the_models_define_it():
+    page = PAGE.read_text()
+    assert page == with_tables(page), "Run `make docs`."
     for name, value in Settings():
         keys = [f"{name}.{key}" for key, _ in value] if isinstance(value, Section) else [name]
-        assert [key for key in keys if f"`{key}`" not in page] == []
+        assert [key for key in keys if f"| `{key}` |" not in page] == []
 
 
 def results(params, *arguments):

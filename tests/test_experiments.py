@@ -13,13 +13,14 @@ from support import ROOT, SMALL, command, make_experiment, make_policy, merged, 
 from experiments.cells import read_cells, vary
 from flows.evaluate import evaluate
 from flows.train import train
-from mage_pipeline.config import Settings, parse
+from mage_pipeline.config import Settings
 from mage_pipeline.files import read_json
 from mage_pipeline.learner.advantages import credit_steps
 from mage_pipeline.learner.update import Learner
 from mage_pipeline.models.checkpoint import digest_weights
 from mage_pipeline.params import read_yaml
 from mage_pipeline.tables import EPISODES
+from mage_pipeline.validation import parse
 
 VARIANTS = read_yaml(ROOT / "experiments/variants.yaml")
 

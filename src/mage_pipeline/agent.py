@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from pydantic import NonNegativeInt
 
-from mage_pipeline.config import Section, Settings, parse
+from mage_pipeline.config import Section, Settings
 from mage_pipeline.engines import Sampling
 from mage_pipeline.engines.selection import OnDemand
 from mage_pipeline.envs.reading import read_choice
@@ -24,6 +24,7 @@ from mage_pipeline.rollout.players import Ask
 from mage_pipeline.rollout.reflection import write_notes
 from mage_pipeline.rollout.trial import remembered
 from mage_pipeline.seeds import derive
+from mage_pipeline.validation import parse
 
 
 class _Briefing(NamedTuple):

@@ -12,10 +12,10 @@ import numpy as np
 from mage_pipeline.errors import InputError
 from mage_pipeline.evaluation.intervals import Estimate, mean_of, weighted_sum
 from mage_pipeline.evaluation.results import Outcomes, Subset, Values, in_common
-from mage_pipeline.experiment import ALL
 from mage_pipeline.files import digest_of
 from mage_pipeline.fingerprint import Fingerprint
 from mage_pipeline.params import flatten, read_params
+from mage_pipeline.pools import ALL
 from mage_pipeline.report.findings import SPLIT_LABELS
 from mage_pipeline.report.wording import Sheet, with_margin
 from mage_pipeline.tables import EPISODES

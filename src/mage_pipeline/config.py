@@ -1,131 +1,57 @@
-"""The models of params.yaml. docs/params.md explains each key."""
+"""The models of params.yaml. `make docs` writes the tables of docs/params.md from them."""
 
 from collections.abc import Mapping
-from datetime import datetime
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, get_args
-from urllib.parse import urlsplit
-from zoneinfo import ZoneInfo
+from typing import Any, ClassVar, Literal, Self
 
-from cronsim import CronSim, CronSimError
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    ValidationError,
-    ValidationInfo,
-    field_validator,
-    model_validator,
-)
-from pydantic_core import ErrorDetails, PydanticCustomError
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
-from mage_pipeline.errors import InputError, suggest
-
-
-def _check_url(url: str) -> str:
-    """URLs are stored and logged, so they may hold no secret. For that reason, no message repeats one."""
-    parts = urlsplit(url)
-    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-        raise ValueError("should look like http://host:8000/v1.")
-    if "@" in parts.netloc or parts.query or parts.fragment:
-        raise ValueError("should hold no password or query. Name the key's environment variable in api_key_env.")
-    return url.rstrip("/")
-
-
-def _check_variable(name: str) -> str:
-    if not (name.isidentifier() and name.isupper()):
-        raise ValueError("should be the name of an environment variable, in capitals, and not the key itself.")
-    return name
-
-
-def _check_cron(cron: str) -> str:
-    try:
-        CronSim(cron, datetime.now())
-    except CronSimError as error:
-        raise ValueError(f"should be a cron line such as '0 2 * * *': {str(error).lower()}.") from None
-    return cron
-
-
-def _check_timezone(name: str) -> str:
-    try:
-        ZoneInfo(name)
-    except (KeyError, ValueError, OSError):
-        raise ValueError(f"'{name}' is not a time zone. Write one such as Europe/Berlin or UTC.") from None
-    return name
-
-
-Url = Annotated[str, AfterValidator(_check_url)]
-Variable = Annotated[str, AfterValidator(_check_variable)]
-Probability = Annotated[float, Field(ge=0, le=1)]
-Name = Annotated[str, Field(min_length=1)]
-Options = Annotated[dict[str, Any], BeforeValidator(lambda options: {} if options is None else options)]
-
-
-class Section(BaseModel):
-    """A block of settings: frozen, and strict about its keys."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _check_keys(cls, data: Any) -> Any:
-        if data is None:  # A heading with nothing under it.
-            return {}
-        for key in data if isinstance(data, Mapping) else ():
-            if key not in cls.model_fields:
-                context = {"key": str(key), "hint": suggest(key, cls.model_fields)}
-                raise PydanticCustomError("unknown_key", "unknown key. {hint}", context)
-        return data
-
-    @field_validator("*", mode="before")
-    @classmethod
-    def _check_value(cls, value: Any, info: ValidationInfo) -> Any:
-        annotation = cls.model_fields[info.field_name or ""].annotation
-        if isinstance(value, bool) and annotation in (int, float):
-            raise ValueError(f"should be a number, not {str(value).lower()}.")
-        choices = get_args(annotation)
-        if not choices or not all(isinstance(choice, str) for choice in choices):
-            return value
-        for choice in choices:
-            if choice.lower() == str(value).lower():
-                return choice
-        raise ValueError(f"'{value}' is not an option. {suggest(value, choices)}")
+from mage_pipeline.validation import Cron, LibraryOptions, Name, Options, Probability, TimeZone, Url, Variable, parse
+from mage_pipeline.validation import Section as Section  # Public, under this module's name.
 
 
 class ModelConfig(Section):
     name: Name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    """A Hugging Face name or a folder, with safetensors weights; or `tiny-llama` or `tiny-qwen3`, two-layer models
+    with fixed random weights."""
     revision: Name | None = None
+    """A branch, tag or commit; by default the newest. DVC keeps the commit that it first found."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """`auto` picks `bfloat16` on a GPU that has it."""
 
 
 class LoraConfig(Section):
     rank: PositiveInt = 16
     alpha: PositiveInt = 32
     modules: tuple[Name, ...] = Field(("q_proj", "v_proj", "o_proj", "down_proj"), min_length=1)
+    """The layers that get an adapter."""
 
 
 class EnvConfig(Section):
     name: Name = "rps"
+    """A built-in game, one of OpenSpiel or TextArena, an entry point, `path/to/file.py:Class` or `module:Class`."""
     options: Options = Field(default_factory=dict)
+    """The game's own."""
     max_turns: PositiveInt | None = None
+    """Replies per seat and episode, invalid ones included. By default, the game's."""
     reward_scale: PositiveFloat | None = None
+    """Multiplies rewards in training, never in reports. By default, the game's."""
     timeout: PositiveFloat = 60
+    """Seconds that a game or scripted player may take for one move."""
     max_failure_rate: float = Field(0.25, ge=0, lt=1)
+    """The share of trials that may [fail](own-game.md#when-it-fails) before the run stops."""
 
 
 class TrialConfig(Section):
     episodes: PositiveInt = 3
     redeal: bool | None = None
+    """False replays the same start in every episode. By default true, except in games for one."""
     stop_on_success: bool = False
     memory: Literal["reflection", "history", "both", "none"] = "reflection"
     max_memories: PositiveInt | None = None
+    """How many of the newest episodes are remembered. By default, all."""
     seats: tuple[NonNegativeInt, ...] | None = Field(None, min_length=1)
+    """Those that the agent plays, from 0. By default, the game's: usually all."""
 
     @property
     def reflects(self) -> bool:
@@ -156,7 +82,7 @@ class ChatConfig(Section):
     persona: str = ""
     temperature: NonNegativeFloat = 0.7
     max_tokens: PositiveInt = 1024
-    body: Options = Field(default_factory=dict)
+    body: LibraryOptions = Field(default_factory=dict)
     api_key_env: Variable | None = None
     requests_per_minute: PositiveFloat | None = None
     token_budget: PositiveInt | None = None
@@ -167,8 +93,11 @@ class ChatConfig(Section):
 
 class PopulationConfig(Section):
     train: tuple[OpponentConfig, ...] | None = None
+    """Opponents. By default, the game's."""
     heldout: tuple[OpponentConfig, ...] | None = None
+    """Only evaluated; listing a training opponent is an error. By default the game's, less any that you train on."""
     guests: tuple[OpponentConfig, ...] = ()
+    """Players for the [league](league.md), and for `eval --agent`."""
 
     def pool(self, split: str) -> tuple[OpponentConfig, ...]:
         return getattr(self, split) or ()
@@ -181,19 +110,27 @@ class PopulationConfig(Section):
 
 class PromptsConfig(Section):
     play: Name | None = None
+    """The path of a Jinja template. By default, the style's own."""
     reflect: Name | None = None
+    """Likewise, for notes."""
 
 
 class SamplingConfig(Section):
     focus: NonNegativeFloat = 0.0
+    """How much more weight hard opponents get."""
     decay: Probability = 0.9
+    """Of the averages that judge them."""
     mix_groups: bool = False
+    """Draw an opponent for each trial, and not for each group: an ablation."""
 
 
 class SnapshotsConfig(Section):
     every: NonNegativeInt = 0
+    """Iterations between snapshots. 0 takes none."""
     keep: PositiveInt = 4
+    """How many of the newest play."""
     share: float = Field(0.25, gt=0, lt=1)
+    """Of the weights, for all of them together."""
 
 
 class MemberConfig(Section):
@@ -207,30 +144,48 @@ class MemberConfig(Section):
 
 class LearnersConfig(Section):
     members: tuple[MemberConfig, ...] = Field((MemberConfig(),), min_length=1)
+    """Each with any of `temperature`, `entropy`, `learning_rate` and `prompts`."""
     select_every: PositiveInt = 10
+    """Iterations between selections."""
     trials: PositiveInt = 128
+    """For validation, per learner."""
     replace: float = Field(0.25, ge=0, le=0.5)
+    """The share that is replaced, rounded up and at most half."""
     perturb: float = Field(1.25, ge=1)
+    """The factor on a copy's settings."""
 
 
 class BankConfig(Section):
     size: NonNegativeInt = 0
+    """How many of the newest distinct cases are kept."""
     shown: PositiveInt = 4
+    """How many a prompt shows."""
 
 
 class RolloutConfig(Section):
     engine: Literal["auto", "transformers", "vllm", "server"] = "auto"
+    """See [engines](scale.md#engines)."""
     groups: PositiveInt = 16
+    """Per iteration."""
     group_size: int = Field(8, ge=2)
+    """Trials per group."""
     style: Literal["direct", "reasoning"] = "direct"
     thinking: bool = True
+    """Passed to the chat template as `enable_thinking`, in `reasoning`."""
     temperature: PositiveFloat = 1.0
+    """In training."""
     max_prompt_tokens: PositiveInt = 4096
+    """The model's context may lower it."""
     max_reply_tokens: PositiveInt | None = None
+    """Of a free reply. By default 16 in `direct`, and 1024 in `reasoning`."""
     max_note_chars: PositiveInt = 2000
+    """A longer note is cut before it is remembered."""
     note_form: bool = False
+    """Write notes as a [form](populations.md#notes-and-memory)."""
     pack_tokens: PositiveInt = 1024
+    """Distinct tokens in one pass of the `transformers` engine."""
     cache_tokens: PositiveInt = 16384
+    """Distinct tokens that it holds at once, with room for the replies."""
 
     @property
     def reply_limit(self) -> int:
@@ -239,12 +194,19 @@ class RolloutConfig(Section):
 
 class VllmConfig(Section):
     gpu_memory: float = Field(0.8, gt=0, le=1)
-    options: Options = Field(default_factory=dict)
+    """In process: the share of the GPU that vLLM takes while it is awake."""
+    options: LibraryOptions = Field(default_factory=dict)
+    """In process: more arguments for `vllm.LLM`, such as `tensor_parallel_size`."""
     urls: tuple[Url, ...] = ()
+    """Of servers, such as `http://127.0.0.1:8000`."""
     api_key_env: Variable = "VLLM_API_KEY"
+    """The environment variable with their key, if they need one."""
     concurrency: PositiveInt = 128
+    """Requests in flight, for each server."""
     timeout: PositiveFloat = 1800
+    """Seconds to wait for one answer."""
     patience: NonNegativeFloat = 600
+    """Seconds to retry through an outage."""
 
     @field_validator("options")
     @classmethod
@@ -256,9 +218,13 @@ class VllmConfig(Section):
 
 class RayConfig(Section):
     address: Name | None = None
+    """`local`, `auto` or `host:port` turns [Ray](scale.md#ray) on."""
     workers: PositiveInt | None = None
+    """By default one for each GPU, or up to 8 on CPUs."""
     cpus: PositiveInt = 1
+    """For each worker."""
     gpus: NonNegativeInt | None = None
+    """For each worker. By default 1, if the cluster has any."""
 
 
 class CreditConfig(Section):
@@ -269,69 +235,103 @@ class CreditConfig(Section):
     step_weight: NonNegativeFloat = 1.0
     divide_by_std: bool = False
     running_decay: Probability = 0.9
+    """Per iteration, for `opponent_running`."""
     invalid_penalty: NonNegativeFloat = 0.5
     length_penalty: NonNegativeFloat = 0.0
     length_limit: PositiveInt | None = None
+    """By default, `rollout.max_reply_tokens`."""
     function: Name | None = None
+    """Your own, as `file.py:name` or `module:name`."""
 
 
 class WarmupConfig(Section):
     steps: NonNegativeInt = 0
+    """Skipped when the run has no notes."""
     trials: PositiveInt = 16
+    """Per step."""
     learning_rate: PositiveFloat = 4e-4
 
 
 class TrainConfig(Section):
     method: Literal["lora", "full"] = "lora"
+    """`full` tunes all the weights."""
     init_adapter: Name | None = None
+    """The folder of a LoRA adapter to start from."""
     iterations: NonNegativeInt = 40
+    """Raise it to continue a run."""
     learning_rate: NonNegativeFloat = 3e-4
+    """Of AdamW, constant. 0 freezes the weights."""
     weight_decay: NonNegativeFloat = 0.01
     max_grad_norm: PositiveFloat = 1.0
     clip: float = Field(0.2, gt=0, lt=1)
     dual_clip: float = Field(3.0, gt=1)
     importance_cap: float = Field(2.0, ge=1)
+    """The most that a token is weighted up, where the sampler found it less likely than the learner."""
     entropy: NonNegativeFloat = 0.001
+    """The bonus on action tokens."""
     note_entropy: NonNegativeFloat = 0.001
+    """The bonus on note tokens."""
     pull: NonNegativeFloat = 0.0
     kl: NonNegativeFloat = 0.0
     epochs: PositiveInt = 1
+    """Passes over an iteration's steps."""
     minibatch_steps: PositiveInt | None = None
+    """Steps per optimiser step. By default, all."""
     pack_tokens: PositiveInt = 512
+    """Distinct tokens per pass. It sets the memory in use, not the gradient."""
     gradient_checkpointing: bool | None = None
+    """Saves memory by computing each layer twice. By default, on a GPU."""
     processes: PositiveInt = 1
+    """Learners, one for each GPU."""
     strategy: Literal["ddp", "fsdp"] = "ddp"
+    """`fsdp` shards the model over them."""
     keep_checkpoints: PositiveInt = 3
+    """The newest ones, kept for resuming."""
 
 
 class EvaluateConfig(Section):
     trials: int = Field(128, ge=2)
+    """Per opponent, alternating seats."""
     episodes: PositiveInt | None = None
+    """By default, `trial.episodes`."""
     temperature: PositiveFloat = 0.7
     top_p: float = Field(0.8, gt=0, le=1)
     top_k: NonNegativeInt = 20
+    """0 turns it off."""
     seed: NonNegativeInt = 0
+    """Apart from `seed`, so that all runs meet the same trials."""
 
 
 class LeagueConfig(Section):
     folder: Name = "league"
+    """Holds a [ledger](league.md#the-ledger) for each game, whatever the output folder."""
     publish_every: NonNegativeInt = 20
+    """Iterations between the checkpoints that enter. 0 enters none."""
     max_checkpoints: PositiveInt = 8
+    """How many play, besides the champion."""
     players: tuple[Name, ...] | None = None
+    """Names of opponents, guests or kinds. By default, the training pool and the guests."""
     anchor: Name = "random"
+    """The player whose rating is 0."""
     trials: int = Field(128, ge=8)
-    cron: Annotated[str, AfterValidator(_check_cron)] = "0 2 * * *"
-    timezone: Annotated[str, AfterValidator(_check_timezone)] = "UTC"
+    """For each pair and seat."""
+    cron: Cron = "0 2 * * *"
+    """When `mage-pipeline serve` runs it."""
+    timezone: TimeZone = "UTC"
     push: bool = False
+    """Push the ledger with DVC after each night."""
     remote: Name | None = None
+    """By default, DVC's."""
 
 
 class TrackingConfig(Section):
     experiment: Name = "mage"
+    """The name of the MLflow experiment."""
 
 
 class Settings(Section):
     seed: NonNegativeInt = 0
+    """Of all training draws."""
     model: ModelConfig = ModelConfig()
     lora: LoraConfig = LoraConfig()
     env: EnvConfig = EnvConfig()
@@ -365,27 +365,3 @@ class Settings(Section):
         """A validated copy with some keys of some sections replaced."""
         data = self.model_dump()
         return parse(type(self), data | {name: data[name] | dict(keys) for name, keys in sections.items()})
-
-
-SectionT = TypeVar("SectionT", bound=Section)
-
-
-def parse(model: type[SectionT], data: Any, at: str = "") -> SectionT:
-    """Validate `data`, found under the key `at`. An error names the first wrong key in full."""
-    try:
-        return model.model_validate(data)
-    except ValidationError as error:
-        raise InputError(_describe(error.errors()[0], at)) from None
-
-
-def _describe(error: ErrorDetails, at: str) -> str:
-    parts, message = [*error["loc"]], error["msg"].removeprefix("Value error, ")
-    if error["type"] == "unknown_key":
-        parts.append(error["ctx"]["key"])
-    elif error["type"] == "missing":
-        message = "this key is required."
-    elif error["type"] != "value_error":
-        wanted = {"model_type": "should hold keys and values", "tuple_type": "should be a list"}
-        message = f"{wanted.get(error['type'], message.removeprefix('Input '))}, not {error['input']!r:.80}."
-    key = at + "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in parts)
-    return f"{key.lstrip('.') or 'the file'}: {message}"

@@ -10,9 +10,9 @@ from typing import Any
 
 from filelock import FileLock
 
-from mage_pipeline.config import ChatConfig, OpponentConfig, Settings, parse
+from mage_pipeline.combinations import check_batches, check_combinations, choose_engine
+from mage_pipeline.config import ChatConfig, OpponentConfig, Settings
 from mage_pipeline.envs import Environment, Family, Opponent
-from mage_pipeline.envs.composite import includes
 from mage_pipeline.envs.registry import build_opponent, load_environment, opponent_kinds
 from mage_pipeline.errors import InputError, suggest
 from mage_pipeline.files import digest_of, replacing
@@ -20,20 +20,14 @@ from mage_pipeline.models.checkpoint import digest_adapter
 from mage_pipeline.models.source import TINY_MODELS
 from mage_pipeline.params import Overrides, read_params
 from mage_pipeline.plugins import load_plugin
+from mage_pipeline.pools import load_pools, spell_out
 from mage_pipeline.prompts import Template, load_template
-
-ALL = "all"
-"""In results, the name of a whole split."""
-
-SNAPSHOT = "snapshot-"
-"""With its iteration, the name of an earlier self of the agent."""
+from mage_pipeline.validation import parse, respell
 
 Traits = dict[str, Any]
 """What sets a learner apart: some of `TUNED`, and the text of its own `prompts` by phase."""
 TUNED = {"temperature": "rollout", "entropy": "train", "learning_rate": "train"}
 """Each with its section."""
-
-_Pool = list[tuple[OpponentConfig, Opponent | ChatConfig]]
 
 
 @dataclass(frozen=True)
@@ -114,10 +108,15 @@ def load_experiment(params: Path | str, out: Path | str = "outputs", overrides: 
 
 
 def resolve(settings: Settings, out: Path | str = "outputs") -> Experiment:
+    name = settings.env.name  # Paths and ids keep their letter case.
+    settings = settings.changed(
+        env={"name": name.lower() if name.isidentifier() else name},
+        model={"name": respell(settings.model.name, TINY_MODELS)},
+    )
     with _blaming("env.name"):
         game, game_digest = load_environment(settings.env.name)
     options = parse(game.Options, settings.env.options, "env.options")
-    train, heldout, guests = _load_pools(game, settings)
+    train, heldout, guests = load_pools(game, settings)
     templates = {}
     for phase in ("play", "reflect"):
         with _blaming(f"prompts.{phase}"):
@@ -148,7 +147,10 @@ def resolve(settings: Settings, out: Path | str = "outputs") -> Experiment:
     seats = sorted(set(settings.trial.seats or game.agent_seats or range(game.seats)))
     if seats[-1] >= game.seats:
         raise InputError(f"trial.seats: this game has no seat {seats[-1]}. Seats count from 0.")
-    _check_combinations(settings, seats)
+    check_combinations(settings, seats)
+    check_batches(settings, len(train + heldout))
+    players = [*(config.name for config, _ in train + heldout + guests), *opponent_kinds(game)]
+    named = settings.league.players
     resolved = settings.changed(
         env={
             "options": options.model_dump(mode="json"),
@@ -156,9 +158,13 @@ def resolve(settings: Settings, out: Path | str = "outputs") -> Experiment:
             "reward_scale": settings.env.reward_scale or game.reward_scale,
         },
         trial={"seats": seats, "redeal": game.redeal if settings.trial.redeal is None else settings.trial.redeal},
-        population={"train": _spell_out(train), "heldout": _spell_out(heldout), "guests": _spell_out(guests)},
-        rollout={"engine": _check_engine(settings), "max_reply_tokens": settings.rollout.reply_limit},
+        population={"train": spell_out(train), "heldout": spell_out(heldout), "guests": spell_out(guests)},
+        rollout={"engine": choose_engine(settings), "max_reply_tokens": settings.rollout.reply_limit},
         credit={"length_limit": settings.credit.length_limit or settings.rollout.reply_limit},
+        league={
+            "anchor": respell(settings.league.anchor, players),
+            "players": named and [respell(name, players) for name in named],
+        },
     )
     opponents = {config.name: opponent for config, opponent in train + heldout + guests}
     experiment = Experiment(
@@ -174,8 +180,8 @@ def resolve(settings: Settings, out: Path | str = "outputs") -> Experiment:
         work_folder(out),
         data_folder(out),
     )
-    experiment.player(settings.league.anchor, "league.anchor")
-    for name in settings.league.players or ():
+    experiment.player(resolved.league.anchor, "league.anchor")
+    for name in resolved.league.players or ():
         experiment.player(name, "league.players")
     return experiment
 
@@ -194,68 +200,9 @@ def _load_learners(settings: Settings, game: type[Environment]) -> list[Traits]:
     return learners
 
 
-def _check_combinations(settings: Settings, seats: Sequence[int]) -> None:
-    if settings.snapshots.every and len(seats) < 2:
-        raise InputError("snapshots.every: a snapshot takes the other seat, so the agent must train in two seats.")
-    if settings.snapshots.every and settings.train.method == "full":
-        raise InputError("snapshots.every: snapshots are adapters, and train.method is 'full'.")
-    if settings.rollout.note_form and settings.warms_up:
-        raise InputError("rollout.note_form: the warm-up teaches free notes only. Set warmup.steps to 0.")
-
-
-def _check_engine(settings: Settings) -> str:
-    """`auto` stays where the choice is the machine's."""
-    engine = "server" if settings.rollout.engine == "auto" and settings.vllm.urls else settings.rollout.engine
-    if engine == "server" and not settings.vllm.urls:
-        raise InputError("vllm.urls: rollout.engine 'server' needs at least one.")
-    if engine == "server" and settings.train.method == "full":
-        raise InputError("train.method: a vLLM server takes adapters only. For 'full', use rollout.engine 'vllm'.")
-    if engine in ("server", "vllm") and settings.model.name in TINY_MODELS:
-        raise InputError(f"rollout.engine: vLLM cannot load the built-in {settings.model.name}.")
-    return engine
-
-
 @contextmanager
 def _blaming(key: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:
         raise InputError(f"{key}: {error}") from None
-
-
-def _load_pools(game: type[Environment], settings: Settings) -> tuple[_Pool, _Pool, _Pool]:
-    given = settings.population
-    train = _load_pool(game, game.train_pool if given.train is None else given.train, "population.train")
-    heldout = _load_pool(game, game.heldout_pool if given.heldout is None else given.heldout, "population.heldout")
-    if not any(config.counts for config, _ in train):
-        raise InputError("population.train: needs an opponent with a weight above 0 that is not set apart.")
-
-    if game.seats == 1 and any(isinstance(build_opponent(game, each, ""), Family) for each in game.train_pool):
-        for config, _ in (each for each in train + heldout if not isinstance(each[1], Family)):
-            raise InputError(f"population: '{config.name}' is a player, and this game's pools hold families of tasks.")
-
-    unseen = []
-    for config, opponent in heldout:
-        twin = next((seen.name for seen, other in train if seen.name == config.name or includes(other, opponent)), None)
-        if twin is None:
-            unseen.append((config, opponent))
-        elif given.heldout is not None:  # The game's own list just gives way to the user's training pool.
-            raise InputError(f"population.heldout: '{config.name}' is also in the training pool, as '{twin}'.")
-    guests = _load_pool(game, given.guests, "population.guests")
-    for name in sorted({config.name for config, _ in guests} & {config.name for config, _ in train + unseen}):
-        raise InputError(f"population.guests: '{name}' is already the name of an opponent.")
-    return train, unseen, guests
-
-
-def _load_pool(game: type[Environment], configs: Sequence[OpponentConfig], key: str) -> _Pool:
-    for index, config in enumerate(configs):
-        if config.name in (ALL, *(other.name for other in configs[:index])) or config.name.startswith(SNAPSHOT):
-            raise InputError(f"{key}[{index}].name: '{config.name}' is taken. Give this opponent another name.")
-    return [(config, build_opponent(game, config, f"{key}[{index}]")) for index, config in enumerate(configs)]
-
-
-def _spell_out(pool: _Pool) -> list[dict[str, Any]]:
-    return [
-        config.model_dump() | {"kind": config.kind or config.name, "options": opponent.model_dump(mode="json")}
-        for config, opponent in pool
-    ]

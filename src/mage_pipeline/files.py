@@ -19,6 +19,8 @@ _digests: dict[tuple[int, ...], str] = {}
 
 
 def check_format(found: object, path: Path) -> None:
+    if not isinstance(found, int):
+        raise InputError(f"{path} is damaged: it states no format.")
     if found != FORMAT:
         raise InputError(f"{path} has format {found}, and this release reads format {FORMAT}. Upgrade mage-pipeline.")
 
@@ -82,8 +84,10 @@ def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2) + "\n")
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, limit: int | None = None) -> str:
     try:
+        if limit and path.stat().st_size > limit:
+            raise InputError(f"{path} is larger than the limit of {limit >> 10} KiB.")
         return path.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}.") from None

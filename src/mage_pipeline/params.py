@@ -1,33 +1,75 @@
 """Params files as text."""
 
 import io
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML
+from ruamel.yaml.constructor import DuplicateKeyError
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.events import AliasEvent, CollectionEndEvent, CollectionStartEvent, Event
 
-from mage_pipeline.config import Settings, parse
+from mage_pipeline.config import Settings
 from mage_pipeline.errors import InputError
 from mage_pipeline.files import read_text
+from mage_pipeline.validation import parse, respell
 
 Overrides = dict[str, Any] | None
 """Values that replace the file's, by dotted key: `{"train.iterations": 3}`."""
 
 
+MAX_BYTES, MAX_DEPTH, MAX_VALUES = 256 << 10, 20, 50_000
+
+
 def read_params(path: Path, overrides: Overrides = None) -> Settings:
-    return with_overrides(read_yaml(path), overrides)
+    data = read_yaml(path)
+    if isinstance(data, dict):  # As in a compose file, these hold anchors.
+        data = {key: value for key, value in data.items() if not str(key).startswith("x-")}
+    return with_overrides(data, overrides)
 
 
 def read_yaml(path: Path) -> Any:
+    text = read_text(path, MAX_BYTES)
     try:
+        _check_extent(YAML(typ="safe", pure=True).parse(text))
         # YAML 1.2, as DVC reads it: 1e-5 is a number, and a repeated key is an error.
-        return YAML(typ="safe", pure=True).load(read_text(path))
+        return YAML(typ="safe", pure=True).load(text)
+    except DuplicateKeyError as error:  # Its own words repeat the values.
+        problem, mark = error.problem.partition(" with value")[0], error.problem_mark
     except MarkedYAMLError as error:
-        raise InputError(f"{path}, line {error.problem_mark.line + 1}: {error.problem}.") from None
-    except YAMLError as error:
-        raise InputError(f"{path} is not YAML: {error}") from None
+        problem, mark = error.problem, error.problem_mark
+        if "character '\\t'" in problem:
+            problem = "found a tab, where YAML needs spaces"
+    except (YAMLError, ValueError, TypeError) as error:
+        raise InputError(f"{path} is not YAML: {' '.join(str(error).split())}") from None
+    raise InputError(f"{path}, line {mark.line + 1}: {problem}.")
+
+
+def _check_extent(events: Iterable[Event]) -> None:
+    """Before anything is built: a few lines of aliases can stand for billions of values."""
+    values, unclosed = 0, []
+    deepest = [0]
+    """The depth reached in the document, and in each collection that is open."""
+    anchored: dict[str, tuple[int, int]] = {}
+    """The values and levels that an alias brings."""
+    for event in events:
+        size, levels = 1, 0
+        if isinstance(event, CollectionStartEvent):
+            unclosed.append((event.anchor, values))
+            deepest.append(0)
+            anchored[event.anchor] = (0, MAX_DEPTH)  # Until it closes, an alias to it would nest without end.
+        elif isinstance(event, CollectionEndEvent):
+            anchor, before = unclosed.pop()
+            size, levels = 0, deepest.pop() - len(unclosed)
+            anchored[anchor] = (values - before, levels)
+        elif isinstance(event, AliasEvent):
+            size, levels = anchored.get(event.anchor, (1, 0))
+        values, deepest[-1] = values + size, max(deepest[-1], len(unclosed) + levels)
+        if deepest[-1] > MAX_DEPTH:
+            raise MarkedYAMLError(problem=f"nested more than {MAX_DEPTH} deep", problem_mark=event.start_mark)
+        if values > MAX_VALUES:
+            raise MarkedYAMLError(problem=f"more than {MAX_VALUES:,} values", problem_mark=event.start_mark)
 
 
 def with_overrides(data: Any, overrides: Overrides) -> Settings:
@@ -42,7 +84,8 @@ def _override(data: Any, path: list[str], value: Any, key: str) -> Any:
     if not isinstance(data, dict | None):
         raise InputError(f"{key}: it cannot be overridden, since what holds '{path[0]}' has no keys.")
     data = data or {}
-    return data | {path[0]: _override(data.get(path[0]), path[1:], value, key)}
+    name = respell(path[0], [each for each in data if isinstance(each, str)])
+    return data | {name: _override(data.get(name), path[1:], value, key)}
 
 
 def to_yaml(data: dict[str, Any]) -> str:

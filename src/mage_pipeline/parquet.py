@@ -72,7 +72,8 @@ class Table(Generic[RowT]):
         metadata = table.schema.metadata or {}
         if metadata.get(b"table") != self.name.encode():
             raise InputError(f"{path} is not a table of {self.name}.")
-        check_format(int(metadata[b"format"]), path)
+        stated = metadata.get(b"format", b"")
+        check_format(int(stated) if stated.isdigit() else None, path)
         for title in self._added:
             if title not in table.column_names:
                 table = table.append_column(title, pa.nulls(len(table), self.arrow.field(title).type))

@@ -11,7 +11,7 @@ import textarena
 from pydantic import Field
 from textarena.envs.registration import ENV_REGISTRY
 
-from mage_pipeline import config
+from mage_pipeline import config, validation
 from mage_pipeline.envs.base import Environment, Family, Move, Opponent, verdict
 from mage_pipeline.errors import InputError, suggest
 
@@ -33,7 +33,7 @@ class Echo(Opponent):
 
 class Arena(Environment):
     class Options(config.Section):
-        arguments: config.Options = Field(default_factory=dict)
+        arguments: validation.Options = Field(default_factory=dict)
         """For the game's constructor."""
 
     arena_id: ClassVar[str]

@@ -8,10 +8,11 @@ from typing import Any, Self
 
 from pydantic import Field, PositiveInt, model_serializer, model_validator
 
-from mage_pipeline.config import Name, Options, Section, parse
+from mage_pipeline.config import Section
 from mage_pipeline.envs.base import Family, Move, Opponent
 from mage_pipeline.errors import InputError
 from mage_pipeline.seeds import derive
+from mage_pipeline.validation import Name, Options, parse
 
 _TRIED_DRAWS = 100
 

@@ -5,9 +5,10 @@ from copy import copy
 from itertools import permutations
 from typing import ClassVar, Self
 
-from mage_pipeline.config import OpponentConfig, Probability, Section
+from mage_pipeline.config import OpponentConfig, Section
 from mage_pipeline.envs.base import MixedOpponent, Move, Opponent
 from mage_pipeline.envs.spiel import Cfr, SpielEnvironment
+from mage_pipeline.validation import Probability
 
 CARDS = ("Jack", "Queen", "King")
 PASS, BET = 0, 1

@@ -3,11 +3,12 @@
 import re
 from importlib.metadata import entry_points, version
 
-from mage_pipeline.config import ChatConfig, OpponentConfig, parse
+from mage_pipeline.config import ChatConfig, OpponentConfig
 from mage_pipeline.envs.base import Environment, Opponent, Uniform
 from mage_pipeline.envs.composite import Drawn, Strategy, Switching, has_range
 from mage_pipeline.errors import InputError, require_extra, suggest
 from mage_pipeline.plugins import load_plugin
+from mage_pipeline.validation import parse
 
 BUILT_IN = {
     "rps": "mage_pipeline.envs.rps:RockPaperScissors",

@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import ClassVar, Literal, Self, get_args
 
-from mage_pipeline.config import OpponentConfig, Probability
+from mage_pipeline.config import OpponentConfig
 from mage_pipeline.envs.base import Environment, MixedOpponent, Move, Opponent, verdict
+from mage_pipeline.validation import Probability
 
 Throw = Literal["rock", "paper", "scissors"]
 THROWS: tuple[Throw, ...] = get_args(Throw)

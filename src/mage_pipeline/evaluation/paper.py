@@ -1,7 +1,7 @@
 """The paper's own figures for MAGE (Yang et al., arXiv 2603.03680), which only its protocol can be set against."""
 
 from mage_pipeline.config import Settings
-from mage_pipeline.experiment import ALL
+from mage_pipeline.pools import ALL
 
 _PASS_AT_K = {
     "kuhn_poker": {ALL: 0.656, "cfr": 0.508, "cfr_greedy": 0.508},

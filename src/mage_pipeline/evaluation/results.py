@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from mage_pipeline.config import Settings
 from mage_pipeline.evaluation.intervals import Estimate, mean_of, share_of, weighted_sum
-from mage_pipeline.experiment import ALL
 from mage_pipeline.files import FORMAT
+from mage_pipeline.pools import ALL
 from mage_pipeline.tables import Difference, Episode, Result, Split
 
 Values = NDArray[Any]

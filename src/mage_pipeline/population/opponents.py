@@ -5,9 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
-from mage_pipeline.experiment import SNAPSHOT, Experiment
+from mage_pipeline.experiment import Experiment
 from mage_pipeline.files import copy_folder
 from mage_pipeline.models.checkpoint import SNAPSHOTS, CheckpointState, copy_agent
+from mage_pipeline.pools import SNAPSHOT
 from mage_pipeline.population.sampling import fixed_weights
 from mage_pipeline.rollout.trial import Trials
 

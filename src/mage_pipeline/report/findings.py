@@ -8,9 +8,9 @@ from typing import Any, Self
 
 from mage_pipeline.config import Settings
 from mage_pipeline.evaluation.paper import follows_paper
-from mage_pipeline.experiment import ALL
 from mage_pipeline.files import FORMAT, read_json, read_record, write_json
 from mage_pipeline.params import read_params
+from mage_pipeline.pools import ALL
 
 Row = Mapping[str, Any]
 

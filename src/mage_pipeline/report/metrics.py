@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
-from mage_pipeline.experiment import ALL
+from mage_pipeline.pools import ALL
 from mage_pipeline.report.findings import Findings
 from mage_pipeline.tables import CreditedStep, Episode
 

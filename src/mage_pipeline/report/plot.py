@@ -8,8 +8,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from mage_pipeline.evaluation.paper import follows_paper, papers_figures
-from mage_pipeline.experiment import ALL, SNAPSHOT, TUNED
+from mage_pipeline.experiment import TUNED
 from mage_pipeline.files import replacing
+from mage_pipeline.pools import ALL, SNAPSHOT
 from mage_pipeline.report.findings import SPLIT_LABELS, YARDSTICK_LABELS, Findings, Row
 from mage_pipeline.report.metrics import by_learner, reward_by_episode
 

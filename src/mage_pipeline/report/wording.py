@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from mage_pipeline.evaluation.paper import follows_paper, papers_figures
-from mage_pipeline.experiment import ALL
+from mage_pipeline.pools import ALL
 from mage_pipeline.report.findings import SPLIT_LABELS, YARDSTICK_LABELS, Findings, Row
 
 

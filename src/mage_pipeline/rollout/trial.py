@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 from mage_pipeline.config import TrialConfig
-from mage_pipeline.experiment import SNAPSHOT
+from mage_pipeline.pools import SNAPSHOT
 from mage_pipeline.prompts import Memory
 from mage_pipeline.tables import Episode, Failure, LentMemory, Matchup, Step
 

@@ -7,11 +7,12 @@ from pathlib import Path
 from random import Random
 from typing import Any, ClassVar, Literal
 
-from mage_pipeline.config import Name, OpponentConfig, Section
+from mage_pipeline.config import OpponentConfig, Section
 from mage_pipeline.envs.alfworld.samples import TASK_TYPES, write_samples
 from mage_pipeline.envs.base import Family, Opponent, Puzzle
 from mage_pipeline.errors import InputError, require_extra
 from mage_pipeline.files import FORMAT, digest_of, digest_path, read_json, read_record, write_json
+from mage_pipeline.validation import Name
 
 _GAME_FILES, _INDEX, _MOST_STEPS = "*/**/game.tw-pddl", "games.json", 50
 

@@ -6,13 +6,14 @@ from pathlib import Path
 from random import Random
 from typing import ClassVar, Literal
 
-from mage_pipeline.config import Name, OpponentConfig, Section
+from mage_pipeline.config import OpponentConfig, Section
 from mage_pipeline.envs.base import Family, Opponent, Puzzle
 from mage_pipeline.envs.reading import read_choice
 from mage_pipeline.envs.webshop.catalogue import Product, read_products
 from mage_pipeline.envs.webshop.samples import sample_files
 from mage_pipeline.errors import InputError, require_extra
 from mage_pipeline.files import digest_of, digest_path, read_json
+from mage_pipeline.validation import Name
 
 _PER_PAGE = 10
 _BACK, _PREVIOUS, _NEXT, _BUY = "back to search", "< prev", "next >", "buy now"
