@@ -1,5 +1,5 @@
 # A small model learns to read its opponent in rock-paper-scissors, on a laptop's CPU.
-# docs/params.md explains every key. `mage-pipeline check` prints them all, with the defaults filled in.
+# The manual's page on params explains every key. `mage-pipeline check` prints them all, with the defaults filled in.
 seed: 0
 
 model:
@@ -45,5 +45,5 @@ evaluate:
   temperature: 0.7
 
 league:
-  cron: "0 2 * * *"         # When `make serve` plays it.
+  cron: "0 2 * * *"         # When `mage-pipeline serve` plays it.
   timezone: UTC

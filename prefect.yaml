@@ -1,4 +1,4 @@
-# `make serve` registers these. They write to a folder of their own, apart from DVC's outputs.
+# `mage-pipeline serve` registers these. They write to a folder of their own, apart from DVC's outputs.
 name: mage-pipeline
 
 build:

@@ -1,6 +1,5 @@
 from prefect import flow
 
-from flows.trials import play_trials
 from mage_pipeline.params import Overrides
 from mage_pipeline.tasks.evaluation import (
     compute_bounds,
@@ -11,6 +10,8 @@ from mage_pipeline.tasks.evaluation import (
 )
 from mage_pipeline.tasks.evaluation_run import open_evaluation
 from mage_pipeline.tasks.launch import launch
+
+from .trials import play_trials
 
 
 @flow
@@ -30,5 +31,9 @@ def evaluate(
         run.publish(scores, exploits, compute_bounds(run), played["trained"])
 
 
-if __name__ == "__main__":
+def main() -> None:
     launch(evaluate)
+
+
+if __name__ == "__main__":
+    main()

@@ -14,5 +14,9 @@ def league(params: str = "params.yaml", out: str = "outputs", overrides: Overrid
         return run.publish(run.night.conclude())
 
 
-if __name__ == "__main__":
+def main() -> None:
     launch(league, is_stage=False)
+
+
+if __name__ == "__main__":
+    main()

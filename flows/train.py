@@ -1,12 +1,13 @@
 from prefect import flow
 
-from flows.trials import play_trials
 from mage_pipeline.params import Overrides
 from mage_pipeline.tasks.launch import launch
 from mage_pipeline.tasks.rounds import Round
 from mage_pipeline.tasks.run import Ref, Run
 from mage_pipeline.tasks.training import assign_credit, sample_population, start_policy, update_policy, validate_policy
 from mage_pipeline.tasks.training_run import open_training
+
+from .trials import play_trials
 
 
 def learn(run: Run, checkpoint: Ref, iteration: int) -> Round:
@@ -29,5 +30,9 @@ def train(params: str = "params.yaml", out: str = "outputs", overrides: Override
         run.publish()
 
 
-if __name__ == "__main__":
+def main() -> None:
     launch(train)
+
+
+if __name__ == "__main__":
+    main()

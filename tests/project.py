@@ -54,9 +54,9 @@ class Project:
             text=True,
         )
 
-    def start_training(self):
+    def start_training(self, *command):
         """Returns once an iteration is done."""
-        process, seen = self.start(), ""
+        process, seen = self.start(*command), ""
         while not iterations_run(seen):
             line = process.stdout.readline()
             assert line, seen

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from math import nan
 from pathlib import Path
 
 import pytest
@@ -16,7 +17,7 @@ from flows.train import train
 from mage_pipeline.errors import InputError, MageError
 from mage_pipeline.experiment import load_experiment
 from mage_pipeline.files import digest_path, read_json
-from mage_pipeline.learner import checkpoints
+from mage_pipeline.learner import checkpoints, update
 from mage_pipeline.params import read_params
 from mage_pipeline.rollout import episode
 from mage_pipeline.tables import ADVANTAGES
@@ -49,16 +50,20 @@ def run_training(out="outputs", base=BASE, **sections):
 def interrupt_third_update(monkeypatch):
     calls, real = [], checkpoints.update
 
-    def update(*arguments, **options):
+    def failing(*arguments, **options):
         calls.append(1)
         metrics = real(*arguments, **options)  # The weights in memory have moved, and no checkpoint has them.
         if len(calls) == 3:
             raise RuntimeError("interrupted")
         return metrics
 
-    monkeypatch.setattr(checkpoints, "update", update)
+    monkeypatch.setattr(checkpoints, "update", failing)
     with pytest.raises(RuntimeError, match="interrupted"):
         run_training()
+
+
+def truncate(file):
+    file.write_bytes(file.read_bytes()[:40])
 
 
 def mlflow_run():
@@ -147,6 +152,7 @@ def test_an_interrupted_iteration_resumes_from_its_cached_tasks(monkeypatch, epi
     assert kept == ["000000", "000003", "000004"]
 
 
+@pytest.mark.parametrize("damage", [truncate, Path.unlink])
 @pytest.mark.parametrize(
     "pattern",
     [
@@ -154,15 +160,57 @@ def test_an_interrupted_iteration_resumes_from_its_cached_tasks(monkeypatch, epi
         "tasks/records/*",
         "checkpoints/000002/optimizer.safetensors",
         "checkpoints/*/*",
+        "rollouts/000002/advantages.parquet",
     ],
 )
-def test_damaged_work_is_redone(monkeypatch, pattern):
+def test_damaged_work_is_redone(monkeypatch, pattern, damage):
     interrupt_third_update(monkeypatch)
     files = list(Path("outputs/.work").glob(f"train/*/{pattern}"))
     assert files
     for file in files:
-        file.write_bytes(file.read_bytes()[:40])
+        damage(file)
     assert run_training() == run_training("unbroken")
+    assert ADVANTAGES.read(Path("outputs/train/rollouts/000002/advantages.parquet"))
+
+
+def test_old_rollouts_that_are_damaged_cost_no_training(capsys, episodes_played):
+    run_training(train={"iterations": 3})
+    for file in Path("outputs").glob(".work/train/*/rollouts/00000[12]/metrics.json"):
+        truncate(file)
+    truncate(Path("outputs/train/rollouts/000001/advantages.parquet"))
+    episodes_played.clear()
+    resumed = run_training()
+    assert len(episodes_played) == 2
+    assert resumed == run_training("unbroken")
+    assert "the rollouts of iterations 1 are damaged" in capsys.readouterr().out
+    assert [row["iteration"] for row in read_json(Path("outputs/train/curve.json"))] == [2, 3, 4]
+    command("report")
+
+
+def test_a_loss_that_is_not_a_number_stops_the_run_before_it_reaches_a_checkpoint(monkeypatch):
+    kept, real = run_training(train={"iterations": 1}), update.token_losses
+    with monkeypatch.context() as patched:
+        patched.setattr(update, "token_losses", lambda *given: (made := real(*given)) | {"loss": made["loss"] * nan})
+        with pytest.raises(MageError, match="the gradient is not finite"):
+            run_training()
+    assert digest_path(Path("outputs/train/checkpoint")) == kept
+    assert run_training() == run_training("unbroken")
+    with pytest.raises(MageError, match=r"not finite.* Lower train\.learning_rate"):
+        run_training(train={"learning_rate": 1e30})
+
+
+def test_a_damaged_mlflow_store_is_named_and_a_repeated_evaluation_is_logged_once():
+    write_params(BASE)
+    Path("outputs").mkdir()
+    Path("outputs/mlflow.db").write_text("What is left of an earlier database.")
+    with pytest.raises(MageError, match=r"mlflow\.db is damaged\. Delete it"):
+        train()
+    Path("outputs/mlflow.db").unlink()
+    train()
+    evaluate()
+    evaluate()
+    client, run = mlflow_run()
+    assert len(client.get_metric_history(run.info.run_id, "evaluation/trained/heldout/all/episode_1")) == 1
 
 
 def test_more_or_fewer_iterations_give_the_result_of_a_fresh_run(episodes_played):

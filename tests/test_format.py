@@ -2,12 +2,15 @@
 
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 from pytest import approx
 from support import plain_logprobs
 
 from mage_pipeline.config import ModelConfig
+from mage_pipeline.errors import InputError
 from mage_pipeline.experiment import load_experiment
+from mage_pipeline.files import read_json, write_json
 from mage_pipeline.learner.optimizer import Optimizer
 from mage_pipeline.models.checkpoint import OPTIMIZER, CheckpointState
 from mage_pipeline.models.loading import load_policy
@@ -36,3 +39,14 @@ def test_the_checkpoint_opens_whole_and_plays_as_it_did(tmp_path):
     optimizer.load(STORED / "checkpoint")
     optimizer.save(tmp_path)
     assert (tmp_path / OPTIMIZER).read_bytes() == (STORED / "checkpoint" / OPTIMIZER).read_bytes()
+
+
+@pytest.mark.parametrize(("found", "message"), [(2, "has format 2, .* Upgrade"), ("x", "is damaged")])
+def test_another_format_is_refused(tmp_path, found, message):
+    write_json(tmp_path / "state.json", read_json(STORED / "checkpoint/state.json") | {"format": found})
+    with pytest.raises(InputError, match=message):
+        CheckpointState.read(tmp_path)
+    table = pq.read_table(STORED / STEPS.file).replace_schema_metadata({"table": "steps", "format": str(found)})
+    pq.write_table(table, tmp_path / STEPS.file)
+    with pytest.raises(InputError, match=message):
+        STEPS.read(tmp_path / STEPS.file)

@@ -1,6 +1,7 @@
 """The `mage-pipeline` command."""
 
 import json
+import shlex
 import sys
 import textwrap
 from contextlib import redirect_stdout
@@ -13,6 +14,7 @@ from mage_pipeline.errors import InputError, exit_on_error
 from mage_pipeline.experiment import Experiment, load_experiment, resolve
 from mage_pipeline.models.source import check_model_name
 from mage_pipeline.params import to_yaml, with_overrides
+from mage_pipeline.scaffold import create_project
 
 app = typer.Typer(
     help="The tools around the MAGE pipeline.",
@@ -23,6 +25,17 @@ app = typer.Typer(
 Params = Annotated[Path, typer.Option(help="The params file.")]
 Episodes = Annotated[int | None, typer.Option(help="In a trial, in place of evaluate.episodes.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+@app.command()
+def init(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="It is made if need be.")],
+    preset: Annotated[str | None, typer.Option(help="For its params.yaml, such as tiny-rps.")] = None,
+) -> None:
+    """Make a project that is ready for `dvc repro`."""
+    with exit_on_error():
+        create_project(folder, preset)
+    print(f"Ready. With this package's environment active:\n  cd {shlex.quote(str(folder))}\n  dvc repro")
 
 
 @app.command()

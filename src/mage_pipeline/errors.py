@@ -44,9 +44,28 @@ def suggest(name: object, valid: Iterable[str], otherwise: str = "") -> str:
 def exit_on_error() -> Iterator[None]:
     try:
         yield
-    except MageError as error:
+    except Exception as error:
+        if _is_disk_full(error):
+            print("Error: the disk is full. Free some space and run again; finished work is kept.", file=sys.stderr)
+            sys.exit(MageError.exit_status)
+        if not isinstance(error, MageError):
+            raise
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(error.exit_status)
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """The error, and those that it was raised while handling."""
+    while error:
+        yield error
+        error = error.__context__
+
+
+def _is_disk_full(error: Exception) -> bool:
+    """Python, Arrow, safetensors and SQLite each have their own exception for it."""
+    return any(
+        re.search("No space left on device|Disk quota exceeded|disk is full", str(each)) for each in causes(error)
+    )
 
 
 def require_extra(extra: str, *modules: str) -> None:

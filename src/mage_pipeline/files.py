@@ -4,8 +4,9 @@ import hashlib
 import json
 import os
 import shutil
+import sqlite3
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from mage_pipeline.errors import InputError
 FORMAT = 1
 """The version of everything stored: tables, checkpoints and JSON records."""
 
+_SEAL = ".digest"
 _LARGE = 4 << 20
 _digests: dict[tuple[int, ...], str] = {}
 
@@ -67,6 +69,32 @@ def replacing(target: Path) -> Iterator[Path]:
         remove(old)
     finally:
         remove(draft)
+
+
+def remove_drafts(folder: Path) -> None:
+    """The unfinished folders that a killed process left, in a folder that this process has claimed."""
+    for draft in folder.glob(".*.draft/"):
+        remove(draft)
+
+
+def seal(folder: Path) -> None:
+    (folder / _SEAL).write_text(digest_path(folder))
+
+
+def is_intact(folder: Path) -> bool:
+    """Whether it is as it was sealed."""
+    return (folder / _SEAL).is_file() and (folder / _SEAL).read_bytes() == digest_path(folder).encode()
+
+
+def is_damaged_database(path: Path) -> bool:
+    if not path.exists():
+        return False
+    try:
+        with closing(sqlite3.connect(path)) as database:
+            database.execute("SELECT count(*) FROM sqlite_master")  # It notices a cut, and needs no pass over the rest.
+    except sqlite3.DatabaseError as error:
+        return error.sqlite_errorcode & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+    return False
 
 
 def copy_folder(source: Path, target: Path) -> None:

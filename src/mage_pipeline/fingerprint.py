@@ -1,6 +1,5 @@
 """What each stage depends on: its share of the settings, and the digests of code, prompts and plug-ins."""
 
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,6 +7,7 @@ from mage_pipeline.config import ChatConfig, LeagueConfig, RayConfig, VllmConfig
 from mage_pipeline.experiment import Experiment
 from mage_pipeline.files import digest_of, digest_path
 from mage_pipeline.models.source import ModelSource, local_revision
+from mage_pipeline.shipped import SHIPPED
 
 _PLAYING = (
     *("engines", "envs", "models", "population", "rollout"),
@@ -109,5 +109,5 @@ def digest_playing_code() -> str:
 
 def _digest_code(parts: tuple[str, ...], flows: tuple[str, ...]) -> str:
     paths = [Path(__file__).parent / part for part in parts]
-    paths += [Path(spec.origin) for name in flows if (spec := find_spec(f"flows.{name}")) and spec.origin]
+    paths += [SHIPPED / "flows" / f"{name}.py" for name in flows]
     return digest_of([digest_path(path) for path in paths])

@@ -1,4 +1,4 @@
-"""The small DVC stages around the two flows. dvc.yaml and the Makefile call these; they are not a public interface."""
+"""The small DVC stages around the two flows. Every project's dvc.yaml calls them, so their names must stay."""
 
 import os
 import sys

@@ -2,22 +2,30 @@
 
 import logging
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from time import time
 from typing import TYPE_CHECKING, Any
 
+from filelock import FileLock
+
 from mage_pipeline.errors import MageError
+from mage_pipeline.files import is_damaged_database
 from mage_pipeline.params import flatten
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
+_DATABASE = "mlflow.db"
+
 
 def describe_store(out: Path) -> str:
     """Never the user's own URI, which may hold a password."""
-    return "at MLFLOW_TRACKING_URI" if _own_store() else f"in {local_store(out)} (make mlflow)"
+    hint = " (make mlflow)" if Path("Makefile").exists() else ""
+    return "at MLFLOW_TRACKING_URI" if _own_store() else f"in {local_store(out)}{hint}"
 
 
 def _own_store() -> str | None:
@@ -25,7 +33,7 @@ def _own_store() -> str | None:
 
 
 def local_store(out: Path) -> str:
-    return f"sqlite:///{out / 'mlflow.db'}"
+    return f"sqlite:///{out / _DATABASE}"
 
 
 def create_local_store(out: Path) -> None:
@@ -38,8 +46,25 @@ def _connect(out: Path) -> "MlflowClient":
     from mlflow import MlflowClient  # It takes seconds to import.
 
     logging.getLogger("mlflow").setLevel(logging.WARNING)
-    store = _own_store() or local_store(out.absolute())
+    logging.getLogger("urllib3.connectionpool").setLevel(logging.ERROR)  # It warns at every retry.
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "4")  # Half a minute, and not four.
+    store = _own_store() or _open_local_store(out.absolute())
     return MlflowClient(store, os.environ.get("MLFLOW_REGISTRY_URI") or store)
+
+
+def _open_local_store(out: Path) -> str:
+    from mlflow import MlflowClient
+
+    out.mkdir(parents=True, exist_ok=True)
+    with FileLock(out / ".mlflow.lock"):
+        if not (out / _DATABASE).exists():
+            # A kill would leave half a schema, from which MLflow does not recover.
+            with TemporaryDirectory(prefix=".mlflow.", dir=out) as draft:
+                MlflowClient(local_store(Path(draft)))
+                Path(draft, _DATABASE).rename(out / _DATABASE)
+    if is_damaged_database(out / _DATABASE):
+        raise MageError(f"{out / _DATABASE} is damaged. Delete it, and the next training run logs its history again.")
+    return local_store(out)
 
 
 class Tracker:
@@ -75,6 +100,14 @@ class Tracker:
         now = int(time() * 1000)
         self._client.log_batch(self.run_id, [Metric(_plain(name), value, now, step) for name, value in metrics.items()])
 
+    def log_changed_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
+        """A repeat of the same work adds no second value."""
+        logged = self._client.get_run(self.run_id).data.metrics
+        if any(logged.get(_plain(name)) != value for name, value in metrics.items()) or not all(
+            step in self.logged_steps(_plain(name)) for name in [*metrics][:1]
+        ):
+            self.log_metrics(step, metrics)
+
     def log_files(self, folder: str, files: Sequence[Path]) -> None:
         for file in files:
             self._client.log_artifact(self.run_id, str(file), folder)
@@ -106,18 +139,24 @@ class Tracker:
 @contextmanager
 def track(out: Path, experiment: str, key: str) -> Iterator[Tracker]:
     from mlflow.exceptions import MlflowException
+    from sqlalchemy.exc import SQLAlchemyError
 
+    failures = (MlflowException, SQLAlchemyError)
     try:
         tracker = Tracker(out, experiment, key)
         tracker.set_status("RUNNING")
-        status = "FAILED"
         try:
             yield tracker
-            status = "FINISHED"
-        finally:
-            tracker.set_status(status)
-    except MlflowException as error:
-        raise MageError(f"MLflow failed, and finished work is kept. {error.message:.300}") from None
+        except failures:  # Another call would wait as long again.
+            raise
+        except BaseException as error:
+            with suppress(*failures):
+                tracker.set_status("FAILED" if isinstance(error, Exception) else "KILLED")
+            raise
+        tracker.set_status("FINISHED")
+    except failures as error:
+        reason = re.sub(r"//\S*@", "//", " ".join(str(error).split()))  # A URI may hold a password.
+        raise MageError(f"MLflow failed. Once it works, run again; finished work is kept. {reason:.300}") from None
 
 
 def _plain(name: str) -> str:

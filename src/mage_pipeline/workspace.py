@@ -9,7 +9,17 @@ from filelock import FileLock, Timeout
 
 from mage_pipeline.errors import InputError, MageError
 from mage_pipeline.experiment import Experiment, load_experiment, work_folder
-from mage_pipeline.files import copy_folder, digest_path, read_json, read_record, remove, write_json, write_text
+from mage_pipeline.files import (
+    copy_folder,
+    digest_path,
+    is_intact,
+    read_json,
+    read_record,
+    remove,
+    remove_drafts,
+    write_json,
+    write_text,
+)
 from mage_pipeline.fingerprint import Fingerprint, fingerprint
 from mage_pipeline.models.checkpoint import CheckpointState
 from mage_pipeline.models.source import ModelSource
@@ -87,7 +97,7 @@ class Workspace:
                 return  # A partial checkout has mixed two runs.
             history = self.history(record["key"])
             for folder in sorted((self.train / "rollouts").glob("[0-9]*")):
-                if not history.rollouts(int(folder.name)).exists():
+                if not is_intact(history.rollouts(int(folder.name))) and is_intact(folder):
                     copy_folder(folder, history.rollouts(int(folder.name)))
             for name, iteration in iterations.items():
                 if not history.is_whole(iteration):
@@ -114,9 +124,12 @@ class History:
         return True
 
     def newest(self, up_to: int) -> int:
-        """The last iteration that has a whole checkpoint and all the rollouts that led to it."""
-        recorded = next((done for done in range(up_to) if not self.rollouts(done + 1).exists()), up_to)
-        return next((iteration for iteration in range(recorded, 0, -1) if self.is_whole(iteration)), 0)
+        """The last iteration whose checkpoint and rollouts are both whole."""
+        return next((each for each in range(up_to, 0, -1) if is_intact(self.rollouts(each)) and self.is_whole(each)), 0)
+
+    def remove_drafts(self) -> None:
+        for folder in (self.checkpoint(0), self.rollouts(0)):
+            remove_drafts(folder.parent)
 
     def prune(self, newest: int, keep: int) -> None:
         """Later checkpoints, from a longer run with the same settings, stay."""
@@ -134,17 +147,20 @@ def open_stage(
     workspace.protect_inputs(experiment)
     inputs = fingerprint(experiment, stage)
     with claim(workspace.out):
+        remove_drafts(workspace.out)
         if staged:
             workspace.confirm_resolved(stage, inputs)
         yield experiment, inputs, workspace
 
 
 @contextmanager
-def claim(folder: Path, advice: str = "Wait for it, or choose another output folder.") -> Iterator[None]:
-    """One run at a time in a folder. The system frees the lock when its holder dies."""
+def claim(
+    folder: Path, advice: str = "Wait for it, or choose another output folder.", name: str = ""
+) -> Iterator[None]:
+    """One run at a time in a folder, for each `name`. The system frees the lock when its holder dies."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(folder / ".lock").acquire(timeout=3)
+        lock = FileLock(folder / f"{name}.lock").acquire(timeout=3)
     except Timeout:
         raise MageError(f"another run is using {folder}. {advice}") from None
     except OSError as error:

@@ -13,7 +13,7 @@ from mage_pipeline.errors import InputError, MageError
 from mage_pipeline.files import read_json
 from mage_pipeline.models.checkpoint import ADAPTER_CONFIG, WHOLE_MODEL, digest_weights, is_full
 from mage_pipeline.models.loading import choose_device, choose_dtype, load_codec, model_folder
-from mage_pipeline.models.source import ModelSource
+from mage_pipeline.models.source import ModelSource, runs_own_code
 
 # The capacities that vLLM offers, from one that holds most adapters, so that it seldom has to restart.
 _RANKS = (64, 128, 256, 320, 512)
@@ -30,6 +30,7 @@ def engine_arguments(settings: Settings, source: ModelSource) -> dict[str, Any]:
         "enable_prefix_caching": True,
         "enable_sleep_mode": choose_device(settings.model) == "cuda",
         "gpu_memory_utilization": settings.vllm.gpu_memory,
+        "trust_remote_code": runs_own_code(source.name),
         "use_tqdm_on_load": False,
     } | settings.vllm.options
 
@@ -53,7 +54,9 @@ class VllmEngine(VllmCalls):
         try:
             from vllm import LLM
         except ModuleNotFoundError:
-            raise InputError("rollout.engine: vLLM is not installed. Run `make install-gpu`.") from None
+            raise InputError(
+                "rollout.engine: vLLM is not installed. Run `make install-gpu`, or install mage-pipeline[vllm]."
+            ) from None
         try:
             self.llm = LLM(**lora | arguments)
         except TypeError as error:

@@ -6,7 +6,15 @@ from pathlib import Path
 from typing import Any, Self
 
 from mage_pipeline.errors import InputError
-from mage_pipeline.files import FORMAT, check_format, copy_folder, digest_of, digest_path, read_json, write_json
+from mage_pipeline.files import (
+    FORMAT,
+    copy_folder,
+    digest_of,
+    digest_path,
+    read_json,
+    read_record,
+    write_json,
+)
 from mage_pipeline.models.source import ModelSource
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -71,8 +79,9 @@ class CheckpointState:
         """Raises unless the checkpoint is whole."""
         if not (folder / STATE).is_file():
             raise InputError(f"{folder} is not a checkpoint: it has no {STATE}.")
-        state = read_json(folder / STATE)
-        check_format(state.get("format"), folder)
+        state = read_record(folder / STATE)
+        if missing := {"model", "iteration", "pool", "files"} - {*state}:
+            raise InputError(f"the checkpoint {folder} is damaged: {STATE} lacks {', '.join(sorted(missing))}.")
         for name, digest in state["files"].items():
             if not (folder / name).exists() or digest_path(folder / name) != digest:
                 raise InputError(f"the checkpoint {folder} is damaged: {name} is missing or has changed.")

@@ -14,7 +14,7 @@ from mage_pipeline.errors import InputError, advising_on_memory
 from mage_pipeline.models import tiny
 from mage_pipeline.models.heap import keep_freed_memory
 from mage_pipeline.models.policy import Policy
-from mage_pipeline.models.source import TINY_MODELS, ModelSource, download, local_revision
+from mage_pipeline.models.source import TINY_MODELS, ModelSource, download, local_revision, runs_own_code
 from mage_pipeline.models.text import Codec
 
 _policies: dict[tuple[ModelSource, torch.dtype], Policy] = {}
@@ -46,7 +46,7 @@ def load_codec(source: ModelSource) -> Codec:
         return Codec(tiny.build_tokenizer(), context=tiny.CONTEXT)
     folder, config = model_folder(source), load_config(source).get_text_config()
     with _reading(source):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=runs_own_code(source.name))
     ends = getattr(config, "eos_token_id", None)
     with suppress(OSError):  # The file is optional.
         ends = transformers.GenerationConfig.from_pretrained(folder).eos_token_id
@@ -57,7 +57,7 @@ def load_codec(source: ModelSource) -> Codec:
 def load_config(source: ModelSource) -> Any:
     folder = model_folder(source)
     with _reading(source):
-        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=runs_own_code(source.name))
 
 
 def load_policy(source: ModelSource, settings: ModelConfig) -> Policy:
@@ -91,7 +91,7 @@ def _load_model(source: ModelSource, dtype: torch.dtype) -> Any:
     folder = model_folder(source)
     with _reading(source):
         return transformers.AutoModelForCausalLM.from_pretrained(
-            folder, dtype=dtype, use_safetensors=True, trust_remote_code=False
+            folder, dtype=dtype, use_safetensors=True, trust_remote_code=runs_own_code(source.name)
         )
 
 
@@ -100,4 +100,7 @@ def _reading(source: ModelSource) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError) as error:
-        raise InputError(f"model.name: cannot load {source.name}: {str(error).splitlines()[0]}") from None
+        reason = str(error).splitlines()[0]
+        if "trust_remote_code" in str(error):
+            reason = f"it brings code of its own. If you trust that, set MAGE_TRUST_REMOTE_CODE={source.name}."
+        raise InputError(f"model.name: cannot load {source.name}: {reason}") from None

@@ -180,6 +180,8 @@ class Policy:
         # PiSSA and its kin rewrite the base weights, which the KL term and vLLM take as published.
         if config.get("init_lora_weights", True) not in (True, False, "gaussian"):
             raise InputError(f"{folder} was made with {config['init_lora_weights']}. Convert it to plain LoRA first.")
+        if config.get("megatron_config"):  # peft would import whatever module the file names.
+            raise InputError(f"{folder} is an adapter for Megatron. Convert it to plain LoRA first.")
         try:
             self._attach(peft.LoraConfig.from_peft_type(**config))
         except peft.NoMatchingPeftModuleError:

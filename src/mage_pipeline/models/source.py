@@ -1,5 +1,6 @@
 """Which weights a model name stands for. Nothing here imports torch."""
 
+import os
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +15,11 @@ class ModelSource(NamedTuple):
     name: str
     revision: str
     """A commit on the hub, the digest of a folder, or `built-in`."""
+
+
+def runs_own_code(name: str) -> bool:
+    """Asked for in the environment, where no shared checkpoint or params file can ask."""
+    return name in os.environ.get("MAGE_TRUST_REMOTE_CODE", "").split(",")
 
 
 def check_model_name(name: str) -> None:
@@ -46,7 +52,7 @@ def download(name: str, revision: str | None) -> Path:
     from huggingface_hub import snapshot_download  # Slow to import, and `check` does not need it.
 
     try:
-        patterns = ["*.json", "*.safetensors", "*.txt", "*.jinja", "*.model"]
+        patterns = ["*.json", "*.safetensors", "*.txt", "*.jinja", "*.model", *["*.py"] * runs_own_code(name)]
         return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
     except (OSError, ValueError) as error:
         reason = str(error).strip().splitlines()[0]

@@ -72,7 +72,7 @@ class EvaluationRun(Run):
                     FAILURES.write(draft / "trials" / FAILURES.file, failures)
                 write_json(draft / RUN_RECORD, {"format": FORMAT, "mlflow_run": tracker.run_id, "trained": trained})
             tracker.log_settings({}, {"evaluate": settings.evaluate.model_dump()})
-            tracker.log_metrics(self.state.iteration, evaluation_metrics(findings))
+            tracker.log_changed_metrics(self.state.iteration, evaluation_metrics(findings))
             tracker.log_files("evaluation", [published / "summary.json", published / "controls.json"])
         if self.prepared is None:  # Under DVC, the report stage shows them.
             print_findings(findings)

@@ -2,6 +2,8 @@
 
 import logging
 import os
+import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -11,15 +13,13 @@ from typing import Annotated
 
 import psutil
 import typer
-from prefect.events.worker import EventsWorker
-from prefect.logging.handlers import APILogWorker, PrefectConsoleHandler
-from prefect.settings import PREFECT_API_URL, temporary_settings
+from prefect.logging.handlers import PrefectConsoleHandler
 
 from mage_pipeline.errors import exit_on_error
 from mage_pipeline.experiment import load_experiment
-from mage_pipeline.tasks.server import private_server
+from mage_pipeline.tasks.connection import prefect_api
 from mage_pipeline.tracking import create_local_store
-from mage_pipeline.workspace import Workspace, claim
+from mage_pipeline.workspace import Workspace
 
 
 def launch(flow: Callable[..., object], is_stage: bool = True) -> None:
@@ -30,12 +30,14 @@ def launch(flow: Callable[..., object], is_stage: bool = True) -> None:
         out: Annotated[str, typer.Option(metavar="DIR", help="The output folder.")] = "outputs",
         staged: Annotated[bool, typer.Option(hidden=True)] = False,
     ) -> None:
-        with exit_on_error():
+        with exit_on_error(), _interruptible():
             load_experiment(params)  # Bad input should not wait for a server.
             if staged:
                 _exit_with_launchers()
             _quieten_prefect()
-            with _prefect_api(Workspace(out), is_stage):
+            workspace = Workspace(out)
+            home = ".prefect" if is_stage else ".prefect-league"
+            with prefect_api(workspace.out, home, meanwhile=lambda: _load_libraries(workspace) if is_stage else None):
                 flow(params, out, **{"staged": True} if staged else {})
 
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
@@ -44,18 +46,12 @@ def launch(flow: Callable[..., object], is_stage: bool = True) -> None:
 
 
 @contextmanager
-def _prefect_api(workspace: Workspace, is_stage: bool = True) -> Iterator[None]:
-    if PREFECT_API_URL.value():
+def _interruptible() -> Iterator[None]:
+    try:
         yield
-        return
-    home = workspace.out.absolute() / (".prefect" if is_stage else ".prefect-league")
-    start = private_server(home, meanwhile=lambda: _load_libraries(workspace) if is_stage else None)
-    with claim(home), start as url, temporary_settings({PREFECT_API_URL: url}):
-        try:
-            yield
-        finally:
-            EventsWorker.drain_all(timeout=10)
-            APILogWorker.drain_all(timeout=10)
+    except KeyboardInterrupt:
+        print("\nInterrupted. Finished work is kept: run the same command to continue.", file=sys.stderr)
+        sys.exit(128 + signal.SIGINT)
 
 
 def _load_libraries(workspace: Workspace) -> None:

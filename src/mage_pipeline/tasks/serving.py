@@ -24,7 +24,7 @@ _PREFECT = (sys.executable, "-m", "prefect", "--no-prompt")
 
 
 def describe_project(params: str) -> dict[str, str]:
-    """The build step of prefect.yaml."""
+    """The build step of every project's prefect.yaml, so its name must stay."""
     league = load_experiment(params).settings.league
     return {"folder": str(Path.cwd()), "cron": league.cron, "timezone": league.timezone}
 

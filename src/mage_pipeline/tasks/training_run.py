@@ -4,7 +4,17 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from mage_pipeline.experiment import Experiment
-from mage_pipeline.files import FORMAT, copy_folder, read_json, remove, replacing, write_json, write_text
+from mage_pipeline.files import (
+    FORMAT,
+    copy_folder,
+    is_intact,
+    read_json,
+    remove,
+    replacing,
+    seal,
+    write_json,
+    write_text,
+)
 from mage_pipeline.fingerprint import Fingerprint
 from mage_pipeline.league import entrants
 from mage_pipeline.models.checkpoint import CheckpointState, is_full, weight_files
@@ -57,13 +67,20 @@ class TrainingRun(Run):
 
     def resume(self) -> range:
         """The iterations that remain."""
+        self.history.remove_drafts()
         self._done = self.history.newest(up_to=self.iterations)
+        self._lost = [each for each in range(1, self._done) if not is_intact(self.history.rollouts(each))]
         if self._done:
             say(f"Continuing from the checkpoint of iteration {self._done}.")
+        if self._lost:
+            say(
+                f"Warning: the rollouts of iterations {', '.join(map(str, self._lost)):.200} are damaged or gone. "
+                "The curves leave them out, and the agent is unharmed."
+            )
         if len(self.learners) > 1 and self.iterations % self.experiment.settings.learners.select_every:
             say("Warning: train.iterations is no multiple of learners.select_every, so the run will end unjudged.")
         # MLflow may lag the checkpoints after a kill, or be empty in a fresh clone.
-        for iteration in range(1, self._done + 1):
+        for iteration in self._recorded():
             self._log(iteration)
         self._progress = TrainingProgress(self.iterations)
         self._leader = CheckpointState.read(self.history.checkpoint(self._done)).learner
@@ -76,6 +93,7 @@ class TrainingRun(Run):
         steps = list(rows(self, ADVANTAGES, [rounds[selection.leader].advantages]))
         with replacing(self.history.rollouts(iteration)) as draft:
             metrics = file_rounds(self, rounds, selection, draft)
+            seal(draft)
         self.keep_checkpoints(iteration, [each.updated for each in rounds], selection)
         self._done, self._leader = iteration, selection.leader
         self._enter_league(iteration)
@@ -102,7 +120,7 @@ class TrainingRun(Run):
             for name, ref in checkpoints.items():
                 copy_folder(self.path(ref), draft / name)
             (draft / "rollouts").mkdir()
-            for iteration in range(1, self.iterations + 1):
+            for iteration in self._recorded():
                 copy_folder(folder := self.history.rollouts(iteration), draft / "rollouts" / folder.name)
                 rewards = reward_by_episode(self._metrics(iteration))
                 curve.append({"iteration": iteration, "first_episode": rewards[0], "last_episode": rewards[-1]})
@@ -113,6 +131,9 @@ class TrainingRun(Run):
         if not is_full(final := published / "checkpoint"):  # A whole model is left to DVC.
             self.tracker.log_files("adapter", [final / name for name in weight_files(final)])
         self.tracker.log_files("train", [published / "params.yaml", published / "curve.json"])
+
+    def _recorded(self) -> list[int]:
+        return sorted({*range(1, self._done + 1)} - {*self._lost})
 
     def _enter_league(self, iteration: int) -> None:
         every = self.experiment.settings.league.publish_every

@@ -1,0 +1,67 @@
+"""The Prefect server of a flow that is run from the command line: the user's, or else a private one."""
+
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import httpx
+from prefect import get_client, tags
+from prefect.client.schemas.filters import FlowRunFilter
+from prefect.events.worker import EventsWorker
+from prefect.logging.handlers import APILogWorker
+from prefect.settings import PREFECT_API_URL, temporary_settings
+from prefect.states import Crashed
+
+from mage_pipeline.errors import MageError, causes
+from mage_pipeline.files import digest_of, is_damaged_database, remove
+from mage_pipeline.tasks.server import private_server
+from mage_pipeline.workspace import claim
+
+
+@contextmanager
+def prefect_api(out: Path, name: str, meanwhile: Callable[[], None]) -> Iterator[None]:
+    """`name` is that of the private server's folder in `out`. One flow at a time runs under it."""
+    home = out.resolve() / name
+    tag = f"mage:{digest_of(socket.gethostname(), str(home))}"
+    with claim(out, name=name), ExitStack() as stack:
+        if not PREFECT_API_URL.value():
+            stack.enter_context(temporary_settings({PREFECT_API_URL: _start_server(stack, home, meanwhile)}))
+            stack.callback(APILogWorker.drain_all, timeout=10)
+            stack.callback(EventsWorker.drain_all, timeout=10)
+        try:
+            _end_killed_runs(tag)
+            with tags(tag):
+                yield
+        except MageError:
+            raise
+        except Exception as error:
+            if any(map(_is_from_server, causes(error))):
+                raise MageError(
+                    "the Prefect server does not answer. If PREFECT_API_URL names one, check it. "
+                    "Then run again; finished work is kept."
+                ) from None
+            raise
+
+
+def _start_server(stack: ExitStack, home: Path, meanwhile: Callable[[], None]) -> str:
+    """No work is lost with its database, so one that a kill or a full disk has spoilt is replaced."""
+    if not is_damaged_database(home / "prefect.db"):
+        with suppress(MageError):
+            return stack.enter_context(private_server(home, meanwhile))
+    remove(home)
+    return stack.enter_context(private_server(home, meanwhile))
+
+
+def _end_killed_runs(tag: str) -> None:
+    """The caller holds the lock that goes with the tag, so none of its runs can be alive."""
+    unended = FlowRunFilter.model_validate(
+        {"tags": {"all_": [tag]}, "state": {"type": {"any_": ["PENDING", "RUNNING"]}}}
+    )
+    with get_client(sync_client=True) as client:
+        for run in client.read_flow_runs(flow_run_filter=unended):
+            client.set_flow_run_state(run.id, Crashed(message="Its process was killed."), force=True)
+
+
+def _is_from_server(error: BaseException) -> bool:
+    return isinstance(error, httpx.HTTPError) and str(error.request.url).startswith(PREFECT_API_URL.value())

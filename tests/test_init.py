@@ -1,0 +1,68 @@
+"""A project made by the built wheel, in a venv that cannot see the checkout."""
+
+import os
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+from project import Project, iterations_run
+from support import ROOT, TINY_PRESET, command
+
+from mage_pipeline.files import read_json
+
+pytestmark = pytest.mark.usefixtures("in_tmp_path")
+
+
+def install_wheel(folder):
+    """The venv borrows the other packages. A plain path does not bring their .pth files, so nor the checkout."""
+    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder], cwd=ROOT, check=True)
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder / "venv"], check=True)
+    [packages] = folder.glob("venv/lib/*/site-packages")
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    options = ["--no-deps", "--no-index", "--ignore-installed"]
+    subprocess.run([folder / "venv/bin/python", "-m", "pip", "install", *options, *folder.glob("*.whl")], check=True)
+    return folder / "venv"
+
+
+@pytest.mark.slow
+def test_the_wheel_makes_a_project_that_runs_with_no_git_identity(tmp_path, prefect_url):
+    venv, project = install_wheel(tmp_path), Project(tmp_path / "my démo", prefect_url)
+    project.env = {name: value for name, value in project.env.items() if not name.startswith(("GIT_", "PYTHONPATH"))}
+    project.env |= {"PATH": f"{venv}/bin:{project.env['PATH']}", "GIT_CONFIG_GLOBAL": os.devnull}
+    subprocess.run(["mage-pipeline", "init", project.folder, "--preset", "tiny-rps"], env=project.env, check=True)
+    assert (project.folder / "params.yaml").read_text() == TINY_PRESET.read_text()
+
+    # As Windows saves it, and a person types it. DVC reads this file too.
+    (project.folder / "params.yaml").write_bytes(
+        b"\xef\xbb\xbfx-few: &few {Trials: '4'}\r\nModel:\r\n  name: Tiny-Llama\r\ncredit:\r\nevaluate: *few\r\n"
+        b'trial: {redeal: yes, memory: History}\r\ntrain: {iterations: "2", learning_rate: 1e-6}\r\n'
+    )
+    output = project.run("dvc", "repro")
+    assert iterations_run(output) == [1, 2]
+    assert "make " not in output
+    assert "learning_rate: 1e-06\n" in (project.folder / "outputs/train/params.yaml").read_text()
+    assert read_json(project.folder / "outputs/evaluation/summary.json")["results"][-1]["trials"] == 4
+    assert (project.folder / "outputs/report/report.html").exists()
+
+    load = (
+        "from prefect.flows import load_flow_from_entrypoint as load; print(load('flows/league.py:league').fn.__code__)"
+    )
+    assert str(venv) in project.run("python", "-c", load)
+
+
+def test_a_project_has_its_own_repository_unless_one_around_it_will_track_it():
+    assert "dvc repro" in command("init", "outer")
+    command("init", "outer/inner")
+    command("init", "outer/outputs/ignored")
+    assert sorted(str(each.parent) for each in Path().rglob(".git")) == ["outer", "outer/outputs/ignored"]
+    assert Path("outer/params.yaml").read_text() == (ROOT / "params.yaml").read_text()
+
+
+def test_a_refusal_writes_nothing():
+    Path("params.yaml").write_text("mine")
+    assert "already has params.yaml" in command("init", ".", status=2)
+    assert "Did you mean 'tiny-rps'?" in command("init", "demo", "--preset", "tiny-rsp", status=2)
+    assert "cannot write to" in command("init", "params.yaml", status=2)
+    assert {each.name: each.read_text() for each in Path().iterdir()} == {"params.yaml": "mine"}
