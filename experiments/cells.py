@@ -15,7 +15,7 @@ from mage_pipeline.params import flatten, read_params, read_yaml, to_yaml, with_
 from mage_pipeline.validation import Name, Options, parse
 
 MATRIX, VARIANTS = Path("experiments/matrix.yaml"), Path("experiments/variants.yaml")
-OUT = Path("outputs/experiments")
+OUT = Path("experiments/outputs")
 
 
 class _Study(Section):

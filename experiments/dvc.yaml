@@ -1,28 +1,27 @@
-# Apart from the project's own pipeline: run it with `dvc repro experiments/dvc.yaml`.
+# Run it with `dvc --cd experiments repro`. It is a DVC project of its own, since stages that have never run
+# would make the main one's `dvc pull` fail.
 vars:
   - matrix.yaml
 
 stages:
   resolve:
-    wdir: ..
-    cmd: python -m experiments.cells
+    cmd: cd .. && python -m experiments.cells
     always_changed: true
     outs:
-      - outputs/experiments/resolved
+      - outputs/resolved
 
   doors: &study
     matrix:
       study: [doors]
       variant: ${doors.variants}
       seed: ${seeds}
-    wdir: ..
     cmd: >-
-      exec python -m experiments.run --out outputs/experiments/latest
-      --params outputs/experiments/resolved/${item.study}-${item.variant}-${item.seed}/train.yaml
+      cd .. && exec python -m experiments.run --out experiments/outputs/latest
+      --params experiments/outputs/resolved/${item.study}-${item.variant}-${item.seed}/train.yaml
     deps:
-      - outputs/experiments/resolved/${item.study}-${item.variant}-${item.seed}
+      - outputs/resolved/${item.study}-${item.variant}-${item.seed}
     outs:
-      - outputs/experiments/runs/${item.study}-${item.variant}-${item.seed}
+      - outputs/runs/${item.study}-${item.variant}-${item.seed}
 
   rps:
     <<: *study
@@ -39,11 +38,10 @@ stages:
       seed: ${seeds}
 
   report:
-    wdir: ..
-    cmd: python -m experiments.report
+    cmd: cd .. && python -m experiments.report
     deps:
-      - experiments/matrix.yaml
-      - experiments/report.py
-      - outputs/experiments/runs
+      - matrix.yaml
+      - report.py
+      - outputs/runs
     outs:
-      - outputs/experiments/report
+      - outputs/report

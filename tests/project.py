@@ -36,7 +36,11 @@ class Project:
         for name in ("Makefile", "dvc.yaml", ".gitignore", ".dvc/config", ".dvc/.gitignore"):
             shutil.copy(ROOT / name, self.folder / name)
         # Its stages have never run, which must not disturb the project's own.
-        shutil.copytree(ROOT / "experiments", self.folder / "experiments", ignore=shutil.ignore_patterns("*.lock"))
+        shutil.copytree(
+            ROOT / "experiments",
+            self.folder / "experiments",
+            ignore=shutil.ignore_patterns("*.lock", "outputs", "cache"),
+        )
         self.edit()
         return self
 

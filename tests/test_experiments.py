@@ -81,15 +81,15 @@ def test_dvc_runs_the_matrix_and_then_only_the_cells_that_an_edit_changes(tmp_pa
     }
     (folder / "matrix.yaml").write_text(json.dumps({"seeds": [0], **studies}))
     project.run("git", "init")
-    assert project.run("dvc", "repro", "experiments/dvc.yaml").count("-m experiments.run") == 4
-    report = project.folder / "outputs/experiments/report"
+    assert project.run("dvc", "--cd", "experiments", "repro").count("-m experiments.run") == 4
+    report = folder / "outputs/report"
     assert "lead" in read_json(report / "results.json")["doors"]["variants"]["grpo"]
     assert "best without memory +0.17, best possible +1.00" in (report / "results.md").read_text()
     assert (report / "results.png").exists()
-    assert not (project.folder / "outputs/train").exists()
+    assert not (project.folder / "outputs").exists()
 
     (folder / "variants.yaml").write_text(json.dumps(VARIANTS | {"grpo": VARIANTS["gigpo"]}))
-    assert project.run("dvc", "repro", "experiments/dvc.yaml").count("-m experiments.run") == 1
+    assert project.run("dvc", "--cd", "experiments", "repro").count("-m experiments.run") == 1
 
 
 @pytest.mark.parametrize(("baseline", "level"), [("opponent_running", True), ("global", False)])
