@@ -10,8 +10,7 @@ from flows.evaluate import evaluate
 from flows.league import league
 from flows.train import train
 from mage_pipeline.tasks import cluster
-from mage_pipeline.tasks.launch import _prefect_api
-from mage_pipeline.workspace import Workspace
+from mage_pipeline.tasks.connection import prefect_api
 
 SET_FLAGS, UP = 0x8914, 1
 rounds, workers, games, plain_run = [], [], {}, cluster.Cluster.run
@@ -51,7 +50,7 @@ if __name__ == "__main__":
     with socket.socket() as control:
         fcntl.ioctl(control, SET_FLAGS, struct.pack("16sH22x", b"lo", UP))
     cluster.Cluster.run = run_and_kill
-    with _prefect_api(Workspace("prefect")):
+    with prefect_api(Path(), ".prefect", meanwhile=lambda: None):
         for name in ("alone", "ray"):
             train(f"{name}.yaml", name)
             evaluate(f"{name}.yaml", name)

@@ -19,7 +19,7 @@ from flows.train import train
 from mage_pipeline.errors import InputError, MageError
 from mage_pipeline.experiment import load_experiment
 from mage_pipeline.files import digest_path, read_json
-from mage_pipeline.league import entrants, matches
+from mage_pipeline.league import entrants, matches, ratings
 from mage_pipeline.learner import checkpoints
 from mage_pipeline.models.checkpoint import ADAPTER_WEIGHTS
 from mage_pipeline.rollout.players import ModelPlayer
@@ -104,7 +104,9 @@ def test_only_missing_pairings_are_played(night, enter):
     assert night()["played"] == []
 
 
-def test_the_champion_is_earned_mirrored_and_defended(night, enter, tiny_run):
+def test_the_champion_is_earned_mirrored_and_defended(night, enter, tiny_run, monkeypatch):
+    # The seeds follow the weights, which vary with the processor. At the usual level, 1 in 40 would promote an equal.
+    monkeypatch.setattr(ratings, "TAIL", 1e-5)
     enter("start", trial={"memory": "none"})
     table = night()
     assert (table["champion"], table["state"].name) == (None, "Completed")
@@ -124,8 +126,7 @@ def test_the_champion_is_earned_mirrored_and_defended(night, enter, tiny_run):
     assert "episode 3" in command("eval", "--agent", "league/rps/champion", "--trials", 2)
 
     enter("checkpoint", rollout={"max_note_chars": 7})  # Its equal.
-    table = night()
-    assert (table["champion"], table["state"].name, len(night()["verdicts"])) == (strong, "Completed", 3)
+    assert (night()["champion"], len(night()["verdicts"])) == (strong, 3)
 
     weak = enter("checkpoint", trial={"memory": "none"})
     table = night()

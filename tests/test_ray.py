@@ -64,10 +64,11 @@ def folder(tmp_path_factory):
     done = subprocess.run(
         [*ISOLATED, sys.executable, Path(__file__).with_name("ray_scenario.py")],
         cwd=folder,
-        env=os.environ | {"HOME": str(home), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"},
+        # Ray lowers its workers' priority, and the other tests would starve them.
+        env=os.environ | {"HOME": str(home), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_worker_niceness": "0"},
         capture_output=True,
         text=True,
-        timeout=500,
+        timeout=1200,
     )
     assert done.returncode == 0, done.stderr[-6000:]
     return folder
