@@ -21,6 +21,8 @@ from mage_pipeline.tasks.connection import prefect_api
 from mage_pipeline.tracking import create_local_store
 from mage_pipeline.workspace import Workspace
 
+_EXIT_SECONDS = 10
+
 
 def launch(flow: Callable[..., object], is_stage: bool = True) -> None:
     """The league is no DVC stage. It has a server of its own, so that it can share the output folder with one."""
@@ -30,7 +32,7 @@ def launch(flow: Callable[..., object], is_stage: bool = True) -> None:
         out: Annotated[str, typer.Option(metavar="DIR", help="The output folder.")] = "outputs",
         staged: Annotated[bool, typer.Option(hidden=True)] = False,
     ) -> None:
-        with exit_on_error(), _interruptible():
+        with _ending_promptly(), exit_on_error(), _interruptible():
             load_experiment(params)  # Bad input should not wait for a server.
             if staged:
                 _exit_with_launchers()
@@ -43,6 +45,19 @@ def launch(flow: Callable[..., object], is_stage: bool = True) -> None:
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
     app.command(help=flow.__doc__)(command)
     app()
+
+
+@contextmanager
+def _ending_promptly() -> Iterator[None]:
+    """At exit, Prefect waits to deliver each queued event, which takes hours if its server has gone."""
+    try:
+        yield
+    except SystemExit as failure:
+        sys.stdout.flush()
+        deadline = threading.Timer(_EXIT_SECONDS, os._exit, [failure.code])
+        deadline.daemon = True
+        deadline.start()
+        raise
 
 
 @contextmanager
@@ -62,10 +77,12 @@ def _load_libraries(workspace: Workspace) -> None:
 
 def _quieten_prefect() -> None:
     """Its lines for each task would bury the progress. The server still gets them, and errors are raised anyway."""
-    for logger in (logging.getLogger(), logging.getLogger("prefect")):
+    noisy = ("prefect.flow_runs", "prefect.task_runs", "prefect.engine", "prefect.events", "prefect._internal")
+    for logger in map(logging.getLogger, (None, "prefect", "prefect._internal")):
         for handler in logger.handlers:
             if isinstance(handler, PrefectConsoleHandler):
-                handler.addFilter(lambda record: not record.name.startswith(("prefect.flow_runs", "prefect.task_runs")))
+                handler.addFilter(lambda record: not record.name.startswith(noisy))
+    logging.raiseExceptions = False  # Or each line that a stopped server misses brings a traceback.
 
 
 def _exit_with_launchers() -> None:
