@@ -46,7 +46,8 @@ def _connect(out: Path) -> "MlflowClient":
     from mlflow import MlflowClient  # It takes seconds to import.
 
     logging.getLogger("mlflow").setLevel(logging.WARNING)
-    logging.getLogger("urllib3.connectionpool").setLevel(logging.ERROR)  # It warns at every retry.
+    for name in ("urllib3.connectionpool", "mlflow.store.db.utils"):  # `track` reports their failures, once.
+        logging.getLogger(name).setLevel(logging.CRITICAL)
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "4")  # Half a minute, and not four.
     store = _own_store() or _open_local_store(out.absolute())
     return MlflowClient(store, os.environ.get("MLFLOW_REGISTRY_URI") or store)

@@ -13,7 +13,6 @@ from typing import Annotated
 
 import psutil
 import typer
-from prefect.logging.handlers import PrefectConsoleHandler
 
 from mage_pipeline.errors import exit_on_error
 from mage_pipeline.experiment import load_experiment
@@ -80,7 +79,7 @@ def _quieten_prefect() -> None:
     noisy = ("prefect.flow_runs", "prefect.task_runs", "prefect.engine", "prefect.events", "prefect._internal")
     for logger in map(logging.getLogger, (None, "prefect", "prefect._internal")):
         for handler in logger.handlers:
-            if isinstance(handler, PrefectConsoleHandler):
+            if isinstance(handler, logging.StreamHandler):
                 handler.addFilter(lambda record: not record.name.startswith(noisy))
     logging.raiseExceptions = False  # Or each line that a stopped server misses brings a traceback.
 
