@@ -182,7 +182,7 @@ def test_old_rollouts_that_are_damaged_cost_no_training(capsys, episodes_played)
     resumed = run_training()
     assert len(episodes_played) == 2
     assert resumed == run_training("unbroken")
-    assert "the rollouts of iterations 1 are damaged" in capsys.readouterr().out
+    assert "the rollouts of iterations 1 are damaged" in capsys.readouterr().err
     assert [row["iteration"] for row in read_json(Path("outputs/train/curve.json"))] == [2, 3, 4]
     command("report")
 

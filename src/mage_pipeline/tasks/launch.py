@@ -76,7 +76,8 @@ def _load_libraries(workspace: Workspace) -> None:
 
 def _quieten_prefect() -> None:
     """Its lines for each task would bury the progress. The server still gets them, and errors are raised anyway."""
-    noisy = ("prefect.flow_runs", "prefect.task_runs", "prefect.engine", "prefect.events", "prefect._internal")
+    parts = ("flow_runs", "task_runs", "engine", "events", "_internal")
+    noisy = ("EventsWorker", "APILogWorker", *(f"prefect.{part}" for part in parts))
     for logger in map(logging.getLogger, (None, "prefect", "prefect._internal")):
         for handler in logger.handlers:
             if isinstance(handler, logging.StreamHandler):
