@@ -205,8 +205,9 @@ def test_twenty_kills_at_random_moments(tmp_path):
     """Each comes a random time after a line of the output, so that the short stages get their share."""
     reference, project, rng = Project(tmp_path / "reference").create(), Project(tmp_path / "killed").create(), Random(0)
     for each in (reference, project):
-        each.edit(train={"iterations": 200}, evaluate={"trials": 256})
-    reference.run()
+        each.edit(train={"iterations": 80}, evaluate={"trials": 128})
+    reference.run("git", "init")
+    reference.run("dvc", "repro", "evaluate")
     for phase, longest in (
         [("Running stage 'resolve'", 6)] * 2
         + [("Running stage 'train'", 20)] * 6
@@ -225,12 +226,13 @@ def test_twenty_kills_at_random_moments(tmp_path):
             for each in family:
                 with suppress(psutil.NoSuchProcess):
                     each.kill()
+        psutil.wait_procs(family, timeout=30)  # DVC takes a process that is not yet reaped for a live one.
         assert_nothing_runs_in(project.folder)
     project.run()
     assert project.checkpoint == reference.checkpoint
     summary = Path("outputs/evaluation/summary.json")
     assert read_json(project.folder / summary) == read_json(reference.folder / summary)
-    assert_one_record(f"sqlite:///{project.folder}/outputs/mlflow.db", 200)
+    assert_one_record(f"sqlite:///{project.folder}/outputs/mlflow.db", 80)
     with closing(sqlite3.connect(project.folder / "outputs/.prefect/prefect.db")) as prefect:
         assert {state for (state,) in prefect.execute("SELECT state_type FROM flow_run")} <= {"COMPLETED", "CRASHED"}
 

@@ -7,6 +7,7 @@ from time import perf_counter
 from typing import Any, TypeVarTuple
 
 from prefect import Task, task
+from prefect.context import FlowRunContext
 
 from mage_pipeline.errors import InputError
 from mage_pipeline.files import digest_of, digest_path, read_json, remove, replacing
@@ -78,7 +79,15 @@ def _fill(
         folder = run.path(Ref(**result))
         if not folder.is_dir() or digest_path(folder) != result["digest"]:
             [results[index]] = execute([tasks[index].with_options(refresh_cache=True)])
+    _forget_lineage()
     return [Ref(**result | {"shard": Shard(*result["shard"])}) for result in results]
+
+
+def _forget_lineage() -> None:
+    """Prefect keeps every task's state until the flow ends, to link it to later tasks' arguments. Ours take none."""
+    if context := FlowRunContext.get():
+        context.run_results.clear()
+        context.task_run_assets.clear()
 
 
 def _content(value: Any) -> Any:
