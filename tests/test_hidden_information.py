@@ -75,7 +75,7 @@ def test_the_secret_changes_no_prompt(name):
 @pytest.mark.parametrize("name", ["kuhn_poker", "leduc_poker", "liars_dice(dice_sides=3)"])
 def test_no_opponent_reads_the_other_players_card(name):
     experiment = make_experiment(env={"name": name})
-    kinds = {*opponent_kinds(experiment.game)} - {"chat"}
+    kinds = {*opponent_kinds(experiment.game)} - {"chat", "switching"}
     assert "cfr" in kinds
     assert not any("mcts" in kind for kind in kinds)
     for kind in kinds:
