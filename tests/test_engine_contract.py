@@ -277,7 +277,7 @@ def test_the_flows_run_through_a_server_and_survive_its_restart(bench, server, c
     caplog.set_level(logging.DEBUG, "httpx")
     metrics = bench.train(train={"kl": 0.01})
     evaluate()
-    assert (len(metrics), len(calls)) == (3, 2 * (3 + 2))
+    assert (len(metrics), len(calls)) == (3, 2 * (3 + 5))  # Evaluation plays the agent and four controls.
     assert metrics[-1]["kl"] > 0.01
     assert max(each["sampler_mismatch"] for each in metrics) < CLOSE
     assert KEY not in caplog.text + "".join(capfd.readouterr())
