@@ -12,14 +12,14 @@ trial:
   memory: history
 
 rollout:
-  groups: 64
-  group_size: 8
+  groups: 128
+  group_size: 4
 
 credit:
   baseline: matched
 
 train:
-  iterations: 150
+  iterations: 200
   learning_rate: 0.002
   entropy: 0.05
   pull: 0.02
