@@ -20,7 +20,7 @@ credit:
   baseline: matched
 
 train:
-  iterations: 120
+  iterations: 100
   learning_rate: 0.00015
   entropy: 0.1
   pull: 0.15
