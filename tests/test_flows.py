@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from mlflow import MlflowClient
+from prefect import runtime, tags
 from pytest import approx
 from support import GAMES, ROOT, SMALL, TINY_PRESET, command, make_policy, merged, needs_extra, shake, write_params
 from transformers import AutoModelForCausalLM
@@ -21,6 +22,7 @@ from mage_pipeline.learner import checkpoints, update
 from mage_pipeline.params import read_params
 from mage_pipeline.rollout import episode
 from mage_pipeline.tables import ADVANTAGES
+from mage_pipeline.tasks.connection import prefect_api
 from mage_pipeline.workspace import claim
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("connected")]
@@ -263,6 +265,19 @@ def test_the_base_model_is_evaluated_once_for_all_training_runs(episodes_played)
         "no_memory",
         "swapped",
     ]
+
+
+def test_tasks_inherit_a_users_tags_but_not_the_one_that_marks_the_flow_run(monkeypatch):
+    seen, real = set(), episode.play_episode
+
+    def play(*arguments):
+        seen.add((len(runtime.flow_run.tags), *runtime.task_run.tags))
+        return real(*arguments)
+
+    monkeypatch.setattr(episode, "play_episode", play)
+    with tags("gpu"), prefect_api(Path("outputs"), ".prefect", meanwhile=lambda: None):
+        run_training(train={"iterations": 1})
+    assert seen == {(2, "gpu")}
 
 
 def test_mlflow_gets_params_metrics_and_artifacts():

@@ -11,6 +11,7 @@ from prefect.context import FlowRunContext
 
 from mage_pipeline.errors import InputError
 from mage_pipeline.files import digest_of, digest_path, read_json, remove, replacing
+from mage_pipeline.tasks.connection import without_flow_tag
 from mage_pipeline.tasks.run import WHOLE, Agent, Ref, Run, Shard
 
 Arguments = TypeVarTuple("Arguments")
@@ -70,6 +71,7 @@ def _run_here(tasks: Sequence[Task[[], Any]]) -> list[Any]:
     return [each() for each in tasks]
 
 
+@without_flow_tag()
 def _fill(
     run: Run, tasks: Sequence[Task[[], Any]], execute: Callable[[Sequence[Task[[], Any]]], list[Any]]
 ) -> list[Ref]:

@@ -8,6 +8,7 @@ from pathlib import Path
 import httpx
 from prefect import get_client, tags
 from prefect.client.schemas.filters import FlowRunFilter
+from prefect.context import TagsContext
 from prefect.events.worker import EventsWorker
 from prefect.logging.handlers import APILogWorker
 from prefect.settings import PREFECT_API_URL, temporary_settings
@@ -18,12 +19,14 @@ from mage_pipeline.files import digest_of, is_damaged_database, remove
 from mage_pipeline.tasks.server import private_server
 from mage_pipeline.workspace import claim
 
+_TAG_PREFIX = "mage:"
+
 
 @contextmanager
 def prefect_api(out: Path, name: str, meanwhile: Callable[[], None]) -> Iterator[None]:
     """`name` is that of the private server's folder in `out`. One flow at a time runs under it."""
     home = out.resolve() / name
-    tag = f"mage:{digest_of(socket.gethostname(), str(home))}"
+    tag = f"{_TAG_PREFIX}{digest_of(socket.gethostname(), str(home))}"
     with claim(out, name=name), ExitStack() as stack:
         if not PREFECT_API_URL.value():
             stack.enter_context(temporary_settings({PREFECT_API_URL: _start_server(stack, home, meanwhile)}))
@@ -42,6 +45,13 @@ def prefect_api(out: Path, name: str, meanwhile: Callable[[], None]) -> Iterator
                     "Then run again; finished work is kept."
                 ) from None
             raise
+
+
+@contextmanager
+def without_flow_tag() -> Iterator[None]:
+    """Tasks would inherit it, and a task with any tag first waits for the server to look up concurrency limits."""
+    with TagsContext(current_tags={tag for tag in TagsContext.get().current_tags if not tag.startswith(_TAG_PREFIX)}):
+        yield
 
 
 def _start_server(stack: ExitStack, home: Path, meanwhile: Callable[[], None]) -> str:

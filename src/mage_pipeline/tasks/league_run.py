@@ -24,6 +24,7 @@ from mage_pipeline.report.standings import standings, warnings_of
 from mage_pipeline.report.text import print_sheet
 from mage_pipeline.rollout.agents import Relay
 from mage_pipeline.tables import LEAGUE_GAMES
+from mage_pipeline.tasks.connection import without_flow_tag
 from mage_pipeline.tasks.remote import Recipe, connect, unpack
 from mage_pipeline.tracking import track
 from mage_pipeline.workspace import Workspace, claim
@@ -44,6 +45,7 @@ class LeagueRun:
         while pairings := list(islice(missing, len(self.relays))):
             yield pairings
 
+    @without_flow_tag()
     def play(self, pairings: Sequence[Pairing]) -> None:
         source = self.cluster.recipe if self.cluster else self.night.experiment
         tasks = [_match_task(source, pairing, relay) for pairing, relay in zip(pairings, self.relays, strict=False)]
