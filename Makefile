@@ -15,7 +15,7 @@ run: install repository ## Train, evaluate and report, doing only what is out of
 	MAGE_MAKE_PID=$$PPID dvc repro && python -m mage_pipeline.stages show && \
 	if [ "$$before" = "$$(cksum dvc.lock)" ]; then printf '\nNothing to do: these results are up to date.\n'; fi
 
-test: lint ## Lint, then run every test
+test: lint ## Lint, then run the tests
 	@pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: install
