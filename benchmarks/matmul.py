@@ -1,5 +1,6 @@
 """The update's useful arithmetic per second, as a share of what the machine reaches in one large matrix product."""
 
+from collections.abc import Callable
 from functools import partial
 from statistics import median
 from typing import Any
@@ -11,6 +12,7 @@ from mage_pipeline.config import ModelConfig
 from mage_pipeline.learner.scoring import plan_packs
 from mage_pipeline.learner.team import local_team
 from mage_pipeline.models.policy import Policy
+from mage_pipeline.models.products import onednn_product
 from mage_pipeline.models.tree import PrefixTree
 from mage_pipeline.tables import CreditedStep
 
@@ -34,10 +36,18 @@ def measure(model: ModelConfig) -> dict[str, Any]:
 
 
 def matmul_rate(policy: Policy, repeats: int = 20) -> float:
+    """By the faster of torch's libraries, whichever the update uses."""
     size = 8192 if policy.device.type == "cuda" else 2048
     left, right, out = torch.randn(3, size, size, dtype=policy.dtype, device=policy.device)
-    torch.mm(left, right, out=out)
-    return repeats * 2 * size**3 / seconds(lambda: [torch.mm(left, right, out=out) for _ in range(repeats)])
+    products: list[Callable[[], Any]] = [partial(torch.mm, left, right, out=out)]
+    if policy.fuses and torch.backends.mkldnn.is_available():
+        products.append(partial(onednn_product, left, right))
+
+    def rate(product: Callable[[], Any]) -> float:
+        product()
+        return float(repeats * 2 * size**3 / sum(seconds(product) for _ in range(repeats)))
+
+    return max(map(rate, products))
 
 
 def useful_flops(policy: Policy, steps: list[CreditedStep], pack_tokens: int) -> int:

@@ -14,6 +14,7 @@ from mage_pipeline.learner.advantages import credit_steps
 from mage_pipeline.learner.optimizer import Optimizer
 from mage_pipeline.learner.team import local_team
 from mage_pipeline.learner.update import update
+from mage_pipeline.models import products
 from mage_pipeline.models.loading import load_policy
 from mage_pipeline.models.policy import Policy
 from mage_pipeline.models.source import pin_model
@@ -45,7 +46,9 @@ def seconds(work: Callable[[], Any]) -> float:
 def describe_machine() -> str:
     if torch.cuda.is_available():
         return torch.cuda.get_device_name()
-    return f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
+    processor = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
+    library = ", with oneDNN's products" if products.prefers_onednn else ""
+    return f"{processor}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads{library}"
 
 
 def kuhn(model: ModelConfig, memory: str = "history", groups: int = 16) -> Experiment:

@@ -5,11 +5,13 @@ import torch
 from support import make_policy, shake
 
 from mage_pipeline.config import LoraConfig
+from mage_pipeline.models import products
 from mage_pipeline.models.attention import TreeCache, split_into_blocks
 from mage_pipeline.models.passes import tree_states
 from mage_pipeline.models.tree import PrefixTree
 
 EVERY_LAYER = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
+needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 
 
 def grow(prompt, replies, length):
@@ -21,8 +23,9 @@ def grow(prompt, replies, length):
 
 @pytest.mark.parametrize("shape", [(5, 3, 400), (300, 9, 70), (150, 2, 150), (1, 200, 2)])
 @pytest.mark.parametrize("chunk", [None, 97])
-@pytest.mark.parametrize("fused", [True, False])
-def test_blocks_give_the_states_and_gradients_of_plain_rows(shape, chunk, fused):
+@pytest.mark.parametrize("kernels", ["own", "fused", pytest.param("onednn", marks=needs_onednn)])
+def test_blocks_give_the_states_and_gradients_of_plain_rows(monkeypatch, shape, chunk, kernels):
+    monkeypatch.setattr(products, "_suits_onednn", lambda _: kernels == "onednn")
     policy, (tree, rows, ends) = make_policy("qwen3"), grow(*shape)
     policy.new_adapter(LoraConfig(modules=EVERY_LAYER), seed=0)
     shake(policy, seed=1)
@@ -30,7 +33,7 @@ def test_blocks_give_the_states_and_gradients_of_plain_rows(shape, chunk, fused)
         if "norm" in name:  # They start at 1, which would hide a slip.
             weight.uniform_(0.5, 1.5, generator=torch.Generator().manual_seed(len(name)))
     assert policy.fuses
-    policy.fuses = fused
+    policy.fuses = kernels != "own"
     plain = policy.model.base_model(torch.tensor(rows)).last_hidden_state
     if chunk:
         cache, starts = TreeCache(len(tree)), range(0, len(tree), chunk)

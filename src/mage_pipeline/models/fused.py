@@ -13,8 +13,7 @@ from torch.autograd import Function
 from torch.nn.functional import silu
 
 from mage_pipeline.models.attention import TreeAttention
-
-_FEW_ROWS = 64
+from mage_pipeline.models.products import add_product, product
 
 
 def can_fuse(model: Any) -> bool:
@@ -72,11 +71,10 @@ class _Project(Function):
     def forward(ctx: Any, states: Tensor, onto: Tensor | None, layers: Sequence[_Layer], *adapters: Tensor) -> Any:
         outputs, narrowed, remaining = [], [], iter(adapters)
         for weight, scale in layers:
-            # For a few rows, BLAS is twice as fast with the weight on the left.
-            output = (weight @ states.T).T.contiguous() if len(states) <= _FEW_ROWS else states @ weight.T
+            output = product(states, weight)
             if scale is not None:
-                narrowed.append(states @ next(remaining).T)
-                output.addmm_(narrowed[-1], next(remaining).T, alpha=scale)
+                narrowed.append(product(states, next(remaining)).mul_(scale))
+                output = add_product(output, narrowed[-1], next(remaining))
             outputs.append(output if onto is None else output.add_(onto))
         ctx.layers = layers
         ctx.save_for_backward(states if adapters else None, *adapters, *narrowed)
@@ -88,12 +86,12 @@ class _Project(Function):
         adapters, narrowed = iter(saved), iter(saved[len(saved) * 2 // 3 :])
         total, of_adapters = None, []
         for gradient, (weight, scale) in zip(gradients, ctx.layers, strict=True):
-            total = gradient @ weight if total is None else total.addmm_(gradient, weight)
+            total = product(gradient, weight.T) if total is None else add_product(total, gradient, weight.T)
             if scale is not None:
                 down, up = next(adapters), next(adapters)
-                narrow = (gradient @ up).mul_(scale)
-                total.addmm_(narrow, down)
-                of_adapters += [narrow.T @ states, (next(narrowed).T @ gradient).mul_(scale).T.contiguous()]
+                narrow = product(gradient, up.T).mul_(scale)
+                total = add_product(total, narrow, down.T)
+                of_adapters += [product(narrow.T, states.T), product(next(narrowed).T, gradient.T).T.contiguous()]
         return total, gradients[0] if ctx.needs_input_grad[1] else None, None, *of_adapters
 
 
