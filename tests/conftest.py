@@ -1,4 +1,5 @@
 import os
+import signal
 from importlib.metadata import distributions
 from importlib.util import find_spec
 
@@ -10,6 +11,8 @@ import mage_pipeline  # noqa: F401  It turns telemetry off before the other libr
 os.environ["OMP_NUM_THREADS"] = "1"
 for name in ("MLFLOW_TRACKING_URI", "PREFECT_API_URL", "MAGE_WORK_DIR"):
     os.environ.pop(name, None)
+# A shell's background job ignores Ctrl-C, and would pass that on to the runs that the tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_runtest_setup(item):
