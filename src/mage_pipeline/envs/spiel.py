@@ -4,13 +4,14 @@ from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import cache, lru_cache
 from random import Random
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import pyspiel
 from pydantic import PositiveFloat, PositiveInt
 
 from mage_pipeline.envs.base import Environment, MixedOpponent, Move, Opponent
 
+SEARCHES_KEPT = 4096
 load_game = cache(pyspiel.load_game_as_turn_based)
 
 
@@ -48,6 +49,16 @@ class SpielEnvironment(Environment):
             self.state.apply_action(self._chance.choices(outcomes, weights)[0])
 
 
+class Search(NamedTuple):
+    """All that decides the outcome of one tree search."""
+
+    spiel_name: str
+    history: tuple[int, ...]
+    simulations: int
+    uct: float
+    seeds: tuple[int, int]
+
+
 class Mcts(Opponent):
     """Tree search on the true state, so only for games that hide nothing."""
 
@@ -55,26 +66,27 @@ class Mcts(Opponent):
     uct: PositiveFloat = 1.4
 
     def act(self, game: SpielEnvironment, rng: Random, earlier: Sequence[Sequence[Move]]) -> str:
+        return game.action_name(best_action(self.search(game, rng)))
+
+    def search(self, game: SpielEnvironment, rng: Random) -> Search:
         seeds = rng.getrandbits(31), rng.getrandbits(31)
-        return game.action_name(
-            _search(game.spiel_name, tuple(game.state.history()), self.simulations, self.uct, seeds)
-        )
+        return Search(game.spiel_name, tuple(game.state.history()), self.simulations, self.uct, seeds)
 
 
-@lru_cache(maxsize=4096)  # The trials of a group share their opponent's draws, and often the position.
-def _search(spiel_name: str, history: tuple[int, ...], simulations: int, uct: float, seeds: tuple[int, int]) -> int:
-    game = load_game(spiel_name)
+@lru_cache(maxsize=SEARCHES_KEPT)  # The trials of a group share their opponent's draws, and often the position.
+def best_action(search: Search) -> int:
+    game = load_game(search.spiel_name)
     state = game.new_initial_state()
-    for action in history:
+    for action in search.history:
         state.apply_action(action)
     bot = pyspiel.MCTSBot(
         game=game,
-        evaluator=pyspiel.RandomRolloutEvaluator(n_rollouts=1, seed=seeds[0]),
-        uct_c=uct,
-        max_simulations=max(2, simulations),  # The first simulation only visits the root.
+        evaluator=pyspiel.RandomRolloutEvaluator(n_rollouts=1, seed=search.seeds[0]),
+        uct_c=search.uct,
+        max_simulations=max(2, search.simulations),  # The first simulation only visits the root.
         max_memory_mb=1000,
         solve=True,
-        seed=seeds[1],
+        seed=search.seeds[1],
         verbose=False,
     )
     return int(bot.step(state))

@@ -1,16 +1,19 @@
 """Whoever sits in a seat: a script or a model. All answer a batch of turns."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from random import Random
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, cast
 
 from mage_pipeline.config import Settings
 from mage_pipeline.engines import Completion, Engine, Request, Sampling
 from mage_pipeline.envs import Environment, Move, Opponent
 from mage_pipeline.envs.composite import playing
+from mage_pipeline.envs.spiel import SEARCHES_KEPT, Mcts, SpielEnvironment, best_action
 from mage_pipeline.errors import InputError
 from mage_pipeline.models.text import Codec, Tokens
 from mage_pipeline.prompts import Situation, Template
@@ -49,7 +52,11 @@ class ScriptedPlayer:
 
     def act(self, turns: Sequence[Turn]) -> Iterable[Decision]:
         """Lazily, so that a run of failures is cut short."""
-        return (Decision(turn.guard.call(partial(self._choose, turn), by_player=True)) for turn in turns)
+        for first in range(0, len(turns), SEARCHES_KEPT):
+            batch = turns[first : first + SEARCHES_KEPT]
+            if isinstance(self.script, Mcts):
+                _search_ahead(self.script, batch)
+            yield from (Decision(turn.guard.call(partial(self._choose, turn), by_player=True)) for turn in batch)
 
     def _choose(self, turn: Turn) -> str:
         script = playing(self.script, turn.trial_seed, turn.situation.episode)
@@ -59,6 +66,23 @@ class ScriptedPlayer:
         ):
             raise ValueError(f"the opponent {type(script).__name__} chose {action!r}, which is not legal.")
         return action
+
+
+def _search_ahead(script: Mcts, turns: Sequence[Turn]) -> None:
+    """Fill the cache on every core, up to the first failure. OpenSpiel lets go of the GIL while it searches."""
+    pool = ThreadPoolExecutor(os.cpu_count())
+    submit_once = cache(partial(pool.submit, best_action))
+
+    def start(turn: Turn) -> Future[int]:
+        return submit_once(script.search(cast(SpielEnvironment, turn.game), Random(turn.seed)))
+
+    try:
+        started = [turn.guard.call(partial(start, turn), by_player=True) for turn in turns]
+        for turn, search in zip(turns, started, strict=True):
+            if search is None or turn.guard.call(search.result, by_player=True) is None:
+                break
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 class Ask(NamedTuple):
