@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mage_pipeline.learner.scoring import Pack, Scores
-from mage_pipeline.models.heap import release_freed_memory
+from mage_pipeline.models.heap import release_excess_memory
 from mage_pipeline.models.policy import Policy
 
 T = TypeVar("T")
@@ -70,6 +70,7 @@ class Pair(Team):
             for weight, gradient in zip(self._weights, gradients, strict=True):
                 weight.grad = gradient if weight.grad is None else weight.grad.add_(gradient)
             results.append(result)
+        release_excess_memory()
         return results
 
     def _map(self, work: Callable[[list[int]], T], plan: Plan) -> Iterator[T]:
@@ -81,7 +82,6 @@ class Pair(Team):
         finally:
             pool.shutdown(cancel_futures=True)
             torch.set_num_threads(threads)
-            release_freed_memory()
 
 
 def _use_threads(count: int) -> None:

@@ -3,7 +3,12 @@
 import ctypes
 import platform
 
+import psutil
+
 _LIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+_SLACK = 1.1
+_needed: int | None = None
+"""The resident size after the first update since the last release, before holes could add to it."""
 
 
 def keep_freed_memory() -> None:
@@ -14,7 +19,15 @@ def keep_freed_memory() -> None:
             _LIBC.mallopt(option, value)
 
 
-def release_freed_memory() -> None:
-    """Threads that allocate side by side leave holes, which add up to gigabytes over a run."""
-    if _LIBC:
+def release_excess_memory() -> None:
+    """Threads that allocate side by side leave holes, which add up to gigabytes over a run.
+
+    A release also gives up what the next update needs, which slows it. So it waits until the process has grown.
+    """
+    global _needed
+    resident = psutil.Process().memory_info().rss
+    if _needed is None:
+        _needed = resident
+    elif _LIBC and resident > _SLACK * _needed:
         _LIBC.malloc_trim(0)
+        _needed = None
