@@ -1,5 +1,6 @@
 """Running a flow from the command line."""
 
+import gc
 import logging
 import os
 import signal
@@ -72,6 +73,7 @@ def _load_libraries(workspace: Workspace) -> None:
     """The tasks import torch late, so that this and the server's start can overlap."""
     import_module("mage_pipeline.learner.checkpoints")
     create_local_store(workspace.out)
+    gc.freeze()  # Or each full collection walks all of the libraries' objects.
 
 
 def _quieten_prefect() -> None:
