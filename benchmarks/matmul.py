@@ -1,6 +1,6 @@
 """The update's useful arithmetic per second, as a share of what the machine reaches in one large matrix product."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from statistics import median
 from typing import Any
@@ -52,19 +52,23 @@ def matmul_rate(policy: Policy, repeats: int = 20) -> float:
 
 def useful_flops(policy: Policy, steps: list[CreditedStep], pack_tokens: int) -> int:
     """Two for each multiply-add that the mathematics needs. Masked pairs and logits count for nothing."""
-    nodes = pairs = 0
+    nodes = pairs = predicting = last_pairs = 0
     for indices in plan_packs(policy, steps, pack_tokens, local_team(policy, False).size):
-        tree = PrefixTree()
-        for index in indices:
-            tree.add([*steps[index].prompt_ids, *steps[index].reply_ids[:-1]])
+        tree, spots = PrefixTree(), set[int]()
+        for step in (steps[index] for index in indices):
+            spots.update(tree.path(tree.add([*step.prompt_ids, *step.reply_ids[:-1]]))[-len(step.reply_ids) :])
         nodes, pairs = nodes + len(tree), pairs + len(tree) + sum(tree.depths)
-    layers, config = policy.layers(), policy.model.config
-    # A frozen weight takes part in two products, forward and back. A trained one has a third, for its own gradient.
-    per_node = sum(
-        (3 if weight.requires_grad else 2) * weight.numel()
-        for layer in layers
-        for weight in layer.parameters()
-        if weight.ndim == 2
-    )
-    per_pair = 6 * len(layers) * config.num_attention_heads * config.head_dim
-    return int(2 * (nodes * per_node + pairs * per_pair))
+        predicting, last_pairs = predicting + len(spots), last_pairs + sum(tree.depths[node] + 1 for node in spots)
+    config, layers = policy.model.config, policy.layers()
+    *earlier, last = layers
+    # Of a node that predicts no token, the last layer needs only the key and the value.
+    for_all = [*earlier, last.get_submodule("self_attn.k_proj"), last.get_submodule("self_attn.v_proj")]
+    products = (nodes - predicting) * _per_node(for_all) + predicting * _per_node(layers)
+    attention = 6 * config.num_attention_heads * config.head_dim * (pairs * len(earlier) + last_pairs)
+    return int(2 * (products + attention))
+
+
+def _per_node(modules: Sequence[torch.nn.Module]) -> int:
+    """A frozen weight takes part in two products, forward and back. A trained one has a third, for its own gradient."""
+    weights = (weight for module in modules for weight in module.parameters() if weight.ndim == 2)
+    return sum((3 if weight.requires_grad else 2) * weight.numel() for weight in weights)

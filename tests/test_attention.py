@@ -34,19 +34,31 @@ def test_blocks_give_the_states_and_gradients_of_plain_rows(monkeypatch, shape, 
             weight.uniform_(0.5, 1.5, generator=torch.Generator().manual_seed(len(name)))
     assert policy.fuses
     policy.fuses = kernels != "own"
-    plain = policy.model.base_model(torch.tensor(rows)).last_hidden_state
+    plain, nodes = policy.model.base_model(torch.tensor(rows)).last_hidden_state, range(len(tree))
     if chunk:
-        cache, starts = TreeCache(len(tree)), range(0, len(tree), chunk)
+        cache, spans = TreeCache(len(tree)), [nodes[at : at + chunk] for at in nodes[::chunk]]
         with torch.no_grad():
-            states = torch.cat([tree_states(policy, tree, at, min(at + chunk, len(tree)), cache) for at in starts])
+            states = torch.cat([tree_states(policy, tree, span, span, cache) for span in spans])
     else:
-        states = tree_states(policy, tree, 0, len(tree))
+        states = tree_states(policy, tree, nodes, nodes)
     packed = states[torch.tensor([tree.path(end) for end in ends])]
     assert torch.allclose(packed, plain, atol=1e-4)
     if not chunk:
         weights = list(policy.trainable().values())
         ours, theirs = (torch.autograd.grad(each.sin().sum(), weights) for each in (packed, plain))
         assert all((left - right).norm() < 1e-4 * right.norm() for left, right in zip(ours, theirs, strict=True))
+
+
+@pytest.mark.parametrize("kernels", ["fused", pytest.param("onednn", marks=needs_onednn)])
+def test_a_pass_that_wants_no_state_still_fills_the_cache(monkeypatch, kernels):
+    monkeypatch.setattr(products, "_suits_onednn", lambda _: kernels == "onednn")
+    policy, (tree, rows, ends) = make_policy(), grow(40, 3, 9)
+    cache, wanted = TreeCache(len(tree)), [ends[2], ends[0], ends[2]]
+    with torch.no_grad():
+        assert len(tree_states(policy, tree, range(30), [], cache)) == 0
+        states = tree_states(policy, tree, range(30, len(tree)), wanted, cache)
+        plain = policy.model.base_model(torch.tensor(rows)).last_hidden_state[[2, 0, 2], -1]
+    assert torch.allclose(states, plain, atol=1e-4)
 
 
 @pytest.mark.parametrize("shape", [(4096, 8, 8000), (500, 8, 8000), (4096, 64, 300), (200, 64, 1000)])
@@ -65,4 +77,4 @@ def test_models_that_the_fused_kernels_do_not_cover_use_their_own(architecture, 
     policy, (tree, rows, ends) = make_policy(architecture, **config), grow(40, 2, 9)
     assert policy.packs and not policy.fuses
     plain = policy.model.base_model(torch.tensor(rows)).last_hidden_state[:, -1]
-    assert torch.allclose(tree_states(policy, tree, 0, len(tree))[ends], plain, atol=1e-4)
+    assert torch.allclose(tree_states(policy, tree, range(len(tree)), ends), plain, atol=1e-4)

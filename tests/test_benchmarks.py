@@ -42,12 +42,17 @@ def test_the_useful_arithmetic_is_what_torch_counts_in_the_matrix_products():
     steps = sample(experiment, policy)
     attention = [torch.ops.aten._scaled_dot_product_flash_attention_for_cpu]
     attention += [torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward]
+    attention += [torch.ops.aten.bmm, torch.ops.aten.baddbmm]
     in_place = {torch.ops.aten.addmm_: lambda _, left, right, **__: 2 * left[0] * left[1] * right[1]}
     with FlopCounterMode(
         display=False, custom_mapping=in_place | dict.fromkeys(attention, lambda *_, **__: 0)
     ) as counter:
-        learn(experiment.settings, policy, steps)
-    products = counter.get_total_flops()
+        nodes = learn(experiment.settings, policy, steps)["tokens/computed"]
+    # The last layer also makes queries for the nodes that predict nothing, which is no useful work.
+    idle, query = nodes - len({step.prompt_ids for step in steps}), policy.layers()[-1].self_attn.q_proj
+    products = counter.get_total_flops() - 2 * idle * sum(
+        (2 + each.requires_grad) * each.numel() for each in query.parameters()
+    )
     assert products < matmul.useful_flops(policy, steps, 512) < 1.25 * products  # The rest is attention.
 
 

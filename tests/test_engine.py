@@ -72,6 +72,13 @@ def test_a_shared_prompt_is_computed_once():
     assert seen == [len(PROMPTS[2])]
 
 
+def test_a_reply_may_run_into_a_longer_prompt_of_its_batch():
+    policy, short = make_policy(), Request(PROMPTS[0], 0, 6)
+    [alone] = generate(policy, [short])
+    reply, _ = generate(policy, [short, Request(short.prompt + alone.tokens, 1, 1)])
+    assert (reply.tokens, reply.logprobs) == (alone.tokens, approx(alone.logprobs, abs=1e-4))
+
+
 def test_a_new_adapter_is_not_served_from_the_old_ones_cache():
     used, fresh = make_policy(), make_policy()
     engine = TransformersEngine(used, 1024, 4096)

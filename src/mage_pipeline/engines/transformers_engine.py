@@ -37,10 +37,15 @@ class TransformersEngine:
         reached = {draft: (tree.add(draft.sequence), len(draft.tokens)) for draft in drafts}
         cache = TreeCache(len(tree) + sum(draft.room for draft in drafts))
         states, computed = head.new_empty(cache.capacity, head.shape[1]), 0
+        # A reply may run into a longer prompt, so a draw can come at any node from a prompt's end down.
+        drawable = {node for node, _ in reached.values()}
         while drafts:
             while computed < len(tree):
-                start, computed = computed, min(computed + self.pack_tokens, len(tree))
-                states[start:computed] = tree_states(self.policy, tree, start, computed, cache)
+                nodes = range(computed, min(computed + self.pack_tokens, len(tree)))
+                drawable.update(node for node in nodes if tree.parents[node] in drawable)
+                wanted = [node for node in nodes if node in drawable]
+                states[wanted] = tree_states(self.policy, tree, nodes, wanted, cache)
+                computed = nodes.stop
             draw_next(drafts, [reached[draft][0] for draft in drafts], states, head, sampling)
             drafts = unfinished(drafts)
             for draft in drafts:

@@ -75,14 +75,15 @@ class Pack:
         self.size = len(self._tree) if policy.packs else len(indices) * width
 
     def score(self) -> Scores:
+        chunks = chunks_by_kind([spot.allowed for spot in self._spots])
+        wanted = [self._spots[spot].state for chunk in chunks for spot in chunk]
         if self.policy.packs:
-            states, head = tree_states(self.policy, self._tree, 0, self.size), self.policy.head.to(self.policy.dtype)
+            taken = tree_states(self.policy, self._tree, range(self.size), wanted)
+            head = self.policy.head.to(self.policy.dtype)
         else:
-            states, head = row_logits(self.policy, self._rows, self._kept).flatten(0, 1), None
+            taken, head = _take(row_logits(self.policy, self._rows, self._kept).flatten(0, 1), wanted), None
         order: list[int] = []
         parts = []
-        chunks = chunks_by_kind([spot.allowed for spot in self._spots])
-        taken = _take(states, [self._spots[spot].state for chunk in chunks for spot in chunk])
         for chunk, chunk_states in zip(chunks, taken.split([len(chunk) for chunk in chunks]), strict=True):
             draws = [(token, row, column) for row, spot in enumerate(chunk) for token, column in self._draws[spot]]
             tokens, rows, columns = zip(*draws, strict=True)

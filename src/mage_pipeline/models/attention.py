@@ -1,6 +1,7 @@
 """Attention over a prefix tree, in blocks, so that its cost follows the tree's paths and not the square of its size."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,10 @@ from mage_pipeline.models.tree import PrefixTree
 IMPLEMENTATION = "mage_tree"
 _MIN_BLOCK = {"cpu": 32, "cuda": 512}
 """Larger blocks mask more pairs, and take fewer calls."""
+_FEW_KEYS = 320
+"""With no more, plain products are faster than torch's CPU kernel, and the weights that they keep take little room."""
+_SHALLOW_BLOCK = 64
+"""Near the root there is little to copy, and products over such blocks skip more pairs than the causal kernel does."""
 
 
 class Block(NamedTuple):
@@ -32,12 +37,13 @@ class Block(NamedTuple):
 def split_into_blocks(tree: PrefixTree, start: int, end: int, device: str = "cpu") -> Iterator[Block]:
     while start < end:
         # A block at least as long as its shared past keeps both copying and padding within a constant factor.
-        stop = start + max(_MIN_BLOCK[device], tree.depths[start])
+        size = max(_MIN_BLOCK[device], tree.depths[start])
         fork = next((node for node in range(start + 1, end) if tree.parents[node] != node - 1), end)
-        if fork >= stop:
+        shallow = device == "cpu" and tree.depths[fork - 1] + _SHALLOW_BLOCK <= _FEW_KEYS
+        if fork - start >= size and not shallow:
             block = Block(fork - start, np.array(tree.path(fork - 1)), None)
         else:
-            visible = tree.mask(start, min(stop, end))
+            visible = tree.mask(start, min(start + (min(size, _SHALLOW_BLOCK) if shallow else size), end))
             seen = np.logical_or.reduce(visible)
             # Copying out most of the keys would cost more than masking the rest.
             keys = np.arange(len(seen)) if seen.mean() > 0.5 and len(visible) == end - start else seen.nonzero()[0]
@@ -62,45 +68,71 @@ class TreeCache:
 
 
 class TreeAttention:
-    """The plan of one pass over the nodes from `start` to `end`. All layers follow it."""
+    """The plan of one pass over `nodes`. All layers follow it.
+
+    The `group` of heads that share a key head attend as rows of one query, so that its keys need no copies.
+    """
 
     def __init__(
-        self, tree: PrefixTree, start: int, end: int, cache: TreeCache | None, device: torch.device, dtype: torch.dtype
+        self,
+        tree: PrefixTree,
+        nodes: range,
+        cache: TreeCache | None,
+        group: int,
+        device: torch.device,
+        dtype: torch.dtype,
     ) -> None:
-        self._start, self._cache = start, cache
-        blocks = list(split_into_blocks(tree, start, end, device.type))
-        self._sizes, self._widths = [block.size for block in blocks], [len(block.keys) for block in blocks]
-        self._masks = [
-            None if block.visible is None else additive(torch.from_numpy(block.visible).to(device)).to(dtype)
-            for block in blocks
-        ]
+        self._start, self._cache, self._group = nodes.start, cache, group
+        blocks = list(split_into_blocks(tree, nodes.start, nodes.stop, device.type))
+        self._rows, self._widths = [block.size * group for block in blocks], [len(block.keys) for block in blocks]
+        self._kernels = [_choose_kernel(block, group, device, dtype) for block in blocks]
         keys = np.concatenate([block.keys for block in blocks])
-        self._keys = None if np.array_equal(keys, np.arange(end)) else torch.from_numpy(keys).to(device)
+        self._keys = None if np.array_equal(keys, np.arange(nodes.stop)) else torch.from_numpy(keys).to(device)
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         """From [head, node, width] to [node, head, width]."""
         if self._cache:
             key, value = self._cache.extend(layer, self._start, key, value)
         if self._keys is not None:
             key, value = key.index_select(1, self._keys), value.index_select(1, self._keys)
-        # Heads that share a key head become one batch entry, so that its keys need no copies.
-        queries = query.unflatten(0, (len(key), -1)).split(self._sizes, 2)
-        keys, values = (each[:, None].split(self._widths, 2) for each in (key, value))
-        outputs = [_attend(*block, scale) for block in zip(queries, keys, values, self._masks, strict=True)]
-        return torch.cat([output.permute(2, 0, 1, 3) for output in outputs]).flatten(1, 2)
+        queries = query.unflatten(0, (-1, self._group)).transpose(1, 2).contiguous().flatten(1, 2).split(self._rows, 1)
+        blocks = zip(self._kernels, queries, key.split(self._widths, 1), value.split(self._widths, 1), strict=True)
+        outputs = [kernel(rows, keys, values, scale) for kernel, rows, keys, values in blocks]
+        return torch.cat([output.unflatten(1, (-1, self._group)).transpose(0, 1) for output in outputs]).flatten(1, 2)
 
 
 def additive(allowed: Tensor) -> Tensor:
     return torch.where(allowed, 0.0, -torch.inf)
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
-    key, value = (each.expand(-1, query.shape[1], -1, -1) for each in (key, value))
-    if mask is not None:
-        return scaled_dot_product_attention(query, key, value, mask, scale=scale)
-    past = key.shape[2] - query.shape[2]  # The causal kernels want a query for every key.
-    padded = pad(query, (0, 0, past, 0))
-    return scaled_dot_product_attention(padded, key, value, is_causal=True, scale=scale)[:, :, past:]
+def _choose_kernel(
+    block: Block, group: int, device: torch.device, dtype: torch.dtype
+) -> Callable[[Tensor, Tensor, Tensor, float], Tensor]:
+    """It takes a query, keys and values of [key head, row, width], and the scale."""
+    if block.visible is None:
+        return partial(_attend_by_torch, None, group)
+    mask = additive(torch.from_numpy(block.visible).to(device)).to(dtype)
+    if device.type == "cpu" and dtype == torch.float32 and len(block.keys) <= _FEW_KEYS:
+        return partial(_attend_by_products, mask.repeat_interleave(group, 0))
+    return partial(_attend_by_torch, mask, group)
+
+
+def _attend_by_products(mask: Tensor, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    return torch.baddbmm(mask, query, key.mT, alpha=scale).softmax(2).bmm(value)
+
+
+def _attend_by_torch(
+    mask: Tensor | None, group: int, query: Tensor, key: Tensor, value: Tensor, scale: float
+) -> Tensor:
+    query = query.unflatten(1, (-1, group)).transpose(1, 2)
+    key, value = (each[:, None].expand(-1, group, -1, -1) for each in (key, value))
+    if mask is None:
+        past = key.shape[2] - query.shape[2]  # The causal kernels want a query for every key.
+        padded = pad(query, (0, 0, past, 0))
+        output = scaled_dot_product_attention(padded, key, value, is_causal=True, scale=scale)[:, :, past:]
+    else:
+        output = scaled_dot_product_attention(query, key, value, mask, scale=scale)
+    return output.transpose(1, 2).flatten(1, 2)
 
 
 def _forward(

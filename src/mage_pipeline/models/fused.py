@@ -23,8 +23,8 @@ def can_fuse(model: Any) -> bool:
     return not biased and not varied and model.config.hidden_act == "silu"
 
 
-def fused_states(model: Any, tokens: Tensor, positions: Tensor, attention: TreeAttention) -> Tensor:
-    """[node, width]: what `model.base_model` computes."""
+def fused_states(model: Any, tokens: Tensor, positions: Tensor, attention: TreeAttention, wanted: Tensor) -> Tensor:
+    """[wanted node, width]: what `model.base_model` computes."""
     body = model.base_model
     states: Tensor = body.embed_tokens(tokens)
     cos, sin = (each[0, :, None] for each in body.rotary_emb(states, positions[None]))
@@ -37,6 +37,8 @@ def fused_states(model: Any, tokens: Tensor, positions: Tensor, attention: TreeA
         query, key = _Rotate.apply(query, cos, sin), _Rotate.apply(key, cos, sin)
         query, key, value = (each.transpose(0, 1) for each in (query, key, value))
         mixed = attention.attend(number, query, key, value, heads.scaling)
+        if layer is body.layers[-1]:  # The other nodes have given their keys and values, and are needed no further.
+            mixed, states = mixed.index_select(0, wanted), states.index_select(0, wanted)
         [states] = _project(mixed.flatten(1), heads.o_proj, onto=states)
         gated = _Gate.apply(*_project(_norm(states, layer.post_attention_layernorm), mlp.gate_proj, mlp.up_proj))
         [states] = _project(gated, mlp.down_proj, onto=states)
@@ -91,7 +93,8 @@ class _Project(Function):
                 down, up = next(adapters), next(adapters)
                 narrow = product(gradient, up.T).mul_(scale)
                 total = add_product(total, narrow, down.T)
-                of_adapters += [product(narrow.T, states.T), product(next(narrowed).T, gradient.T).T.contiguous()]
+                of_adapters += [product(narrow.T, states.T), product(next(narrowed).T, gradient.T).T]
+        of_adapters = [each.contiguous() for each in of_adapters]  # Fused AdamW needs the layout of the weight.
         return total, gradients[0] if ctx.needs_input_grad[1] else None, None, *of_adapters
 
 
@@ -140,7 +143,7 @@ class _Gate(Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
         ctx.save_for_backward(gate, up)
-        return silu(gate).mul_(up)
+        return silu(gate, inplace=not any(ctx.needs_input_grad)).mul_(up)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:

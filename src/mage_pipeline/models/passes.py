@@ -21,12 +21,17 @@ def allowed_next(choices: Sequence[Sequence[int]], reply: Sequence[int]) -> Toke
     return tuple(sorted({choice[done] for choice in choices if len(choice) > done and choice[:done] == reply}))
 
 
-def tree_states(policy: Policy, tree: PrefixTree, start: int, end: int, cache: TreeCache | None = None) -> Tensor:
-    """[node, width]: the last hidden state of the nodes from `start` to `end`. `cache` holds the earlier ones."""
-    tokens, positions = torch.tensor([tree.tokens[start:end], tree.depths[start:end]], device=policy.device)
-    attention = TreeAttention(tree, start, end, cache, policy.device, policy.dtype)
+def tree_states(
+    policy: Policy, tree: PrefixTree, nodes: range, wanted: Sequence[int], cache: TreeCache | None = None
+) -> Tensor:
+    """[wanted node, width]: last hidden states, from a pass over `nodes`. `cache` holds the earlier ones."""
+    span = slice(nodes.start, nodes.stop)
+    tokens, positions = torch.tensor([tree.tokens[span], tree.depths[span]], device=policy.device)
+    group = policy.model.config.num_attention_heads // policy.model.config.num_key_value_heads
+    attention = TreeAttention(tree, nodes, cache, group, policy.device, policy.dtype)
+    places = torch.tensor(wanted, dtype=torch.long, device=policy.device) - nodes.start
     if policy.fuses:
-        return fused_states(policy.model, tokens, positions, attention)
+        return fused_states(policy.model, tokens, positions, attention, places)
     with policy.autocast():
         states: Tensor = policy.model.base_model(
             input_ids=tokens[None],
@@ -36,7 +41,7 @@ def tree_states(policy: Policy, tree: PrefixTree, start: int, end: int, cache: T
             tree=attention,
             use_cache=False,
         ).last_hidden_state
-    return states.squeeze(0).to(policy.dtype)
+    return states.squeeze(0).index_select(0, places).to(policy.dtype)
 
 
 def row_logits(policy: Policy, rows: Sequence[Tokens], keep: int) -> Tensor:

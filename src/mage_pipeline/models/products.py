@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-_FEW_ROWS = 64
+_FEW_ROWS = 128
 _NARROW = 256
 """oneDNN compiles a kernel for each shape, which a tiny model never earns back."""
 
@@ -19,11 +19,11 @@ prefers_onednn = _mkl_holds_back()
 
 
 def product(rows: Tensor, weight: Tensor) -> Tensor:
-    """`rows @ weight.T`."""
+    """`rows @ weight.T`. A few rows come back laid out by column, which is how the next product wants them."""
     if _suits_onednn(weight):
         return onednn_product(rows, weight)
     if len(rows) <= _FEW_ROWS and weight.is_contiguous():  # Then MKL is twice as fast with the weight on the left.
-        return (weight @ rows.T).T.contiguous()
+        return (weight @ rows.T.contiguous()).T
     return rows @ weight.T
 
 
