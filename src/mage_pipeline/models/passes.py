@@ -8,6 +8,7 @@ from torch import Tensor
 from mage_pipeline.models.attention import TreeAttention, TreeCache, additive
 from mage_pipeline.models.fused import fused_states
 from mage_pipeline.models.policy import Policy
+from mage_pipeline.models.products import tracked_product
 from mage_pipeline.models.text import Tokens
 from mage_pipeline.models.tree import PrefixTree
 
@@ -62,7 +63,7 @@ def read_logits(states: Tensor, head: Tensor | None, allowed: Sequence[Tokens]) 
     `head` is the output layer's weight, or None where `states` are logits already.
     """
     if not allowed[0]:
-        return (states if head is None else states @ head.T).float()
+        return (states if head is None else tracked_product(states, head)).float()
     width = max(map(len, allowed))
     options = torch.tensor([[*tokens, *[-1] * (width - len(tokens))] for tokens in allowed], device=states.device)
     ids = options.clamp(min=0)
