@@ -78,3 +78,24 @@ def test_models_that_the_fused_kernels_do_not_cover_use_their_own(architecture, 
     assert policy.packs and not policy.fuses
     plain = policy.model.base_model(torch.tensor(rows)).last_hidden_state[:, -1]
     assert torch.allclose(tree_states(policy, tree, range(len(tree)), ends), plain, atol=1e-4)
+
+
+@pytest.mark.parametrize("modules", [["embed_tokens", "v_proj"], ["gate_proj"], ["k_proj"]])
+def test_an_adapter_gets_its_gradient_whichever_layers_it_sits_on(modules):
+    policy, (tree, rows, ends) = make_policy(), grow(40, 2, 9)
+    policy.new_adapter(LoraConfig(modules=modules), seed=0)
+    shake(policy, seed=1)
+    assert policy.fuses == ("embed_tokens" not in modules)
+    plain = policy.model.base_model(torch.tensor(rows)).last_hidden_state[:, -1]
+    packed, weights = tree_states(policy, tree, range(len(tree)), ends), list(policy.trainable().values())
+    ours, theirs = (torch.autograd.grad(each.sin().sum(), weights) for each in (packed, plain))
+    assert all((left - right).norm() < 1e-4 * right.norm() for left, right in zip(ours, theirs, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("device", "dtype", "plain"),
+    [("cpu", torch.float32, True), ("cpu", torch.bfloat16, False), ("cuda", torch.float32, False)],
+)
+def test_only_float32_on_a_cpu_attends_by_plain_products(device, dtype, plain):
+    tree = grow(20, 8, 9)[0]
+    assert {block.plain for block in split_into_blocks(tree, 0, len(tree), device, dtype)} == {plain}

@@ -277,7 +277,7 @@ class TrainConfig(Section):
     """Passes over an iteration's steps."""
     minibatch_steps: PositiveInt | None = None
     """Steps per optimiser step. By default, all."""
-    pack_tokens: PositiveInt = 512
+    pack_tokens: PositiveInt = 768
     """Distinct tokens per pass. It sets the memory in use, not the gradient."""
     gradient_checkpointing: bool | None = None
     """Saves memory by computing each layer twice. By default, on a GPU."""

@@ -1,7 +1,8 @@
 """Who shares an update's packs: one thread, two, or in `distributed`, several processes."""
 
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import TypeVar
 
 import torch
@@ -53,6 +54,8 @@ class Pair(Team):
     """Two packs at a time, each on half of the CPU's threads. Those then wait less for Python and for each other."""
 
     size = 2
+    _pool = ThreadPoolExecutor(size)
+    """It lasts, since a new thread may get another of glibc's arenas, and leave the last update's memory unused."""
 
     def __init__(self, policy: Policy) -> None:
         self._weights = list(policy.trainable().values())
@@ -75,18 +78,20 @@ class Pair(Team):
 
     def _map(self, work: Callable[[list[int]], T], plan: Plan) -> Iterator[T]:
         threads = torch.get_num_threads()
-        each = threads // min(self.size, len(plan))
-        pool = ThreadPoolExecutor(self.size, initializer=_use_threads, initargs=(each,))
+
+        def work_on_share(indices: list[int]) -> T:
+            torch.get_num_threads()  # A thread's first call resets its count.
+            torch.set_num_threads(threads // min(self.size, len(plan)))
+            return work(indices)
+
+        futures = deque(self._pool.submit(work_on_share, indices) for indices in plan)
         try:
-            yield from pool.map(work, plan)
+            while futures:
+                yield futures[0].result()
+                futures.popleft()  # It holds a pack's gradients.
         finally:
-            pool.shutdown(cancel_futures=True)
+            wait([future for future in futures if not future.cancel()])
             torch.set_num_threads(threads)
-
-
-def _use_threads(count: int) -> None:
-    torch.get_num_threads()  # A thread's first call resets its count.
-    torch.set_num_threads(count)
 
 
 ALONE = Team()

@@ -32,14 +32,19 @@ class Block(NamedTuple):
     """The nodes that any of them sees."""
     visible: NDArray[np.bool_] | None
     """[node, key]. None for an unbranched run, which the causal kernels serve with no mask."""
+    plain: bool = False
+    """Whether it attends by plain products."""
 
 
-def split_into_blocks(tree: PrefixTree, start: int, end: int, device: str = "cpu") -> Iterator[Block]:
+def split_into_blocks(
+    tree: PrefixTree, start: int, end: int, device: str = "cpu", dtype: torch.dtype = torch.float32
+) -> Iterator[Block]:
+    few_keys = _FEW_KEYS if (device, dtype) == ("cpu", torch.float32) else 0
     while start < end:
         # A block at least as long as its shared past keeps both copying and padding within a constant factor.
         size = max(_MIN_BLOCK[device], tree.depths[start])
         fork = next((node for node in range(start + 1, end) if tree.parents[node] != node - 1), end)
-        shallow = device == "cpu" and tree.depths[fork - 1] + _SHALLOW_BLOCK <= _FEW_KEYS
+        shallow = tree.depths[fork - 1] + _SHALLOW_BLOCK <= few_keys
         if fork - start >= size and not shallow:
             block = Block(fork - start, np.array(tree.path(fork - 1)), None)
         else:
@@ -47,7 +52,7 @@ def split_into_blocks(tree: PrefixTree, start: int, end: int, device: str = "cpu
             seen = np.logical_or.reduce(visible)
             # Copying out most of the keys would cost more than masking the rest.
             keys = np.arange(len(seen)) if seen.mean() > 0.5 and len(visible) == end - start else seen.nonzero()[0]
-            block = Block(len(visible), keys, visible[:, keys])
+            block = Block(len(visible), keys, visible[:, keys], len(keys) <= few_keys)
         yield block
         start += block.size
 
@@ -68,10 +73,7 @@ class TreeCache:
 
 
 class TreeAttention:
-    """The plan of one pass over `nodes`. All layers follow it.
-
-    The `group` of heads that share a key head attend as rows of one query, so that its keys need no copies.
-    """
+    """The plan of one pass over `nodes`. All layers follow it. Each `group` of heads shares a key head."""
 
     def __init__(
         self,
@@ -83,8 +85,8 @@ class TreeAttention:
         dtype: torch.dtype,
     ) -> None:
         self._start, self._cache, self._group = nodes.start, cache, group
-        blocks = list(split_into_blocks(tree, nodes.start, nodes.stop, device.type))
-        self._rows, self._widths = [block.size * group for block in blocks], [len(block.keys) for block in blocks]
+        blocks = list(split_into_blocks(tree, nodes.start, nodes.stop, device.type, dtype))
+        self._sizes, self._widths = [block.size for block in blocks], [len(block.keys) for block in blocks]
         self._kernels = [_choose_kernel(block, group, device, dtype) for block in blocks]
         keys = np.concatenate([block.keys for block in blocks])
         self._keys = None if np.array_equal(keys, np.arange(nodes.stop)) else torch.from_numpy(keys).to(device)
@@ -95,44 +97,40 @@ class TreeAttention:
             key, value = self._cache.extend(layer, self._start, key, value)
         if self._keys is not None:
             key, value = key.index_select(1, self._keys), value.index_select(1, self._keys)
-        queries = query.unflatten(0, (-1, self._group)).transpose(1, 2).contiguous().flatten(1, 2).split(self._rows, 1)
+        queries = query.unflatten(0, (-1, self._group)).transpose(1, 2).split(self._sizes, 1)
         blocks = zip(self._kernels, queries, key.split(self._widths, 1), value.split(self._widths, 1), strict=True)
-        outputs = [kernel(rows, keys, values, scale) for kernel, rows, keys, values in blocks]
-        return torch.cat([output.unflatten(1, (-1, self._group)).transpose(0, 1) for output in outputs]).flatten(1, 2)
+        return torch.cat([kernel(*inputs, scale).transpose(0, 1) for kernel, *inputs in blocks]).flatten(1, 2)
 
 
 def additive(allowed: Tensor) -> Tensor:
     return torch.where(allowed, 0.0, -torch.inf)
 
 
-def _choose_kernel(
-    block: Block, group: int, device: torch.device, dtype: torch.dtype
-) -> Callable[[Tensor, Tensor, Tensor, float], Tensor]:
-    """It takes a query, keys and values of [key head, row, width], and the scale."""
+def _choose_kernel(block: Block, group: int, device: torch.device, dtype: torch.dtype) -> Callable[..., Tensor]:
+    """It takes a query of [key head, node, group, width], keys and values of [key head, key, width], and the scale."""
     if block.visible is None:
-        return partial(_attend_by_torch, None, group)
+        return partial(_attend_by_torch, None)
     mask = additive(torch.from_numpy(block.visible).to(device)).to(dtype)
-    if device.type == "cpu" and dtype == torch.float32 and len(block.keys) <= _FEW_KEYS:
+    if block.plain:
         return partial(_attend_by_products, mask.repeat_interleave(group, 0))
-    return partial(_attend_by_torch, mask, group)
+    return partial(_attend_by_torch, mask)
 
 
 def _attend_by_products(mask: Tensor, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-    return torch.baddbmm(mask, query, key.mT, alpha=scale).softmax(2).bmm(value)
+    """A group's heads attend as rows of one query, so that its keys need no copies."""
+    return torch.baddbmm(mask, query.flatten(1, 2), key.mT, alpha=scale).softmax(2).bmm(value).view(query.shape)
 
 
-def _attend_by_torch(
-    mask: Tensor | None, group: int, query: Tensor, key: Tensor, value: Tensor, scale: float
-) -> Tensor:
-    query = query.unflatten(1, (-1, group)).transpose(1, 2)
-    key, value = (each[:, None].expand(-1, group, -1, -1) for each in (key, value))
+def _attend_by_torch(mask: Tensor | None, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    query = query.transpose(1, 2)
+    key, value = (each[:, None].expand(-1, query.shape[1], -1, -1) for each in (key, value))
     if mask is None:
         past = key.shape[2] - query.shape[2]  # The causal kernels want a query for every key.
         padded = pad(query, (0, 0, past, 0))
         output = scaled_dot_product_attention(padded, key, value, is_causal=True, scale=scale)[:, :, past:]
     else:
         output = scaled_dot_product_attention(query, key, value, mask, scale=scale)
-    return output.transpose(1, 2).flatten(1, 2)
+    return output.transpose(1, 2)
 
 
 def _forward(
@@ -140,9 +138,8 @@ def _forward(
 ) -> tuple[Tensor, None]:
     if tree is None:
         return sdpa_attention_forward(module, query, key, value, mask, **rest)
-    return tree.attend(module.layer_idx, query.squeeze(0), key.squeeze(0), value.squeeze(0), rest["scaling"])[
-        None
-    ], None
+    output = tree.attend(module.layer_idx, query.squeeze(0), key.squeeze(0), value.squeeze(0), rest["scaling"])
+    return output[None], None
 
 
 AttentionInterface.register(IMPLEMENTATION, _forward)

@@ -1,11 +1,10 @@
 """A Llama-style model with a frozen base, in few passes over memory.
 
-On a CPU, the small operations between a small model's matrix products take nearly as long as the products. These
-versions work in place, and keep only what an adapter's gradient needs. Their backward passes run once.
+On a CPU, the small operations between a small model's matrix products take nearly as long as the products. So autograd
+sees the model as one step, within which we work in place and keep only what an adapter's gradient needs.
 """
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,140 +12,121 @@ from torch.autograd import Function
 from torch.nn.functional import silu
 
 from mage_pipeline.models.attention import TreeAttention
-from mage_pipeline.models.products import add_product, product
+from mage_pipeline.models.kernels import Gradients, Linear, Norm, Rotation
 
 
 def can_fuse(model: Any) -> bool:
-    """Not with biases, or with variants of LoRA such as DoRA."""
+    """Not with biases, with trained embeddings, or with variants of LoRA such as DoRA."""
     biased = any(name.endswith(".bias") for name, _ in model.named_parameters())
+    embeds = any(weight.requires_grad for weight in model.get_input_embeddings().parameters())
     varied = any(getattr(layer, "lora_variant", None) for layer in model.modules())
-    return not biased and not varied and model.config.hidden_act == "silu"
+    return not (biased or embeds or varied) and model.config.hidden_act == "silu"
 
 
 def fused_states(model: Any, tokens: Tensor, positions: Tensor, attention: TreeAttention, wanted: Tensor) -> Tensor:
-    """[wanted node, width]: what `model.base_model` computes."""
-    body = model.base_model
-    states: Tensor = body.embed_tokens(tokens)
-    cos, sin = (each[0, :, None] for each in body.rotary_emb(states, positions[None]))
-    for number, layer in enumerate(body.layers):
-        heads, mlp = layer.self_attn, layer.mlp
-        projected = _project(_norm(states, layer.input_layernorm), heads.q_proj, heads.k_proj, heads.v_proj)
-        query, key, value = (each.unflatten(1, (-1, heads.head_dim)) for each in projected)
-        if hasattr(heads, "q_norm"):
-            query, key = _norm(query, heads.q_norm), _norm(key, heads.k_norm)
-        query, key = _Rotate.apply(query, cos, sin), _Rotate.apply(key, cos, sin)
-        query, key, value = (each.transpose(0, 1) for each in (query, key, value))
-        mixed = attention.attend(number, query, key, value, heads.scaling)
-        if layer is body.layers[-1]:  # The other nodes have given their keys and values, and are needed no further.
-            mixed, states = mixed.index_select(0, wanted), states.index_select(0, wanted)
-        [states] = _project(mixed.flatten(1), heads.o_proj, onto=states)
-        gated = _Gate.apply(*_project(_norm(states, layer.post_attention_layernorm), mlp.gate_proj, mlp.up_proj))
-        [states] = _project(gated, mlp.down_proj, onto=states)
-    return _norm(states, body.norm)
+    """[wanted node, width]: what `model.base_model` computes. Its backward pass runs once."""
+    adapters = [weight for weight in model.parameters() if weight.requires_grad] if torch.is_grad_enabled() else []
+    states: Tensor = _Body.apply(model.base_model, tokens, positions, attention, wanted, *adapters)
+    return states
 
 
-class _Layer(NamedTuple):
-    weight: Tensor
-    scale: float | None
-    """Of its adapter, if it has one that is switched on."""
-
-
-def _project(states: Tensor, *linears: Any, onto: Tensor | None = None) -> Sequence[Tensor]:
-    layers, adapters = [], []
-    for linear in linears:
-        adapted = hasattr(linear, "lora_A") and not linear.disable_adapters
-        layers.append(_Layer(linear.weight, linear.scaling["default"] if adapted else None))
-        adapters += [linear.lora_A["default"].weight, linear.lora_B["default"].weight] if adapted else []
-    outputs: Sequence[Tensor] = _Project.apply(states, onto, layers, *adapters)
-    return outputs
-
-
-def _norm(states: Tensor, norm: Any) -> Tensor:
-    normed: Tensor = _Norm.apply(states, norm.weight, norm.variance_epsilon)
-    return normed
-
-
-class _Project(Function):
-    """Linear layers that read the same states. `adapters` holds A and B for each layer that has them."""
-
+class _Body(Function):
     @staticmethod
-    def forward(ctx: Any, states: Tensor, onto: Tensor | None, layers: Sequence[_Layer], *adapters: Tensor) -> Any:
-        outputs, narrowed, remaining = [], [], iter(adapters)
-        for weight, scale in layers:
-            output = product(states, weight)
-            if scale is not None:
-                narrowed.append(product(states, next(remaining)).mul_(scale))
-                output = add_product(output, narrowed[-1], next(remaining))
-            outputs.append(output if onto is None else output.add_(onto))
-        ctx.layers = layers
-        ctx.save_for_backward(states if adapters else None, *adapters, *narrowed)
-        return tuple(outputs)
+    def forward(
+        ctx: Any, body: Any, tokens: Tensor, positions: Tensor, tree: TreeAttention, wanted: Tensor, *adapters: Tensor
+    ) -> Tensor:
+        ctx.adapters, ctx.gradients, ctx.parts = adapters, {}, []
 
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> Any:
-        states, *saved = ctx.saved_tensors
-        adapters, narrowed = iter(saved), iter(saved[len(saved) * 2 // 3 :])
-        total, of_adapters = None, []
-        for gradient, (weight, scale) in zip(gradients, ctx.layers, strict=True):
-            total = product(gradient, weight.T) if total is None else add_product(total, gradient, weight.T)
-            if scale is not None:
-                down, up = next(adapters), next(adapters)
-                narrow = product(gradient, up.T).mul_(scale)
-                total = add_product(total, narrow, down.T)
-                of_adapters += [product(narrow.T, states.T), product(next(narrowed).T, gradient.T).T]
-        of_adapters = [each.contiguous() for each in of_adapters]  # Fused AdamW needs the layout of the weight.
-        return total, gradients[0] if ctx.needs_input_grad[1] else None, None, *of_adapters
+        def through(part: _Attention | _Mlp | Norm, states: Tensor) -> Tensor:
+            if adapters:
+                ctx.parts.append(part)
+            return part.forward(states)
 
-
-class _Norm(Function):
-    """RMSNorm."""
-
-    @staticmethod
-    def forward(ctx: Any, states: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        length = torch.linalg.vector_norm(states, dim=-1, keepdim=True)
-        inverse: Tensor = length.square_().div_(states.shape[-1]).add_(epsilon).rsqrt_()
-        ctx.save_for_backward(states, weight, inverse)
-        return (states * inverse).mul_(weight)
+        states = body.embed_tokens(tokens)
+        cos, sin = (each[0] for each in body.rotary_emb(states, positions[None]))
+        # The queries take attention's scale as they turn, which spares a pass.
+        rotations = Rotation(cos, sin, body.layers[0].self_attn.scaling), Rotation(cos, sin)
+        for layer in body.layers:
+            # After the last attention, the other nodes have given their keys and values, and are needed no further.
+            kept = wanted if layer is body.layers[-1] else None
+            states = through(_Attention(layer, tree, rotations, kept, ctx.gradients, bool(adapters)), states)
+            states = through(_Mlp(layer, ctx.gradients), states)
+        return through(Norm(body.norm), states)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        states, weight, inverse = ctx.saved_tensors
-        gradient = gradient * weight
-        along = torch.linalg.vecdot(gradient, states)[..., None] * inverse.square() / states.shape[-1]
-        return gradient.addcmul_(states, along, value=-1).mul_(inverse), None, None
+        gradient = gradient.clone()
+        while ctx.parts:
+            gradient = ctx.parts.pop().backward(gradient)
+        return *[None] * 5, *map(ctx.gradients.pop, ctx.adapters)
 
 
-class _Rotate(Function):
-    """Rotary positions. The gradient turns the other way."""
+class _Attention:
+    """The first half of a layer, added onto the states of the `kept` nodes, or of all."""
 
-    @staticmethod
-    def forward(ctx: Any, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        ctx.save_for_backward(cos, sin)
-        return _turn(heads, cos, sin, 1)
+    def __init__(
+        self,
+        layer: Any,
+        tree: TreeAttention,
+        rotations: tuple[Rotation, Rotation],
+        kept: Tensor | None,
+        gradients: Gradients,
+        learning: bool,
+    ) -> None:
+        heads = layer.self_attn
+        self._number, self._width = heads.layer_idx, heads.head_dim
+        self._tree, self._kept, self._learning = tree, kept, learning
+        self._norm, self._output = Norm(layer.input_layernorm), Linear(heads.o_proj, gradients)
+        self._inputs = [Linear(each, gradients) for each in (heads.q_proj, heads.k_proj, heads.v_proj)]
+        norms = [Norm(heads.q_norm), Norm(heads.k_norm)] if hasattr(heads, "q_norm") else []
+        self._head_parts: list[tuple[int, Norm | Rotation]] = [*enumerate(norms), *enumerate(rotations)]
+        """In order, each with what it acts on: 0 for the queries, 1 for the keys."""
 
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:
-        cos, sin = ctx.saved_tensors
-        return _turn(gradient, cos, sin, -1), None, None
+    def forward(self, states: Tensor) -> Tensor:
+        normed = self._norm.forward(states)
+        heads = [linear.forward(normed).unflatten(1, (-1, self._width)) for linear in self._inputs]
+        for which, part in self._head_parts:
+            heads[which] = part.forward(heads[which])
+        self._heads = heads
+        # Attention has several kernels, so autograd does follow this part.
+        with torch.set_grad_enabled(self._learning):
+            query, key, value = (each.requires_grad_(self._learning).transpose(0, 1) for each in heads)
+            mixed = self._tree.attend(self._number, query, key, value, 1.0).flatten(1)
+            self._mixed = mixed if self._kept is None else mixed.index_select(0, self._kept)
+        return self._output.forward(self._mixed, states if self._kept is None else states.index_select(0, self._kept))
+
+    def backward(self, gradient: Tensor) -> Tensor:
+        heads = list(torch.autograd.grad(self._mixed, self._heads, self._output.backward(gradient, self._mixed)))
+        for which, part in reversed(self._head_parts):
+            heads[which] = part.backward(heads[which])
+        normed, total = self._norm.output(), None
+        for linear, each in zip(self._inputs, heads, strict=True):
+            total = linear.backward(each.flatten(1), normed, total)
+        assert total is not None
+        if self._kept is None:
+            return self._norm.backward(total, gradient)
+        return self._norm.backward(total).index_add_(0, self._kept, gradient)
 
 
-def _turn(heads: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
-    turned, half = heads * cos, heads.shape[-1] // 2
-    turned[..., :half].addcmul_(heads[..., half:], sin[..., :half], value=-direction)
-    turned[..., half:].addcmul_(heads[..., :half], sin[..., half:], value=direction)
-    return turned
+class _Mlp:
+    """The second half of a layer, SwiGLU, added onto the states."""
 
+    def __init__(self, layer: Any, gradients: Gradients) -> None:
+        self._norm, mlp = Norm(layer.post_attention_layernorm), layer.mlp
+        self._gate, self._up, self._down = (
+            Linear(each, gradients) for each in (mlp.gate_proj, mlp.up_proj, mlp.down_proj)
+        )
 
-class _Gate(Function):
-    """SwiGLU."""
+    def forward(self, states: Tensor) -> Tensor:
+        normed = self._norm.forward(states)
+        gate, up = self._wide = self._gate.forward(normed), self._up.forward(normed)
+        return self._down.forward(silu(gate).mul_(up), states)
 
-    @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
-        ctx.save_for_backward(gate, up)
-        return silu(gate, inplace=not any(ctx.needs_input_grad)).mul_(up)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:
-        gate, up = ctx.saved_tensors
-        of_gate = torch.ops.aten.silu_backward.grad_input(up.mul_(gradient), gate, grad_input=up)
-        return of_gate, silu(gate, inplace=True).mul_(gradient)
+    def backward(self, gradient: Tensor) -> Tensor:
+        gate, up = self._wide
+        opened = silu(gate)
+        wide = self._down.backward(gradient, opened * up)
+        of_gate = torch.ops.aten.silu_backward.grad_input(up.mul_(wide), gate, grad_input=up)
+        normed = self._norm.output()
+        total = self._up.backward(opened.mul_(wide), normed, self._gate.backward(of_gate, normed))
+        return self._norm.backward(total, gradient)

@@ -13,8 +13,10 @@ _needed: int | None = None
 
 def keep_freed_memory() -> None:
     """Otherwise each pack's activations go back to the system, and the next pack faults every page in again."""
-    trim_threshold, mmap_threshold, arenas = -1, -3, -8
-    for option, value in ((trim_threshold, (1 << 31) - 1), (mmap_threshold, 32 << 20), (arenas, 1)):
+    trim_threshold, top_pad, mmap_threshold, arenas = -1, -2, -3, -8
+    # Threads still take the arenas that exist already. Those unmap each emptied heap, unless the pad is as large.
+    options = {trim_threshold: (1 << 31) - 1, top_pad: 64 << 20, mmap_threshold: 32 << 20, arenas: 1}
+    for option, value in options.items():
         if _LIBC:
             _LIBC.mallopt(option, value)
 
