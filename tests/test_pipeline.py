@@ -48,6 +48,7 @@ def test_a_run_shows_progress_results_and_where_things_are(first):
     assert (first.folder / "outputs/report/reward.png").read_bytes().startswith(b"\x89PNG")
     for text in ("Traceback", "Nothing to do", "edited during"):
         assert text not in first.output
+    assert not re.search(r"\wWarning: .*", first.output)  # A library's. Ours begin with the bare word.
     assert str(first.folder) not in (first.folder / "dvc.lock").read_text()
 
 

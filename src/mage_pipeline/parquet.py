@@ -89,6 +89,11 @@ class Table(Generic[RowT]):
             raise InputError(f"{path} breaks the schema of {self.name}: {error!s:.500}") from None
 
 
+def load_pandera() -> None:
+    """It imports much of itself, and Hypothesis if that is installed, only at its first check."""
+    pandera.DataFrameSchema().validate(pd.DataFrame())
+
+
 # These check the whole frame with Arrow's functions, which takes a fifth of the time of pandera's column checks.
 def _check_column(title: str, column: Column) -> Check:
     assert column.rule

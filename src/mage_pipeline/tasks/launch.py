@@ -17,6 +17,7 @@ import typer
 
 from mage_pipeline.errors import exit_on_error
 from mage_pipeline.experiment import load_experiment
+from mage_pipeline.parquet import load_pandera
 from mage_pipeline.tasks.connection import prefect_api
 from mage_pipeline.tracking import create_local_store
 from mage_pipeline.workspace import Workspace
@@ -73,6 +74,7 @@ def _load_libraries(workspace: Workspace) -> None:
     """The tasks import torch late, so that this and the server's start can overlap."""
     import_module("mage_pipeline.learner.checkpoints")
     create_local_store(workspace.out)
+    load_pandera()  # After the freeze, Hypothesis would take a live object for garbage, and warn.
     gc.freeze()  # Or each full collection walks all of the libraries' objects.
 
 
