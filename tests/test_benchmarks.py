@@ -53,7 +53,8 @@ def test_the_useful_arithmetic_is_what_torch_counts_in_the_matrix_products():
     products = counter.get_total_flops() - 2 * idle * sum(
         (2 + each.requires_grad) * each.numel() for each in query.parameters()
     )
-    assert products < matmul.useful_flops(policy, steps, 512) < 1.25 * products  # The rest is attention.
+    useful = matmul.useful_flops(policy, steps, experiment.settings.train.pack_tokens)
+    assert products < useful < 1.25 * products  # The rest is attention.
 
 
 @pytest.mark.slow
