@@ -2,13 +2,15 @@ SHELL := bash
 PYTHON ?= python3
 VENV ?= .venv
 REQUIREMENTS = requirements$(if $(wildcard $(VENV)/gpu),-gpu).txt
+# A venv's scripts hold its absolute path, so one that was copied or moved is installed again.
+MOVED = $(shell cd "$(VENV)" 2>/dev/null && test -s installed && test "$$(cat installed)" != "$$(pwd -P)" && echo yes)
 
 # DVC's stages call the `python` that is first on PATH.
 export PATH := $(if $(filter /%,$(VENV)),,$(CURDIR)/)$(VENV)/bin:$(PATH)
 export DO_NOT_TRACK ?= 1
 export MLFLOW_DISABLE_TELEMETRY ?= true
 
-.PHONY: run test lint docs serve mlflow install install-gpu install-games repository lock
+.PHONY: run test lint docs serve mlflow install install-gpu install-games repository lock moved
 
 run: install repository ## Train, evaluate and report, doing only what is out of date
 	@before=$$(cksum dvc.lock 2>/dev/null); \
@@ -25,6 +27,7 @@ serve: install repository ## Run Prefect's server and a worker at http://127.0.0
 	@exec mage-pipeline serve $(ARGS)
 
 mlflow: install ## Browse the runs at http://127.0.0.1:5000
+	@python -m mage_pipeline.stages relocate
 	@mlflow ui --host 127.0.0.1 --backend-store-uri sqlite:///outputs/mlflow.db
 
 docs: install ## Write the tables of docs/params.md from the models
@@ -36,8 +39,9 @@ repository: # DVC needs one, and a downloaded archive has none.
 	@git rev-parse --git-dir >/dev/null 2>&1 || git init --quiet
 
 install-gpu: ## Switch this venv to CUDA's torch, with vLLM
-	@mkdir -p "$(VENV)" && touch "$(VENV)/gpu" && rm -f "$(VENV)/installed"
-	@$(MAKE) --no-print-directory install
+	@rm -f "$(VENV)/installed"
+	@$(MAKE) --no-print-directory install REQUIREMENTS=requirements-gpu.txt
+	@touch "$(VENV)/gpu"
 
 install-games: $(VENV)/games ## Add ALFWorld, WebShop and TextArena
 
@@ -45,12 +49,12 @@ $(VENV)/games: $(VENV)/installed
 	"$(VENV)/bin/python" -m pip install --constraint $(REQUIREMENTS) --editable '.[games]'
 	@touch "$@"
 
-$(VENV)/installed: $(REQUIREMENTS) pyproject.toml
+$(VENV)/installed: $(REQUIREMENTS) pyproject.toml $(if $(MOVED),moved)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
-	test -x "$(VENV)/bin/pip" || $(PYTHON) -m venv "$(VENV)"
-	"$(VENV)/bin/python" -m pip install --requirement $(REQUIREMENTS)
+	test -x "$(VENV)/bin/pip" -a -z "$(MOVED)" || $(PYTHON) -m venv "$(VENV)"
+	"$(VENV)/bin/python" -m pip install $(if $(MOVED),--force-reinstall pip) --requirement $(REQUIREMENTS)
 	"$(VENV)/bin/python" -m pip install --quiet --no-deps --editable .
-	@touch "$@"
+	@cd "$(VENV)" && pwd -P > installed
 
 lock: install ## Pin the packages that are installed, and a GPU set to match, after a change to pyproject.toml
 	@test ! -e "$(VENV)/gpu" -a ! -e "$(VENV)/games" || { echo 'Lock from a venv without the GPU set or the games.'; exit 1; }

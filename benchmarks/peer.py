@@ -18,6 +18,7 @@ from benchmarks.timing import fresh_policy, learn, now, seconds
 from mage_pipeline.config import ModelConfig, Settings
 from mage_pipeline.engines import Request, Sampling
 from mage_pipeline.engines.transformers_engine import TransformersEngine
+from mage_pipeline.models.families import adapter_targets
 from mage_pipeline.models.loading import choose_device, choose_dtype, load_codec, model_folder
 from mage_pipeline.models.policy import Policy
 from mage_pipeline.models.source import pin_model
@@ -147,14 +148,16 @@ def _time_trl_step(
             report_to=[],
             disable_tqdm=True,
         )
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+        targets = adapter_targets(model, lora.modules)
         GRPOTrainer(
-            transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype),
+            model,
             reward,
             config,
             Dataset.from_dict({"prompt": prompts}),
             processing_class=tokenizer,
             callbacks=[clock],
-            peft_config=peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=list(lora.modules)),
+            peft_config=peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=targets),
         ).train()
     if lengths != [(prompt_tokens, reply_tokens)] * len(prompts) * GROUP:
         raise RuntimeError(f"TRL did other work than asked for: {lengths}")

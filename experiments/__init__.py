@@ -1,3 +1,5 @@
 """Methods and ablations over several seeds. `dvc repro experiments/dvc.yaml` runs them."""
 
-import mage_pipeline  # noqa: F401  It turns telemetry off before the other libraries load.
+from mage_pipeline.process import take_over
+
+take_over()  # It turns telemetry off, which must happen before the other libraries load.

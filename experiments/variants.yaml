@@ -4,7 +4,7 @@
 mage: {credit.reward: differential, credit.baseline: paper}
 lamer: {credit.reward: cumulative, credit.baseline: paper}
 gigpo: {trial.episodes: 1, trial.memory: none, credit.reward: single, credit.baseline: paper}
-grpo: {trial.episodes: 1, trial.memory: none, credit.reward: single, credit.baseline: paper,
+grpo: {trial.episodes: 1, trial.memory: none, credit.reward: single, credit.baseline: episode_anchor,
        credit.step_weight: 0, credit.divide_by_std: true}
 
 # Methods that leave the weights alone. They need a model that can already follow the game.

@@ -2,6 +2,7 @@
 # turn. docs/scale.md sizes it. It has not been run, so try `mage-pipeline estimate --groups 2` first.
 model:
   name: Qwen/Qwen3-4B
+  device: cuda
 
 lora:
   rank: 32

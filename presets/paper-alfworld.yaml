@@ -1,6 +1,7 @@
 # The paper's ALFWorld run: Qwen3-4B, fully tuned on eight 80 GB GPUs. It has not been run.
 model:
   name: Qwen/Qwen3-4B
+  device: cuda
 
 env:
   name: alfworld            # After `make install-games` and `alfworld-download`.

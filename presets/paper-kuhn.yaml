@@ -1,6 +1,7 @@
 # The paper's Kuhn poker run: Qwen3-4B, fully tuned on eight 80 GB GPUs. docs/scale.md sizes it. It has not been run.
 model:
   name: Qwen/Qwen3-4B
+  device: cuda
 
 env:
   name: kuhn_poker          # Its default opponents, weights and six turns are the paper's.

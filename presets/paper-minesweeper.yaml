@@ -1,6 +1,7 @@
 # Minesweeper, which is LaMer's game, with the paper's settings for Sokoban: Qwen3-4B, fully tuned on eight 80 GB GPUs. It has not been run.
 model:
   name: Qwen/Qwen3-4B
+  device: cuda
 
 env:
   name: minesweeper

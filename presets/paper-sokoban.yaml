@@ -1,6 +1,7 @@
 # The paper's Sokoban run: Qwen3-4B, fully tuned on eight 80 GB GPUs. It has not been run.
 model:
   name: Qwen/Qwen3-4B
+  device: cuda
 
 env:
   name: sokoban             # Two boxes in training, and one or three held out.

@@ -1,6 +1,7 @@
 # The paper's tic-tac-toe run: Qwen3-4B, fully tuned on eight 80 GB GPUs. docs/scale.md sizes it. It has not been run.
 model:
   name: Qwen/Qwen3-4B
+  device: cuda
 
 env:
   name: tic_tac_toe         # Its default opponents, weights and eight turns are the paper's.

@@ -1,6 +1,7 @@
 # The paper's WebShop run: Qwen3-4B, fully tuned on eight 80 GB GPUs. It has not been run.
 model:
   name: Qwen/Qwen3-4B
+  device: cuda
 
 env:
   name: webshop             # After `make install-games`. docs/environments.md says where the data comes from.

@@ -5,7 +5,9 @@ from importlib.util import find_spec
 
 import pytest
 
-import mage_pipeline  # noqa: F401  It turns telemetry off before the other libraries load.
+from mage_pipeline.process import take_over
+
+take_over()  # It turns telemetry off before the other libraries load.
 
 # Two test processes share two cores, and bit-equal reruns need a fixed thread count.
 os.environ["OMP_NUM_THREADS"] = "1"

@@ -3,6 +3,7 @@
 import json
 from importlib.util import find_spec
 from pathlib import Path
+from random import Random
 
 import pytest
 import torch
@@ -47,6 +48,13 @@ def merged(base, **sections):
 
 def make_experiment(**sections):
     return resolve(parse(Settings, merged(SMALL, **sections)))
+
+
+def kuhn_pool(size):
+    rng = Random(0)
+    options = ({key: [round(rng.random(), 2) for _ in range(3)] for key in ("bet", "call")} for _ in range(size))
+    train = [{"name": f"o{number}", "kind": "probabilistic", "options": each} for number, each in enumerate(options)]
+    return {"train": train, "heldout": []}
 
 
 def needs_extra(game):

@@ -97,5 +97,5 @@ def test_missing_data_or_a_missing_extra_gets_a_message(monkeypatch):
     write_params(env={"name": "alfworld", "options": {"data": "nowhere"}})
     assert "Run `alfworld-download`" in command("eval", "--agent", "random", status=2)
     monkeypatch.setattr("mage_pipeline.errors.find_spec", lambda _: None)
-    with pytest.raises(InputError, match=r"make install-games.*mage-pipeline\[alfworld\]"):
+    with pytest.raises(InputError, match=r"needs the package alfworld: .*pip install .*\[alfworld\]"):
         make_experiment(env={"name": "alfworld"}).new_game(0)

@@ -1,13 +1,16 @@
 """The fractions for Kuhn poker come from a separate enumeration."""
 
 import json
+import tracemalloc
 from itertools import product
 
 import pytest
 from pytest import approx
-from support import command, make_experiment, make_policy, puppet_player, seat_policy, write_params
+from support import command, kuhn_pool, make_experiment, make_policy, puppet_player, seat_policy, write_params
 
+from mage_pipeline.errors import InputError
 from mage_pipeline.evaluation import solver
+from mage_pipeline.evaluation.bounds import Yardsticks
 from mage_pipeline.evaluation.exploitability import exploitability
 from mage_pipeline.rollout.players import ScriptedPlayer
 
@@ -66,7 +69,8 @@ def test_rock_paper_scissors():
     assert [found[name][0] for name in ("uniform", "memoryless", "adaptive", "best_response")] == exactly(
         0, 0, 0.85**2, 0.85
     )
-    assert bounds("--heldout")["best_response"] == exactly(0.85, 0.85)
+    # Six favourites, two favourites at once, and three opponents whose next throw is certain.
+    assert bounds("--heldout")["best_response"] == exactly(*[(3 * 0.7 + 3 * 1 + 0.425 + 3 * 1) / 10] * 2)
 
 
 def test_opponents_that_remember():
@@ -91,6 +95,18 @@ def test_what_cannot_be_solved_is_refused(monkeypatch):
     monkeypatch.setattr(solver, "_MOST_NUMBERS", 100)
     write_params(env=KUHN)
     assert "too varied to solve for 3. Try 2." in command("bounds", status=2)
+
+
+@pytest.mark.parametrize(("opponents", "episodes", "message"), [(10, 10, "too varied"), (400, 3, "too large")])
+def test_what_would_take_gigabytes_is_refused_in_little_memory(opponents, episodes, message):
+    experiment = make_experiment(env=KUHN, population=kuhn_pool(opponents), evaluate={"episodes": episodes})
+    tracemalloc.start()
+    try:
+        with pytest.raises(InputError, match=message):
+            Yardsticks(experiment).of_split("train")
+        assert tracemalloc.get_traced_memory()[1] < 300e6
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.mark.parametrize(("name", "value"), [("random", 11 / 24), ("cfr", 0), ("folder", 1)])

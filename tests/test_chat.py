@@ -18,7 +18,7 @@ from mage_pipeline.engines.chat import ChatModel
 from mage_pipeline.envs.base import Uniform
 from mage_pipeline.errors import InputError, MageError
 from mage_pipeline.evaluation.agents import evaluate_agent
-from mage_pipeline.files import digest_path
+from mage_pipeline.files import digest_path, read_json
 from mage_pipeline.rollout.players import ScriptedPlayer
 
 KEY = "sk-not-for-logs"
@@ -30,6 +30,12 @@ class Handler(BaseHTTPRequestHandler):
         self.server.requests.append(body | {"at": time.time(), "key": self.headers["Authorization"]})
         fault = self.server.fault(len(self.server.requests))
         if fault == "hang up":
+            return
+        self.server.headers = dict(self.headers)
+        if refusal := self.server.refuse(body):
+            self.send_response(refusal[0])
+            self.end_headers()
+            self.wfile.write(json.dumps({"error": refusal[1]}).encode())
             return
         answer = {"choices": [{"message": {"content": self.server.say(body)}, "finish_reason": "stop"}]}
         answer = (
@@ -49,6 +55,7 @@ class Endpoint(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.requests, self.fault = [], lambda number: None
+        self.refuse = lambda body: None
         self.say = lambda body: f"Hmm. <action>{('rock', 'paper', 'scissors')[body.get('seed', 0) % 3]}</action>"
 
     def options(self, **more):
@@ -145,7 +152,10 @@ def test_requests_run_concurrently(endpoint):
     assert sorted(reply.text for reply in replies) == ["0", "1", "2", "3"]
 
 
-@pytest.mark.parametrize(("status", "message"), [(401, "Check the key in CHAT_KEY"), (400, "answered 400")])
+@pytest.mark.parametrize(
+    ("status", "message"),
+    [(401, "Check the key in CHAT_KEY"), (403, "denied access, with 403: .*bad Bearer"), (400, "answered 400")],
+)
 def test_a_refusal_is_not_retried_and_hides_the_key(endpoint, status, message):
     endpoint.fault = lambda number: status
     with pytest.raises(MageError, match=message) as failure:
@@ -159,6 +169,12 @@ def test_a_refusal_is_not_retried_and_hides_the_key(endpoint, status, message):
     [
         ({"url": f"http://me:{KEY}@127.0.0.1/v1"}, "no password"),
         ({"url": "127.0.0.1:8000"}, "should look like"),
+        (
+            {"body": {"data_sources": [{"parameters": {"api_key": KEY}}]}},
+            r"data_sources\[0\].parameters.api_key would be",
+        ),
+        ({"body": {"sources": [{"authentication": {"key": KEY[3:]}}]}}, "would be stored"),
+        ({"body": {"headers": [["Other", f"Bearer {KEY}"]]}}, "would be stored"),
         ({"api_key_env": KEY}, "not the key itself"),
         ({"api_key_env": "NOT_SET"}, "needs a key in the environment variable NOT_SET"),
     ],
@@ -167,3 +183,68 @@ def test_bad_options_get_a_message_that_repeats_no_secret(endpoint, options, mes
     with pytest.raises(InputError, match=message) as failure:
         episodes_against(endpoint, **options)
     assert KEY not in str(failure.value)
+
+
+def booked():
+    [ledger] = Path("store").glob("*/ledger.json")
+    return read_json(ledger)["tokens"]
+
+
+def test_the_fields_that_a_reasoning_model_rejects_are_replaced_or_left_out(endpoint, capsys):
+    def refuse(body):
+        for name in sorted({"max_tokens", "temperature", "seed"} & {*body}):
+            return 400, {"message": f"Unsupported parameter: '{name}'.", "param": name}
+        return None
+
+    endpoint.refuse = refuse
+    for seed in range(3):
+        endpoint.model(max_tokens=99).ask([("Hello", seed)])
+    assert (len(endpoint.requests), endpoint.requests[-1]["max_completion_tokens"]) == (3 + 3, 99)
+    assert capsys.readouterr().err.count("Warning") == 3
+
+
+def test_a_value_that_is_out_of_range_is_not_quietly_left_out(endpoint):
+    endpoint.refuse = lambda body: (400, {"message": "temperature must be at most 1", "param": "temperature"})
+    with pytest.raises(MageError, match="at most 1"):
+        endpoint.model(temperature=2).ask([("Hello", 0)])
+
+
+def test_content_in_parts_is_read_without_its_thinking(endpoint):
+    endpoint.say = lambda _: [
+        {"type": "thinking", "thinking": []},
+        {"type": "text", "text": "Pa"},
+        {"type": "text", "text": "per"},
+    ]
+    assert ([reply.text for reply in endpoint.model().ask([("Hello", 0)])], booked()) == (["Paper"], 10)
+
+
+def test_an_answer_that_cannot_be_read_still_spends_the_budget(endpoint):
+    endpoint.say = lambda _: 7
+    with pytest.raises(MageError, match="used 20 tokens of its token_budget of 15"):
+        endpoint.model(token_budget=15).ask([("Hello", 0)])
+
+
+def test_a_filtered_prompt_costs_one_turn_and_not_the_run(endpoint, capsys):
+    endpoint.refuse = lambda _: len(endpoint.requests) == 1 and (400, {"code": "content_filter", "message": "No."})
+    assert sum(each.out_of_turns is not None for each in episodes_against(endpoint)) == 4  # The trials of one group.
+    assert "has filtered" in capsys.readouterr().err
+
+
+def test_a_spent_quota_is_not_retried(endpoint):
+    endpoint.refuse = lambda _: (429, {"code": "insufficient_quota", "message": "Pay."})
+    with pytest.raises(MageError, match="has spent its quota"):
+        endpoint.model().ask([("Hello", 0)])
+    assert len(endpoint.requests) == 1
+
+
+def test_a_local_endpoint_gets_nothing_that_is_meant_for_openai_and_needs_no_proxy(endpoint, monkeypatch):
+    for name in ("OPENAI_API_KEY", "OPENAI_ADMIN_KEY", "OPENAI_ORG_ID", "OPENAI_PROJECT_ID"):
+        monkeypatch.setenv(name, "private")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Gateway: private")
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    with Endpoint() as proxy:  # It never answers.
+        monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{proxy.server_port}")
+        endpoint.model(api_key_env=None, patience=0, timeout=20).ask([("Hello", 0)])
+    assert "private" not in str(endpoint.headers)
+    assert endpoint.requests[0]["key"] is None

@@ -139,7 +139,17 @@ def doubling(link):
         ("seed: 1\nSeed: 2", "seed: this key is given twice"),
         ("env: {max_turns: true}", "env.max_turns: should be a number"),
         ("seed: 2026-13-45", "is not YAML"),
-        ("population: {heldout: [{name: counter, weight: 0}]}", "population.heldout: needs an opponent with a weight"),
+        ("population: {heldout: [{name: counter, weight: 0}]}", "population.heldout: 'counter' needs a weight above 0"),
+        ("lora: {rank: 1000000000}", "lora.rank: should be less than or equal to 1024"),
+        ("train: {processes: 100000}", "train.processes: should be less than or equal to 64"),
+        ("train: {epochs: 1000000000}", "train.epochs: should be less than"),
+        ("env: {timeout: 1e300}", "env.timeout: should be less than"),
+        ("{env: {name: tic_tac_toe}, population: {train: [{name: mcts, options: {simulations: 1e12}}]}}", "less than"),
+        ("train: {resume_from: nowhere}", "train.resume_from: nowhere is not a checkpoint"),
+        ("env: {name: hearts}", "OpenSpiel's hearts is for 4, and only its games for 2"),
+        ("env: {name: 'openspiel:2048'}", "OpenSpiel's 2048 is for 1"),
+        ("env: {name: misere}", "misere needs parameters, in brackets: game"),
+        ("env: {name: FrozenLake-v1}", "Gymnasium's are not supported"),
         ("{trial: {memory: none}, rollout: {note_form: true}}", "rollout.note_form: with trial.memory 'none'"),
         ("vllm: {options: {hf_token: abc}}", "vllm.options: hf_token would be stored and logged"),
         ("rollout: {groups: 1000000}", "rollout.groups x rollout.group_size x trial.episodes: 24,000,000 episodes"),
@@ -199,7 +209,7 @@ def results(params, *arguments):
 def test_eval_seats_a_scripted_agent():
     rows = results("", "--agent", "paper_100", "--trials", "10")
     assert [rows["heldout", name, 2]["reward"] for name in ("rock_100", "paper_100", "scissors_100")] == [1, 0, -1]
-    assert (rows["heldout", "rock_100", 0]["trials"], rows["heldout", "all", 0]["trials"]) == (10, 60)
+    assert (rows["heldout", "rock_100", 0]["trials"], rows["heldout", "all", 0]["trials"]) == (10, 100)
 
 
 def test_a_coin_flip_gets_its_exact_pass_at_k_under_the_papers_protocol():
@@ -215,6 +225,17 @@ def test_eval_prints_a_table_for_the_base_model():
     result = run("{model: {name: tiny-qwen3}, evaluate: {episodes: 4}}", "eval", "--agent", "base", "--trials", "2")
     assert "episode 4" in result.stdout
     assert "counter *" in result.stdout
+
+
+def test_all_covers_every_held_out_opponent_and_subgroups_stand_beside_it():
+    summary = json.loads(run("", "eval", "--json", "--agent", "paper_100", "--trials", "10").stdout)
+    last = {
+        row["opponent"]: row["reward"] for row in summary["results"] if (row["split"], row["episode"]) == ("heldout", 2)
+    }
+    apart = [last.pop(name) for name in ("two_favourites", "cycler", "cycler_backwards", "counter")]
+    assert last.pop("all") == approx((sum(last.values()) + sum(apart)) / 10)
+    subgroups = {row["opponent"]: row["reward"] for row in summary["subgroups"] if row["episode"] == 2}
+    assert subgroups == approx({"others": sum(last.values()) / 6, "apart": sum(apart) / 4})
 
 
 @pytest.mark.parametrize(

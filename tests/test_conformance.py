@@ -49,6 +49,7 @@ def test_our_games_pass(game):
         ("def read_action(self, text): return '1'", "listed actions are legal", "'2' is listed"),
         ("def legal_actions(self): return ['1', 'two']", "listed actions are legal", "invalid literal"),
         ("def to_move(self): return 0", "episodes end", "had not ended"),
+        ("max_turns = 3", "episodes end", "legal play ran out of its 3 turns"),
         ("def recap(self, seat): pass", "episodes end", "recap() gave no text"),
         ("def score(self, seat): return float('inf') if self.total > 9 else 0", "rewards are finite", "inf"),
         ("def read_action(self, text): return text.split()[0]", "random text never crashes it", "Traceback"),
@@ -61,6 +62,22 @@ def test_each_fault_is_caught(fault, check, reason):
     result = CliRunner().invoke(app, ["check-env"])
     assert result.exit_code == 1
     assert reason in result.stdout.partition(f"FAILED  {check}")[2].partition("\nFAILED")[0]
+
+
+@pytest.mark.parametrize(
+    "sound",
+    [
+        "max_turns, can_run_out = 3, True",
+        "max_turns = 10",
+        # No move takes as long as the time limit, and every check takes longer.
+        "def legal_actions(self): return ['2']\n    def step(self, action): time.sleep(0.03); self.total += 2\n"
+        "    def reset(self, seed): self.total = -10",
+    ],
+)
+def test_what_only_looks_like_a_fault_passes(sound):
+    Path("game.py").write_text(GAME.format(sound))
+    Path("params.yaml").write_text("env: {name: 'game.py:Game', timeout: 0.5}")
+    assert command("check-env", "--seeds", 1).split().count("ok") == 6
 
 
 def test_the_list_names_opponents_and_options():

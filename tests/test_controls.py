@@ -1,8 +1,9 @@
 import json
 
 import pytest
-from support import command, make_experiment, puppet_player, write_params
+from support import command, kuhn_pool, make_experiment, puppet_player, write_params
 
+from mage_pipeline.evaluation.bounds import Yardsticks
 from mage_pipeline.evaluation.controls import choose_lenders, lend_memories, memory_controls
 from mage_pipeline.population.sampling import evaluation_matchups
 from mage_pipeline.rollout.series import play_trials
@@ -22,6 +23,15 @@ def test_where_answers_are_unknown_any_other_opponent_lends_and_one_alone_has_no
     pools = {"train": [{"name": "mcts_100"}, {"name": "random"}], "heldout": []}
     assert choose_lenders(make_experiment(env={"name": "tic_tac_toe"}, population=pools))["random"] == ["mcts_100"]
     assert memory_controls(make_experiment(population={"train": [{"name": "rock_85"}], "heldout": []})) == ["no_memory"]
+
+
+def test_choosing_lenders_takes_work_in_proportion_to_the_pool(monkeypatch):
+    asked = []
+    monkeypatch.setattr(Yardsticks, "call_for_different_answers", lambda _, *pair: asked.append(pair) or True)
+    lenders = choose_lenders(make_experiment(env={"name": "kuhn_poker"}, population=kuhn_pool(200)))
+    assert len(asked) <= 12 * 200
+    assert all(len(each) == 12 and name not in each for name, each in lenders.items())
+    assert len({name for each in lenders.values() for name in each}) > 190
 
 
 @pytest.mark.parametrize("control", ["no_memory", "swapped"])

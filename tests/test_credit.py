@@ -5,10 +5,12 @@ import numpy as np
 import pandas as pd
 import pytest
 from pytest import approx
+from support import ROOT
 
 from mage_pipeline.config import CreditConfig
 from mage_pipeline.credit import assign_credit
 from mage_pipeline.errors import InputError
+from mage_pipeline.params import read_yaml
 
 CASES = [json.loads(line) for line in (Path(__file__).parent / "data/credit_cases.jsonl").read_text().splitlines()]
 BASELINES = ["paper", "episode_anchor", "matched", "opponent_running", "global"]
@@ -88,6 +90,21 @@ MATCHED_MEANS = [2, 5, 2, 4, 4, 5, 12, 12]
 def test_baselines(baseline, of_e, of_g):
     result = credit(BATCH, reward="single", baseline=baseline, step_weight=0.5)
     assert list(result.advantage) == approx(list((BATCH.reward - of_e) + 0.5 * (BATCH.reward - of_g)))
+
+
+@pytest.mark.parametrize("anchors", ["abcdefghi", "a" * 9, "a" + "b" * 8])
+@pytest.mark.parametrize("baseline", BASELINES)
+def test_a_long_episode_counts_once_except_under_the_papers_baseline(baseline, anchors):
+    loss = [(0, 1, 0, anchor, 0) for anchor in anchors]
+    result = credit(frame((0, 0, 0, "a", 1), *loss), reward="single", baseline=baseline, step_weight=0)
+    assert list(result.advantage) == approx([0.9, *[-0.1] * 9] if baseline == "paper" else [0.5, *[-0.5] * 9])
+
+
+def test_the_grpo_variant_standardises_over_episodes():
+    variant = read_yaml(ROOT / "experiments/variants.yaml")["grpo"]
+    settings = {key.removeprefix("credit."): value for key, value in variant.items() if key.startswith("credit.")}
+    result = credit(frame((0, 0, 0, "a", 1), *[(0, 1, 0, "a", 0)] * 9), **settings)
+    assert list(result.advantage) == approx(np.array([0.5, *[-0.5] * 9]) / np.std([1, 0], ddof=1), abs=1e-5)
 
 
 def test_the_deviation_is_that_of_the_same_set():

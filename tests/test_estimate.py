@@ -41,6 +41,6 @@ def test_training_warns_each_time_that_the_samplers_mismatch_has_grown(capsys):
     steps, warned = credited_steps(make_experiment(), make_policy()), []
     progress = TrainingProgress(5)
     for iteration, gap in enumerate([0.01, 0.06, 0.07, 0.13, 0.02], 1):
-        progress.show(iteration, rollout_metrics([], steps) | {"sampler_gap": gap}, steps)
+        progress.show(iteration, rollout_metrics([], steps, 3) | {"sampler_gap": gap}, steps)
         warned.append("from the learner's" in capsys.readouterr().err)
     assert warned == [False, True, False, True, False]

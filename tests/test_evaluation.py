@@ -1,8 +1,8 @@
 from collections import Counter
 
 import numpy as np
+import pytest
 from pytest import approx
-from scipy import stats
 from support import make_experiment
 
 from mage_pipeline.config import EvaluateConfig
@@ -11,7 +11,7 @@ from mage_pipeline.population.sampling import evaluation_matchups, sample_matchu
 from mage_pipeline.seeds import episode_seed
 from mage_pipeline.tables import Episode
 
-POOL = [{"name": "rock_85", "weight": 3}, {"name": "paper_85"}, {"name": "counter", "apart": True}]
+POOL = [{"name": "rock_85", "weight": 3}, {"name": "paper_85"}]
 SETTINGS = make_experiment(population={"train": POOL, "heldout": []}).settings
 
 
@@ -20,7 +20,7 @@ def outcomes(trials, episodes=1, seats=1):
     settings = SETTINGS.model_copy(update={"evaluate": EvaluateConfig(episodes=episodes)})
     rows = [
         Episode(0, trial, name, trial % seats, number, reward, reward > 0, "", "", [], [])
-        for name, rewards in ({"counter": [[0]] * 4} | trials).items()
+        for name, rewards in trials.items()
         for trial, each in enumerate(rewards)
         for number, reward in enumerate(each)
     ]
@@ -31,37 +31,67 @@ def summary(trials, episodes=1):
     return {(row.opponent, row.episode): row for row in outcomes(trials, episodes).results() if row.seat is None}
 
 
-def test_all_is_the_weighted_mean_and_intervals_are_students():
-    rows = summary({"rock_85": [[1], [0], [-1], [1]], "paper_85": [[1], [1]], "counter": [[-9], [-9]]})
+def test_all_is_the_weighted_mean():
+    rows = summary({"rock_85": [[1], [0], [-1], [1]], "paper_85": [[1], [1]]})
     assert (rows["all", 0].reward, rows["all", 0].trials) == (0.75 * 0.25 + 0.25, 6)
-    interval = stats.ttest_1samp([1, 0, -1, 1], 0).confidence_interval()
-    assert (rows["rock_85", 0].reward_low, rows["rock_85", 0].reward_high) == approx(tuple(interval))
     assert (rows["rock_85", 0].success, rows["rock_85", 0].draw, rows["rock_85", 0].loss) == (0.5, 0.25, 0.25)
 
 
-def test_a_rate_of_0_or_1_has_wilsons_interval():
-    row = summary({"rock_85": [[1]] * 20, "paper_85": [[1]] * 20})["rock_85", 0]
-    assert (row.success_low, row.success_high) == approx(tuple(stats.binomtest(20, 20).proportion_ci(method="wilson")))
-    assert (row.loss_low, row.loss_high) == approx(tuple(stats.binomtest(0, 20).proportion_ci(method="wilson")))
+def test_a_share_has_agresti_and_coulls_interval():
+    row = summary({"rock_85": [[1]] * 390 + [[0]] * 10, "paper_85": [[1]] * 20})["rock_85", 0]
+    centre = (390 + 1.96**2 / 2) / (size := 400 + 1.96**2)
+    margin = 1.96 * (centre * (1 - centre) / size) ** 0.5
+    assert (row.success_low, row.success_high) == approx((centre - margin, centre + margin), abs=1e-4)
+    assert (row.loss_low, row.loss) == (0, 0)
+    assert 0.009 < row.loss_high < 0.012
 
 
 def test_each_seat_has_its_rows_and_the_gap_between_seats_is_not_taken_for_noise():
-    results = outcomes({"rock_85": [[1], [-1]] * 4, "paper_85": [[1], [-1]] * 4}, seats=2).results()
-    assert [(row.seat, row.trials, row.reward_low, row.reward_high) for row in results if row.opponent == "all"] == [
-        (None, 16, 0, 0),
-        (0, 8, 1, 1),
-        (1, 8, -1, -1),
+    results = outcomes({"rock_85": [[1], [-1]] * 200, "paper_85": [[1], [-1]] * 200}, seats=2).results()
+    whole, *seats = (row for row in results if row.opponent == "all")
+    assert [(row.seat, row.trials, row.reward) for row in (whole, *seats)] == [
+        (None, 800, 0),
+        (0, 400, 1),
+        (1, 400, -1),
     ]
+    assert 0 < whole.reward_high < 0.01  # Without strata, it would be 0.08.
 
 
 def test_gain_and_lead_are_paired_by_trial():
-    luck = [3, -7, 0, 12]
+    luck = [3, -7, 0, 12] * 500
     own, other = (
         outcomes({name: [[each, each + gain] for each in luck] for name in ("rock_85", "paper_85")}, 2)
         for gain in (2, 0.5)
     )
-    assert (own.results()[1].gain_low, own.results()[1].gain_high) == (2, 2)
-    assert (own.lead_over(other)[1].difference_low, own.lead_over(other)[1].difference_high) == (1.5, 1.5)
+    # Unpaired, the margins would be 0.34.
+    assert (own.results()[1].gain_low, own.results()[1].gain_high) == approx((2, 2), abs=0.04)
+    assert (own.lead_over(other)[1].difference_low, own.lead_over(other)[1].difference_high) == approx(
+        (1.5, 1.5), abs=0.04
+    )
+
+
+@pytest.mark.parametrize("trials", [32, 128])
+@pytest.mark.parametrize(
+    ("rewards", "odds", "stated"),
+    [
+        ([-1, 0, 1], [0.0033, 0.0033, 0.9934], None),
+        ([-1, 1], [0.02, 0.98], None),
+        ([-2, 1], [0.98, 0.02], None),
+        ([-2, -0.5, 11], [0.37, 0.6, 0.03], (0, 10)),
+    ],
+)
+def test_intervals_keep_their_coverage_when_one_outcome_is_rare(trials, rewards, odds, stated):
+    settings = make_experiment(population={"train": POOL[:1], "heldout": []}, evaluate={"episodes": 1}).settings
+    settings, rng, covered = settings.changed(env={"reward_range": stated}), np.random.default_rng(0), 0
+    for _ in range(300):
+        drawn = enumerate(rng.choice(rewards, trials, p=odds))
+        played = Outcomes(
+            settings, [Episode(0, n, "rock_85", 0, 0, each, each > 0, "", "", [], []) for n, each in drawn]
+        )
+        interval = next(played.subsets()).mean(played.rewards[0], played.span).interval()
+        covered += interval.low <= np.dot(rewards, odds) <= interval.high
+        assert 0 < interval.high - interval.low < 0.5 * np.ptp(rewards)
+    assert covered / 300 > 0.925
 
 
 def test_every_interval_covers_the_truth_about_95_times_in_100():
@@ -87,7 +117,7 @@ def test_every_interval_covers_the_truth_about_95_times_in_100():
 
 def test_a_stopped_trial_keeps_its_result_and_pass_at_k_remembers_any_success():
     trials = [[1], [1, -1], [-1, -1], [-1, 1]]
-    last = summary(dict.fromkeys(("rock_85", "paper_85", "counter"), trials), episodes=2)["rock_85", 1]
+    last = summary(dict.fromkeys(("rock_85", "paper_85"), trials), episodes=2)["rock_85", 1]
     assert (last.reward, last.success, last.pass_at_k) == (0, 0.5, 0.75)
 
 

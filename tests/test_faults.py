@@ -69,6 +69,7 @@ def play_all(**env):
         ("step", "sys.exit(0)", "SystemExit"),
         ("act", "'lizard'", "'lizard', which is not legal"),
         ("score", "float('nan')", "score is nan"),
+        ("step", "sys.exit(chr(27) + '[2J')", r"SystemExit: \x1b[2J"),
         ("recap", "None", "where a text belongs"),
     ],
 )

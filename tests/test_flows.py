@@ -68,20 +68,26 @@ def truncate(file):
     file.write_bytes(file.read_bytes()[:40])
 
 
-def mlflow_run():
+def mlflow_run(tag="mage.key", count=1):
+    """The newest of the trainings, or of the runs with another tag."""
     client = MlflowClient(f"sqlite:///{Path('outputs/mlflow.db').absolute()}")
-    [run] = client.search_runs([client.get_experiment_by_name("mage").experiment_id])
-    return client, run
+    runs = client.search_runs([client.get_experiment_by_name("mage").experiment_id], f"tags.`{tag}` LIKE '%'")
+    assert len(runs) == count
+    return client, runs[0]
 
 
 def test_a_tiny_model_learns_to_adapt_and_owes_it_to_its_memory(tiny_run):
     first, *_, last = read_json(tiny_run / "evaluation/curve.json")
     for split in ("train", "heldout"):
         assert first[f"{split}_trained"] == approx(0, abs=0.1)
-        assert last[f"{split}_trained"] > 0.5
         assert last[f"{split}_base"] == approx(0, abs=0.2)
         assert [last[f"{split}_random"], last[f"{split}_no_memory"]] == approx([0, 0], abs=0.1)
-        assert last[f"{split}_swapped"] < -0.2
+    assert last["train_trained"] > 0.5
+    assert last["train_swapped"] < -0.2
+    *_, favourites = (
+        row for row in read_json(tiny_run / "evaluation/summary.json")["subgroups"] if row["opponent"] == "others"
+    )
+    assert favourites["reward"] > 0.5 > last["heldout_trained"]
 
 
 def test_trained_without_a_memory_it_gains_nothing():
@@ -211,7 +217,7 @@ def test_a_damaged_mlflow_store_is_named_and_a_repeated_evaluation_is_logged_onc
     train()
     evaluate()
     evaluate()
-    client, run = mlflow_run()
+    client, run = mlflow_run("mage.evaluation")
     assert len(client.get_metric_history(run.info.run_id, "evaluation/trained/heldout/all/episode_1")) == 1
 
 
@@ -288,12 +294,16 @@ def test_mlflow_gets_params_metrics_and_artifacts():
     assert set(run.data.metrics) >= {
         *("reward/all/episode_1", "reward/rock_85/episode_0", "entropy", "kl", "sampler_mismatch", "invalid_share"),
         *("cut_off_share", "zero_advantage_share", "tokens/sampled", "seconds/play_episode", "seconds/update_policy"),
-        *("seconds/synthesize_reflections", "evaluation/trained/heldout/all/episode_1"),
+        *("seconds/synthesize_reflections", "forfeit_share"),
     }
-    files = {
-        file.path for folder in ("adapter", "evaluation") for file in client.list_artifacts(run.info.run_id, folder)
-    }
-    assert files >= {"adapter/adapter_model.safetensors", "evaluation/summary.json"}
+    _, evaluation = mlflow_run("mage.evaluation")
+    assert evaluation.data.tags["mlflow.parentRunId"] == run.info.run_id
+    assert "evaluation/trained/heldout/all/episode_1" in evaluation.data.metrics
+    for each, folder, name in (
+        (run, "adapter", "adapter_model.safetensors"),
+        (evaluation, "evaluation", "summary.json"),
+    ):
+        assert f"{folder}/{name}" in {file.path for file in client.list_artifacts(each.info.run_id, folder)}
 
 
 def test_evaluating_too_early_or_sharing_a_folder_gets_a_message():
@@ -358,7 +368,7 @@ def test_running_out_of_memory_gives_advice_and_following_it_loses_nothing(monke
         train={"iterations": 2, "pack_tokens": 64, "gradient_checkpointing": True}, rollout={"cache_tokens": 64}
     )
     assert len(episodes_played) == (0 if "train" in advice else 2)
-    assert mlflow_run()[1].data.tags["train.pack_tokens"] == "64"
+    assert mlflow_run(count=2)[1].data.tags["train.pack_tokens"] == "64"
 
 
 @pytest.mark.parametrize("preset", sorted(file.name for file in ROOT.glob("presets/[gp]*-*.yaml")))

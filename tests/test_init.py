@@ -1,6 +1,7 @@
 """A project made by the built wheel, in a venv that cannot see the checkout."""
 
 import os
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -66,3 +67,22 @@ def test_a_refusal_writes_nothing():
     assert "Did you mean 'tiny-rps'?" in command("init", "demo", "--preset", "tiny-rsp", status=2)
     assert "cannot write to" in command("init", "params.yaml", status=2)
     assert {each.name: each.read_text() for each in Path().iterdir()} == {"params.yaml": "mine"}
+
+
+def test_a_failed_gpu_install_or_a_moved_venv_is_mended_by_the_next_install():
+    def make(*targets):
+        Path("pip.log").write_text("")
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("MAKE")}
+        subprocess.run(["make", "PYTHON=true", *targets], env=environment, capture_output=True)
+        return Path("pip.log").read_text()
+
+    Path("old/.venv/bin").mkdir(parents=True)
+    os.chdir("old")
+    for name in ("Makefile", "pyproject.toml", "requirements.txt", "requirements-gpu.txt"):
+        shutil.copy(ROOT / name, name)
+    Path(".venv/bin/python").write_text('#!/bin/sh\necho "$@" >> pip.log\ncase "$*" in *gpu*) exit 1;; esac\n')
+    Path(".venv/bin/python").chmod(0o755)
+    assert "requirements-gpu.txt" in make("install-gpu")
+    assert ("install --requirement requirements.txt" in make("install"), make("install")) == (True, "")
+    os.chdir(Path.cwd().rename("../new").resolve())
+    assert ("--force-reinstall" in make("install"), make("install")) == (True, "")

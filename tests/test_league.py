@@ -12,16 +12,18 @@ from mlflow import MlflowClient
 from mlflow.artifacts import download_artifacts
 from prefect import get_client
 from prefect.artifacts import Artifact
-from support import SMALL, command, merged, write_params
+from support import SMALL, command, make_experiment, merged, write_params
 
 from flows.league import league
 from flows.train import train
 from mage_pipeline.errors import InputError, MageError
 from mage_pipeline.experiment import load_experiment
-from mage_pipeline.files import digest_path, read_json
+from mage_pipeline.files import digest_path, read_json, write_json
 from mage_pipeline.league import entrants, matches, ratings
+from mage_pipeline.league.ledger import Ledger
 from mage_pipeline.learner import checkpoints
 from mage_pipeline.models.checkpoint import ADAPTER_WEIGHTS
+from mage_pipeline.rollout.manner import manner_of
 from mage_pipeline.rollout.players import ModelPlayer
 from mage_pipeline.workspace import claim
 
@@ -67,10 +69,10 @@ def night(monkeypatch):
 def enter(tiny_run):
     """Publishes the tiny run's `checkpoint`, or its untrained `start`, and returns the entrant's name."""
 
-    def publish(which, **sections):
+    def publish(which, run="run", **sections):
         write_params(BASE, **sections)
         before = {*Path("league/inbox").glob("*/*/entrant.json")}
-        entrants.publish(load_experiment("params.yaml"), tiny_run / "train" / which, "run")
+        entrants.publish(load_experiment("params.yaml"), tiny_run / "train" / which, run)
         [record] = {*Path("league/inbox").glob("*/*/entrant.json")} - before
         return read_json(record)["name"]
 
@@ -160,6 +162,38 @@ def test_old_checkpoints_retire_but_not_the_champion(night, enter):
     table = night(league=cap)
     assert {*map(frozenset, table["played"])} == {frozenset([new, other]) for other in (*REGULARS, champion)}
     assert [name for name, row in table["by_name"].items() if row["retired"]] == [old]
+
+
+def test_a_runs_last_checkpoint_challenges_before_it_retires(night, enter):
+    league = {"max_checkpoints": 1}
+    early, strong = enter("start", "first"), enter("checkpoint", "first")
+    weak = enter("start", "second", trial={"memory": "none"})
+    newest = enter("start", "third", trial={"memory": "both"})
+    table = night(league=league)
+    assert (table["champion"], table["by_name"][early]["retired"]) == (strong, True)
+    assert {each["challenger"] for each in table["verdicts"]} == {strong, weak, newest}
+    assert {strong, weak} not in table["played"]  # So the night does not grow with the square of the runs.
+    assert night(league=league)["by_name"][weak]["retired"]
+
+
+def test_each_game_has_a_ledger_of_its_own():
+    def ledger(name):
+        (found := Ledger(make_experiment(env={"name": name}))).open_inbox()
+        return found.game
+
+    for file in ("a.py", "b.py"):
+        Path(file).write_text(FAULTY + "class Rps(Game): pass")
+    names = ["openspiel:kuhn_poker", "kuhn_poker", "a.py:Game", "b.py:Game", "a.py:Rps", "rps", "leduc_poker"]
+    ledgers = ["openspiel_kuhn_poker", "kuhn_poker", "game", "b_py_game", "a_py_rps", "rps", "leduc_poker"]
+    assert [*map(ledger, names)] == [*map(ledger, names)] == ledgers
+    assert [ledger("./a.py:Game"), ledger("OpenSpiel:Leduc_Poker")] == ["game", "leduc_poker"]
+
+
+@pytest.mark.parametrize("owner", ["kuhn_poker", "openspiel:kuhn_poker"])
+def test_a_ledger_that_names_no_game_stays_with_that_of_its_entrants(owner):
+    games = {name: make_experiment(env={"name": name}) for name in ("kuhn_poker", "openspiel:kuhn_poker")}
+    write_json(Path("league/kuhn_poker/entrants/0/state.json"), {"manner": manner_of(games[owner])})
+    assert [name for name, game in games.items() if Ledger(game).game == "kuhn_poker"] == [owner]
 
 
 def test_checkpoints_meet_with_their_own_memories_and_prompts(night, enter, monkeypatch):

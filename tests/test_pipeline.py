@@ -26,7 +26,7 @@ def first(tmp_path_factory):
 
 @pytest.fixture
 def project(first, tmp_path, prefect_url):
-    shutil.copytree(first.folder, tmp_path / "copy", ignore=shutil.ignore_patterns("mlflow.db"))
+    shutil.copytree(first.folder, tmp_path / "copy")
     return Project(tmp_path / "copy", prefect_url)
 
 

@@ -9,7 +9,8 @@ from mage_pipeline.models import products
 
 MANY_SHAPES = """
 import torch
-from mage_pipeline.models.products import onednn_product
+from mage_pipeline.models.products import cap_kernel_caches, onednn_product
+cap_kernel_caches()
 
 for rows in (*range(1, 300), 1, 299):
     onednn_product(torch.ones(rows, 8), torch.ones(8, 8))

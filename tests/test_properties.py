@@ -78,7 +78,12 @@ def test_credit_scales_with_the_rewards_and_ignores_the_order_of_trials(steps, c
 @given(batches(), credit_settings.filter(lambda config: config.baseline not in ("global", "matched")))
 def test_a_groups_advantages_sum_to_zero_and_owe_nothing_to_other_opponents(steps, config):
     plain, first = advantages(steps, config), steps.group == 0
-    assert plain[first].sum() == approx(0, abs=1e-8)
+    turns = steps.groupby(["group", "trial", "episode", "phase"]).reward.transform("size")
+    if config.baseline == "paper":
+        assert plain[first].sum() == approx(0, abs=1e-8)
+    else:  # The steps of an episode share one vote. A step's return has sets of its own under `episode_anchor`.
+        voted = config.model_copy(update={"step_weight": config.baseline == "opponent_running"})
+        assert (advantages(steps, voted) / turns)[first].sum() == approx(0, abs=1e-8)
     assert advantages(steps[first], config) == approx(plain[first], abs=1e-8)
 
 

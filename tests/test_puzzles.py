@@ -73,6 +73,14 @@ def test_sokoban_sums_a_turns_rewards_and_stops_at_the_win():
     ]
 
 
+@pytest.mark.parametrize(
+    ("name", "options", "turns"),
+    [("sokoban", {}, 7), ("sokoban", {"longest": 40}, 14), ("minesweeper", {}, 7), ("minesweeper", {"size": 12}, 28)],
+)
+def test_the_turns_follow_the_size_of_the_puzzle(name, options, turns):
+    assert make_experiment(env={"name": name, "options": options}).settings.env.max_turns == turns
+
+
 def test_impossible_puzzles_are_refused():
     with pytest.raises(InputError, match="no room"):
         make_experiment(env={"name": "sokoban", "options": {"size": 5, "shortest": 90, "longest": 99}}).new_game(0)

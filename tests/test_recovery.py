@@ -1,6 +1,7 @@
 """Faults from outside. Each must end in one clear message, and a rerun in the unbroken run's result."""
 
 import os
+import select
 import shutil
 import signal
 import socket
@@ -67,7 +68,7 @@ def flow_states(url, newest):
 
 def assert_one_record(store, iterations=ITERATIONS):
     client = MlflowClient(store)
-    [run] = client.search_runs([client.get_experiment_by_name("mage").experiment_id])
+    [run] = client.search_runs([client.get_experiment_by_name("mage").experiment_id], "tags.`mage.key` LIKE '%'")
     assert run.info.status == "FINISHED"
     for name in run.data.metrics:
         steps = sorted(metric.step for metric in client.get_metric_history(run.info.run_id, name))
@@ -198,6 +199,23 @@ def test_a_full_disk_stops_the_run_until_there_is_room(project, unbroken, server
         assert 1 not in iterations_run(project.run(*enter, *TRAIN))
         state = project.run(*enter, "cat", "outputs/train/checkpoint/state.json")
     assert state == (unbroken.folder / "outputs/train/checkpoint/state.json").read_text()
+
+
+@pytest.mark.parametrize("server", ["shared", "private"])
+def test_a_file_size_limit_is_named(project, server):
+    if server == "private":
+        del project.env["PREFECT_API_URL"]
+    limited = project.start("bash", "-c", f"ulimit -f 100 && exec {' '.join(TRAIN)}")
+    assert "file-size limit of 100 KiB. Raise `ulimit -f`" in failure_of(limited)
+
+
+def test_a_proxy_is_not_asked_for_the_server_on_loopback(project):
+    project.edit(train={"iterations": 1})
+    project.env = {name: value for name, value in project.env.items() if not name.lower().endswith("_proxy")}
+    with socket.create_server(("127.0.0.1", 0)) as proxy:
+        project.env["HTTP_PROXY"] = f"http://127.0.0.1:{proxy.getsockname()[1]}"
+        assert iterations_run(project.run(*TRAIN)) == [1]
+        assert select.select([proxy], [], [], 0)[0] == []
 
 
 @pytest.mark.soak

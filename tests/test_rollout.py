@@ -167,7 +167,7 @@ def test_illegal_cut_off_and_overflow_are_counted_apart(reply, context, counted,
     experiment = make_experiment(rollout=REASONING, trial={"episodes": 1})
     episodes, steps = play(experiment, puppet_player(experiment, lambda _: reply, context))
     credited = credit_steps(experiment, steps, {})
-    metrics = rollout_metrics(episodes, credited)
+    metrics = rollout_metrics(episodes, credited, 1)
     for name in ("invalid_share", "cut_off_share", "overflow_share"):
         assert metrics[name] == (name == counted)
     assert {step.step_return for step in credited} == {step_return}

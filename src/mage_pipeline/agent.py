@@ -16,6 +16,7 @@ from mage_pipeline.experiment import load_experiment
 from mage_pipeline.files import FORMAT, read_record, write_json
 from mage_pipeline.models.checkpoint import CheckpointState
 from mage_pipeline.models.loading import load_codec
+from mage_pipeline.ownership import is_record, require_own_file
 from mage_pipeline.prompts import Memory, Situation, Template
 from mage_pipeline.rollout.agents import seat_model
 from mage_pipeline.rollout.bank import open_bank
@@ -131,6 +132,7 @@ class Agent:
         self._series, self._turn, self._retry = self._series + 1, 0, False
 
     def save_memory(self, path: Path | str) -> None:
+        require_own_file(Path(path), lambda file: is_record(file, "tried"))
         tried = tuple((*key, count) for key, count in self._tried.items())
         saved = _Saved(format=FORMAT, series=self._series, turn=self._turn, episodes=tuple(self._episodes), tried=tried)
         write_json(Path(path), saved.model_dump(mode="json"))

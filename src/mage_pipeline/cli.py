@@ -14,6 +14,7 @@ from mage_pipeline.errors import InputError, exit_on_error
 from mage_pipeline.experiment import Experiment, load_experiment, resolve
 from mage_pipeline.models.source import check_model_name
 from mage_pipeline.params import to_yaml, with_overrides
+from mage_pipeline.process import take_over
 from mage_pipeline.scaffold import create_project
 
 app = typer.Typer(
@@ -25,6 +26,11 @@ app = typer.Typer(
 Params = Annotated[Path, typer.Option(help="The params file.")]
 Episodes = Annotated[int | None, typer.Option(help="In a trial, in place of evaluate.episodes.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+@app.callback()
+def _start() -> None:
+    take_over()
 
 
 @app.command()
@@ -67,11 +73,12 @@ def evaluate(
     with exit_on_error(), redirect_stdout(sys.stderr):
         experiment = load_experiment(params, overrides=_given({"evaluate.trials": trials}))
         # Imported late, here and below, to keep `check` and `--help` quick.
-        from mage_pipeline.evaluation.agents import evaluate_agent
+        from mage_pipeline.evaluation.agents import as_evaluated, evaluate_agent
         from mage_pipeline.evaluation.bounds import Yardsticks
         from mage_pipeline.report.findings import Findings
         from mage_pipeline.report.text import print_findings
 
+        experiment = as_evaluated(experiment, agent)
         summary = evaluate_agent(experiment, agent, controls)
     if as_json:
         print(json.dumps(summary, indent=2))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mage_pipeline.errors import InputError
-from mage_pipeline.evaluation.intervals import Estimate, mean_of, weighted_sum
+from mage_pipeline.evaluation.intervals import Estimate, Span, mean_of, span_of, span_of_difference, weighted_sum
 from mage_pipeline.evaluation.results import Outcomes, Subset, Values, in_common
 from mage_pipeline.files import digest_of
 from mage_pipeline.fingerprint import Fingerprint
@@ -80,22 +80,26 @@ def compare(names: Sequence[str], out: Path) -> list[dict[str, Any]]:
 
 
 def _result(group: list[_Run], first: list[_Run], subset: Subset) -> dict[str, Any]:
-    rewards = np.array([run.outcomes.rewards for run in group])
+    rewards, spans = np.array([run.outcomes.rewards for run in group]), [run.outcomes.span for run in group]
+    span = span_of(spans)
     figures = {
-        "first_episode": _pooled(subset, rewards[:, 0]),
-        "last_episode": _pooled(subset, rewards[:, -1]),
-        "gain": _pooled(subset, rewards[:, -1] - rewards[:, 0]),
+        "first_episode": _pooled(subset, span, rewards[:, 0]),
+        "last_episode": _pooled(subset, span, rewards[:, -1]),
+        "gain": _pooled(subset, span_of_difference(span), rewards[:, -1] - rewards[:, 0]),
     }
     if group is not first and group[0].trials == first[0].trials:
-        figures["lead"] = _pooled(subset, rewards[:, -1], -np.array([run.outcomes.rewards[-1] for run in first]))
+        span = span_of_difference(span, *(run.outcomes.span for run in first))
+        theirs = np.array([run.outcomes.rewards[-1] for run in first])
+        figures["lead"] = _pooled(subset, span, rewards[:, -1], -theirs)
     named = {key: value for name, each in figures.items() for key, value in each.interval().named(name).items()}
     return {"split": subset.split, **named}
 
 
-def _pooled(subset: Subset, *parts: Values) -> Estimate:
+def _pooled(subset: Subset, span: Span, *parts: Values) -> Estimate:
     """The mean of a sum of [seed, trial] arrays. All seeds met the same trials, so their luck does not average out."""
-    terms = [subset.mean(np.sum([part.mean(0) for part in parts], 0))]
-    terms += [mean_of([subset.mean(each).mean for each in part])._replace(mean=0) for part in parts if len(part) > 1]
+    terms = [subset.mean(np.sum([part.mean(0) for part in parts], 0), span)]
+    by_seed = [[subset.mean(each, span).mean for each in part] for part in parts if len(part) > 1]
+    terms += [mean_of(means)._replace(mean=0) for means in by_seed]
     return weighted_sum((1, term) for term in terms)
 
 

@@ -5,7 +5,18 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
-from mage_pipeline.validation import Cron, LibraryOptions, Name, Options, Probability, TimeZone, Url, Variable, parse
+from mage_pipeline.validation import (
+    Cron,
+    LibraryOptions,
+    Name,
+    Options,
+    Probability,
+    Seconds,
+    TimeZone,
+    Url,
+    Variable,
+    parse,
+)
 from mage_pipeline.validation import Section as Section  # Public, under this module's name.
 
 
@@ -16,15 +27,17 @@ class ModelConfig(Section):
     revision: Name | None = None
     """A branch, tag or commit; by default the newest. DVC keeps the commit that it first found."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` picks a GPU if there is one. A GPU on which CUDA does not start stops the run."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """`auto` picks `bfloat16` on a GPU that has it."""
 
 
 class LoraConfig(Section):
-    rank: PositiveInt = 16
+    rank: int = Field(16, gt=0, le=1024)
     alpha: PositiveInt = 32
-    modules: tuple[Name, ...] = Field(("q_proj", "v_proj", "o_proj", "down_proj"), min_length=1)
-    """The layers that get an adapter."""
+    modules: tuple[Name, ...] | None = Field(None, min_length=1)
+    """The text layers that get an adapter. By default `q_proj`, `v_proj`, `o_proj` and `down_proj`, or what the
+    model's family has in their place, without a mixture's experts."""
 
 
 class EnvConfig(Section):
@@ -33,10 +46,13 @@ class EnvConfig(Section):
     options: Options = Field(default_factory=dict)
     """The game's own."""
     max_turns: PositiveInt | None = None
-    """Replies per seat and episode, invalid ones included. By default, the game's."""
+    """Replies per seat and episode, invalid ones included. By default the game's, if it sets a
+    [limit](own-game.md#turns)."""
     reward_scale: PositiveFloat | None = None
     """Multiplies rewards in training, never in reports. By default, the game's."""
-    timeout: PositiveFloat = 60
+    reward_range: tuple[float, float] | None = None
+    """Rewards that [intervals](evaluation.md#intervals) allow for, even if none was seen. By default, the game's."""
+    timeout: Seconds = 60
     """Seconds that a game or scripted player may take for one move."""
     max_failure_rate: float = Field(0.25, ge=0, lt=1)
     """The share of trials that may [fail](own-game.md#when-it-fails) before the run stops."""
@@ -64,11 +80,7 @@ class OpponentConfig(Section):
     options: Options = Field(default_factory=dict)
     weight: NonNegativeFloat = 1.0
     apart: bool = False
-    """Evaluated and reported, but left out of its split's `all`."""
-
-    @property
-    def counts(self) -> bool:
-        return self.weight > 0 and not self.apart
+    """Results also give the mean of these opponents, and that of the others, beside `all`."""
 
 
 class ChatConfig(Section):
@@ -86,8 +98,8 @@ class ChatConfig(Section):
     api_key_env: Variable | None = None
     requests_per_minute: PositiveFloat | None = None
     token_budget: PositiveInt | None = None
-    concurrency: PositiveInt = 8
-    timeout: PositiveFloat = 300
+    concurrency: int = Field(8, gt=0, le=4096)
+    timeout: Seconds = 300
     patience: NonNegativeFloat = 300
 
 
@@ -101,11 +113,6 @@ class PopulationConfig(Section):
 
     def pool(self, split: str) -> tuple[OpponentConfig, ...]:
         return getattr(self, split) or ()
-
-    @property
-    def set_apart(self) -> list[str]:
-        """The opponents that do not count towards their split's `all`."""
-        return [each.name for each in (*self.pool("train"), *self.pool("heldout")) if not each.counts]
 
 
 class PromptsConfig(Section):
@@ -143,7 +150,7 @@ class MemberConfig(Section):
 
 
 class LearnersConfig(Section):
-    members: tuple[MemberConfig, ...] = Field((MemberConfig(),), min_length=1)
+    members: tuple[MemberConfig, ...] = Field((MemberConfig(),), min_length=1, max_length=256)
     """Each with any of `temperature`, `entropy`, `learning_rate` and `prompts`."""
     select_every: PositiveInt = 10
     """Iterations between selections."""
@@ -201,9 +208,9 @@ class VllmConfig(Section):
     """Of servers, such as `http://127.0.0.1:8000`."""
     api_key_env: Variable = "VLLM_API_KEY"
     """The environment variable with their key, if they need one."""
-    concurrency: PositiveInt = 128
+    concurrency: int = Field(128, gt=0, le=4096)
     """Requests in flight, for each server."""
-    timeout: PositiveFloat = 1800
+    timeout: Seconds = 1800
     """Seconds to wait for one answer."""
     patience: NonNegativeFloat = 600
     """Seconds to retry through an outage."""
@@ -257,8 +264,12 @@ class TrainConfig(Section):
     """`full` tunes all the weights."""
     init_adapter: Name | None = None
     """The folder of a LoRA adapter to start from."""
+    resume_from: Name | None = None
+    """A checkpoint to [continue](pipeline.md#starting-over-or-continuing), whatever made it."""
     iterations: NonNegativeInt = 40
     """Raise it to continue a run."""
+    max_idle_iterations: PositiveInt = 5
+    """The run stops after so many in a row that [teach nothing](pipeline.md#faults)."""
     learning_rate: NonNegativeFloat = 3e-4
     """Of AdamW, constant. 0 freezes the weights."""
     weight_decay: NonNegativeFloat = 0.01
@@ -273,7 +284,7 @@ class TrainConfig(Section):
     """The bonus on note tokens."""
     pull: NonNegativeFloat = 0.0
     kl: NonNegativeFloat = 0.0
-    epochs: PositiveInt = 1
+    epochs: int = Field(1, gt=0, le=1000)
     """Passes over an iteration's steps."""
     minibatch_steps: PositiveInt | None = None
     """Steps per optimiser step. By default, all."""
@@ -281,7 +292,7 @@ class TrainConfig(Section):
     """Distinct tokens per pass. It sets the memory in use, not the gradient."""
     gradient_checkpointing: bool | None = None
     """Saves memory by computing each layer twice. By default, on a GPU."""
-    processes: PositiveInt = 1
+    processes: int = Field(1, gt=0, le=64)
     """Learners, one for each GPU."""
     strategy: Literal["ddp", "fsdp"] = "ddp"
     """`fsdp` shards the model over them."""

@@ -1,19 +1,22 @@
 """What the pipeline assumes of a game, checked by playing it."""
 
 import string
+from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import isfinite
 from random import Random
 from typing import Any
 
 from mage_pipeline.envs import Environment, Family, Move, Opponent
 from mage_pipeline.envs.registry import random_player
+from mage_pipeline.errors import printable
 from mage_pipeline.experiment import Experiment
 from mage_pipeline.rollout.faults import Guard
+from mage_pipeline.rollout.match import ENDLESS
 from mage_pipeline.seeds import episode_seed
 
-_MOST_TURNS, _TRIED_ACTIONS = 2000, 8
+_TRIED_ACTIONS = 8
 _ODD_TEXTS = (
     "",
     " ",
@@ -46,13 +49,17 @@ class Case:
     experiment: Experiment
     opponent: str
     seed: int
+    guard: Guard
+    """Its time limit starts anew with each move."""
 
     def start(self) -> Environment:
+        self.guard.renew()
         return self.experiment.new_game(self.seed, self.opponent)
 
     def after(self, moves: list[Move]) -> Environment:
         game = self.start()
         for move in moves:
+            self.guard.renew()
             game.step(move.action)
         return game
 
@@ -60,10 +67,14 @@ class Case:
         """The moves so far, in each state up to the end. The opponent meets random play, in either seat by turns."""
         rng, moves, seats = Random(self.seed), list[Move](), self.experiment.seats
         script, own_seat = self.experiment.opponents[self.opponent], seats[self.seed // 2 % len(seats)]
+        turns = Counter[int]()
         while (seat := game.to_move()) is not None:
+            self.guard.renew()
             yield moves
-            if len(moves) == _MOST_TURNS:
+            self.guard.renew()
+            if turns[seat] >= max(ENDLESS, self.experiment.settings.env.max_turns or 0):
                 return
+            turns[seat] += 1
             _require(seat in range(game.seats), f"to_move() gave {seat!r}, which is no seat.")
             if seat != own_seat and isinstance(script, Opponent) and not isinstance(script, Family):
                 action: str | None = script.act(game, rng, [])
@@ -100,7 +111,7 @@ def _texts(rng: Random, game: Environment) -> list[str]:
 def same_seed_same_game(case: Case) -> None:
     alone = [_view(game) for game in [case.start()] for _ in case.walk(game)]
     # In a batch, other games start and move in between.
-    game, other = case.start(), Case(case.experiment, case.opponent, case.seed + 2)
+    game, other = case.start(), replace(case, seed=case.seed + 2)
     beside, seen = other.walk(other.start()), []
     for _ in case.walk(game):
         next(beside, None)
@@ -131,16 +142,23 @@ def listed_actions_are_legal(case: Case) -> None:
 
 
 def episodes_end(case: Case) -> None:
-    game = case.start()
-    for _ in case.walk(game):
+    game, limit = case.start(), case.experiment.settings.env.max_turns
+    for moves in case.walk(game):
+        if limit and not game.can_run_out and sum(move.seat == game.to_move() for move in moves) >= limit:
+            raise Broken(
+                f"legal play ran out of its {limit} turns, and would forfeit. Raise max_turns or leave it out. "
+                "If the limit is a part of the task, set `can_run_out = True`."
+            )
         tell = (game.recap, game.fact) if game.to_move() is None else (game.observe, game.recap_unfinished)
         for method in tell:
             _require(
                 all(isinstance(method(seat), str) for seat in range(game.seats)), f"{method.__name__}() gave no text."
             )
+    if limit and game.can_run_out:
+        return
     if game.to_move() is not None and not (game.legal_actions() or "random" in game.opponents):
         raise CannotTell("random text did not finish an episode. Give the game a `random` opponent.")
-    _require(game.to_move() is None, f"random play had not ended after {_MOST_TURNS} turns.")
+    _require(game.to_move() is None, f"random play had not ended after {ENDLESS} turns.")
 
 
 def rewards_are_finite(case: Case) -> None:
@@ -154,6 +172,7 @@ def random_text_never_crashes_it(case: Case) -> None:
     game, rng = case.start(), Random(case.seed)
     for moves in case.walk(game):
         for text in _texts(rng, game) if game.to_move() is not None and len(moves) < 20 else ():
+            case.guard.renew()
             if (action := game.read_action(text)) is not None:
                 _require(isinstance(action, str), f"read_action({text!r:.80}) gave {action!r}.")
                 (tried := case.after(moves)).step(action)
@@ -174,8 +193,9 @@ def check_game(experiment: Experiment, seeds: int) -> Iterator[tuple[str, str, s
     """For each check: its name, `ok`, `FAILED` or `unknown`, and why. Each opponent gets `seeds` episodes."""
     experiment.prepare_data()
     names = [each.name for split in ("train", "heldout") for each in experiment.pool(split)]
-    cases = [Case(experiment, name, episode_seed(n, 0)) for n in range(seeds) for name in names]
+    timeout = experiment.settings.env.timeout
     for check in CHECKS:
+        cases = (Case(experiment, name, episode_seed(n, 0), Guard(timeout)) for n in range(seeds) for name in names)
         outcomes = (_try(check, case) for case in cases)
         yield check.__name__.replace("_", " "), *next(filter(None, outcomes), ("ok", ""))
 
@@ -185,9 +205,8 @@ def _try(check: Callable[[Case], None], case: Case) -> tuple[str, str] | None:
         try:
             check(case)
         except (Broken, CannotTell) as error:
-            return "FAILED" if isinstance(error, Broken) else "unknown", str(error)
+            return "FAILED" if isinstance(error, Broken) else "unknown", printable(str(error))
         return "ok", ""
 
-    guard = Guard(case.experiment.settings.env.timeout)
-    status, reason = guard.call(run) or ("FAILED", guard.traceback)
+    status, reason = case.guard.call(run) or ("FAILED", case.guard.traceback)
     return (status, f"Against {case.opponent}, with seed {case.seed}: {reason}") if reason else None

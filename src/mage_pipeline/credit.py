@@ -18,6 +18,7 @@ RunningStats = dict[str, dict[str, dict[str, float]]]
 _Values = NDArray[np.float64]
 _COLUMNS = ["group", "trial", "opponent", "episode", "phase", "anchor", "reward"]
 _ANCHOR = ["group", "opponent", "anchor"]
+_EPISODE = ["group", "trial", "episode", "phase"]
 _EPSILON = 1e-6
 
 
@@ -109,17 +110,17 @@ def _centre(
 ) -> _Values:
     """Subtract the baseline, and divide by the deviation of the same set if asked to."""
     if settings.baseline == "opponent_running":
-        peers = _running_peers(values, steps, running.setdefault(signal, {}), settings.running_decay)
+        batch = _peers(values, steps, ["opponent"])
+        peers = _running_peers(batch, steps, running.setdefault(signal, {}), settings.running_decay)
     elif settings.baseline == "global":
         peers = _peers(values, steps.assign(batch=0), ["batch"])
     elif settings.baseline == "matched":
         peers = _peers(values, steps, [*_ANCHOR, "episode"])
         peers = peers.where(peers["count"] > 1, _peers(values, steps, ["group", "episode", "phase"]))
-    elif signal == "episode":
-        peers = _peers(values, steps, ["group"])
+    elif settings.baseline == "paper":
+        peers = _peers(values, steps, ["group"] if signal == "episode" else _ANCHOR, by_step=True)
     else:
-        peers = _peers(values, steps, _ANCHOR if settings.baseline == "paper" else [*_ANCHOR, "episode"])
-
+        peers = _peers(values, steps, ["group"] if signal == "episode" else [*_ANCHOR, "episode"])
     centred: _Values = values - peers["mean"].to_numpy(float)
     # Equal rewards must give exact zeros, or a division would turn their rounding residue into a signal.
     centred[np.abs(centred) <= 1e-12 * np.maximum(1, np.abs(values))] = 0
@@ -128,20 +129,31 @@ def _centre(
     return centred
 
 
-def _peers(values: _Values, steps: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
-    """For each step, the statistics of the steps that share its keys."""
-    sets = pd.Series(values).groupby([steps[key] for key in keys], sort=False)
-    return pd.DataFrame(
-        {"mean": sets.transform("mean"), "variance": sets.transform("var").fillna(0), "count": sets.transform("size")}
-    )
+def _peers(values: _Values, steps: pd.DataFrame, keys: list[str], by_step: bool = False) -> pd.DataFrame:
+    """For each step, the statistics of the steps that share its keys.
+
+    An episode's steps share one vote, and so do a note's. `by_step` gives each step its own, as the authors' code does.
+    """
+    sets = steps.groupby(keys, sort=False).ngroup().to_numpy(int)
+    voters = steps.groupby([*dict.fromkeys([*keys, *_EPISODE])], sort=False).ngroup().to_numpy(int)
+    weights = np.ones(len(steps)) if by_step else 1 / np.bincount(voters)[voters]
+
+    def total(terms: _Values) -> _Values:
+        return np.asarray(np.bincount(sets, weights * terms)[sets], float)
+
+    count = total(np.ones(len(steps))).round()
+    mean = total(values) / count
+    variance = total((values - mean) ** 2) / np.maximum(count - 1, 1)
+    return pd.DataFrame({"mean": mean, "variance": variance, "count": count})
 
 
 def _running_peers(
-    values: _Values, steps: pd.DataFrame, running: dict[str, dict[str, float]], decay: float
+    batch: pd.DataFrame, steps: pd.DataFrame, running: dict[str, dict[str, float]], decay: float
 ) -> pd.DataFrame:
+    """Fold the batch's statistics of each opponent into the running ones, and give those for each step."""
     opponents = steps["opponent"].astype(str)
-    for opponent, batch in pd.Series(values).groupby(opponents):
-        mean, variance = float(batch.mean()), float(batch.var()) if len(batch) > 1 else 0.0
+    for opponent, rows in batch.groupby(opponents):
+        mean, variance = float(rows["mean"].iloc[0]), float(rows["variance"].iloc[0])
         if old := running.get(opponent):
             # The variance of the mixture: a shift of the mean counts as spread.
             shift = decay * (1 - decay) * (mean - old["mean"]) ** 2

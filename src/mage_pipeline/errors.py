@@ -1,11 +1,15 @@
 """Failures that a user can act on. Commands show them as one message, without a traceback."""
 
 import re
+import resource
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 from importlib.util import find_spec
+from pathlib import Path
+
+from mage_pipeline.shipped import SHIPPED
 
 
 class MageError(Exception):
@@ -40,17 +44,22 @@ def suggest(name: object, valid: Iterable[str], otherwise: str = "") -> str:
     return otherwise or (f"Choose from: {', '.join(names)}." if names else "None is accepted here.")
 
 
+def printable(text: str) -> str:
+    """With control characters spelled out, so that a model's text cannot steer the terminal."""
+    return "".join(each if each.isprintable() or each in "\n\t" else repr(each)[1:-1] for each in text)
+
+
 @contextmanager
 def exit_on_error() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if _is_disk_full(error):
-            print("Error: the disk is full. Free some space and run again; finished work is kept.", file=sys.stderr)
+        if shortage := _lack_of_room(error):
+            print(f"Error: {shortage} and run again; finished work is kept.", file=sys.stderr)
             sys.exit(MageError.exit_status)
         if not isinstance(error, MageError):
             raise
-        print(f"Error: {error}", file=sys.stderr)
+        print(printable(f"Error: {error}"), file=sys.stderr)
         sys.exit(error.exit_status)
 
 
@@ -61,16 +70,24 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__context__
 
 
-def _is_disk_full(error: Exception) -> bool:
-    """Python, Arrow, safetensors and SQLite each have their own exception for it."""
-    return any(
-        re.search("No space left on device|Disk quota exceeded|disk is full", str(each)) for each in causes(error)
-    )
+def _lack_of_room(error: Exception) -> str | None:
+    """Python, Arrow, safetensors and SQLite each have their own exceptions for it."""
+    said, limit = " ".join(map(str, causes(error))), resource.getrlimit(resource.RLIMIT_FSIZE)[0]
+    if re.search("No space left on device|Disk quota exceeded|disk is full", said):
+        return "the disk is full. Free some space"
+    if limit != resource.RLIM_INFINITY and re.search("File too large|disk I/O error", said):
+        return f"a file has reached this process's file-size limit of {limit >> 10:,} KiB. Raise `ulimit -f`"
+    return None
 
 
 def require_extra(extra: str, *modules: str) -> None:
     for module in modules:
         if not find_spec(module):
-            raise InputError(
-                f"this game needs the package {module}. Run `make install-games`, or install mage-pipeline[{extra}]."
-            )
+            raise InputError(f"this game needs the package {module}: {how_to_install(extra)}.")
+
+
+def how_to_install(extra: str, target: str = "install-games") -> str:
+    """`target` is that of the checkout's Makefile, which a project made by `init` does not have."""
+    if SHIPPED.resolve() == Path.cwd():
+        return f"run `make {target}`"
+    return f"install this package again with its extra, as in `pip install './mage-pipeline[{extra}]'`"

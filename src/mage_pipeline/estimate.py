@@ -12,9 +12,10 @@ from mage_pipeline.evaluation.controls import memory_controls
 from mage_pipeline.experiment import Experiment
 from mage_pipeline.learner.advantages import credit_steps
 from mage_pipeline.learner.checkpoints import first_checkpoint, next_checkpoint
-from mage_pipeline.models.loading import load_codec
+from mage_pipeline.models.loading import check_learners, load_codec
 from mage_pipeline.models.source import pin_model
 from mage_pipeline.population.sampling import evaluation_matchups, sample_matchups
+from mage_pipeline.report.idling import why_idle
 from mage_pipeline.report.metrics import rollout_metrics
 from mage_pipeline.report.progress import say, step_warnings
 from mage_pipeline.rollout.agents import seat_model
@@ -43,6 +44,7 @@ class Estimate:
 
 def estimate(experiment: Experiment, groups: int | None = None) -> Estimate:
     """`groups`: play only so many, and scale up."""
+    check_learners(experiment.settings)
     settings, source = experiment.settings, pin_model(experiment.settings.model)
     rollout, iterations = settings.rollout, settings.train.iterations
     matchups = sample_matchups(experiment, 1)
@@ -68,10 +70,12 @@ def estimate(experiment: Experiment, groups: int | None = None) -> Estimate:
         sampling, update = scale * (played - ready), scale * (perf_counter() - played)
         checkpoint_bytes = sum(file.stat().st_size for file in second.rglob("*") if file.is_file())
 
-    metrics |= rollout_metrics(episodes, credited)
+    metrics |= rollout_metrics(episodes, credited, settings.trial.episodes)
     agents = 2 + settings.warms_up + len(memory_controls(experiment))
     evaluated = len(evaluation_matchups(experiment)) * settings.evaluation_episodes * agents
     warnings = list(step_warnings(metrics, _TOLERATED_SHARE).values())
+    if reason := why_idle(credited, settings):
+        warnings.append(f"In this iteration, {reason}")
     if settings.ray.address:
         warnings.append("These times are for one engine. Ray's workers divide those of sampling and evaluation.")
     return Estimate(

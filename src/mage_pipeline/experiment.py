@@ -3,25 +3,28 @@
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from filelock import FileLock
 
 from mage_pipeline.combinations import check_batches, check_combinations, choose_engine
 from mage_pipeline.config import ChatConfig, OpponentConfig, Settings
 from mage_pipeline.envs import Environment, Family, Opponent
+from mage_pipeline.envs.endings import Ending, every_ending
+from mage_pipeline.envs.likeness import Likeness
 from mage_pipeline.envs.registry import build_opponent, load_environment, opponent_kinds
 from mage_pipeline.errors import InputError, suggest
-from mage_pipeline.files import digest_of, replacing
-from mage_pipeline.models.checkpoint import digest_adapter
+from mage_pipeline.files import digest_of, digest_path, replacing
+from mage_pipeline.models.checkpoint import STATE, CheckpointState, digest_adapter
 from mage_pipeline.models.source import TINY_MODELS
+from mage_pipeline.origins import met_before, read_resumed
 from mage_pipeline.params import Overrides, read_params
 from mage_pipeline.plugins import load_plugin
-from mage_pipeline.pools import load_pools, spell_out
-from mage_pipeline.prompts import Template, load_template
+from mage_pipeline.pools import load_pools, rebuild_met, spell_out
+from mage_pipeline.prompts import Template, digest_template, load_template
 from mage_pipeline.validation import parse, respell
 
 Traits = dict[str, Any]
@@ -49,6 +52,8 @@ class Experiment:
     """The folder for resume state."""
     prepared: Path
     """The folder for games' data."""
+    resumed: CheckpointState | None = None
+    """The state of `train.resume_from`."""
 
     @cached_property
     def data_digest(self) -> str | None:
@@ -79,12 +84,28 @@ class Experiment:
         game.reset(seed)
         return game
 
+    @cached_property
+    def endings(self) -> list[Ending]:
+        """Every way that an episode can go, if the game is small enough to list them."""
+        return every_ending(self.game, self.new_game)
+
     def pool(self, split: str) -> Sequence[OpponentConfig]:
         return self.settings.population.pool(split)
 
     @property
     def seats(self) -> Sequence[int]:
         return self.settings.trial.seats or ()
+
+    def without_twins(self, seen: Sequence[tuple[str, Opponent | ChatConfig]]) -> tuple[Self, dict[str, str]]:
+        """Without the held-out opponents that overlap any of those `seen`. Also gives the twin of each."""
+        likeness, twins = Likeness(lambda: self.endings, self.settings.evaluation_episodes), {}
+        for each in self.pool("heldout"):
+            if twin := next((name for name, other in seen if likeness.meets(other, self.opponents[each.name])), None):
+                twins[each.name] = twin
+        if not twins:
+            return self, twins
+        unseen = [each.model_dump() for each in self.pool("heldout") if each.name not in twins]
+        return replace(self, settings=self.settings.changed(population={"heldout": unseen})), twins
 
     def player(self, name: str, key: str) -> Opponent | ChatConfig:
         """An opponent or guest of the params file, or else a kind that the game offers. `key` is what named it."""
@@ -116,6 +137,13 @@ def resolve(settings: Settings, out: Path | str = "outputs") -> Experiment:
     with _blaming("env.name"):
         game, game_digest = load_environment(settings.env.name)
     options = parse(game.Options, settings.env.options, "env.options")
+    resumed = None
+    if folder := settings.train.resume_from:
+        with _blaming("train.resume_from"):
+            resumed = read_resumed(settings, Path(folder))
+        settings = settings.changed(train={"init_adapter": None})  # The checkpoint has taken its place.
+        if settings.population.train is None:
+            settings = settings.changed(population={"train": resumed.pool})
     train, heldout, guests = load_pools(game, settings)
     templates = {}
     for phase in ("play", "reflect"):
@@ -133,9 +161,13 @@ def resolve(settings: Settings, out: Path | str = "outputs") -> Experiment:
         with _blaming("train.init_adapter"):
             digests["train.init_adapter"] = digest_adapter(Path(settings.train.init_adapter))
 
+    if folder:
+        digests["train.resume_from"] = digest_path(Path(folder, STATE))
     learners = _load_learners(settings, game)
     if own_prompts := [each["prompts"] for each in learners if "prompts" in each]:
-        digests["learners.members"] = digest_of(own_prompts)
+        digests["learners.members"] = digest_of(
+            [{phase: digest_template(source) for phase, source in each.items()} for each in own_prompts]
+        )
 
     credit_function = None
     if settings.credit.function:
@@ -154,8 +186,9 @@ def resolve(settings: Settings, out: Path | str = "outputs") -> Experiment:
     resolved = settings.changed(
         env={
             "options": options.model_dump(mode="json"),
-            "max_turns": settings.env.max_turns or game.max_turns,
+            "max_turns": settings.env.max_turns or game(options).max_turns,
             "reward_scale": settings.env.reward_scale or game.reward_scale,
+            "reward_range": settings.env.reward_range or game.reward_range,
         },
         trial={"seats": seats, "redeal": game.redeal if settings.trial.redeal is None else settings.trial.redeal},
         population={"train": spell_out(train), "heldout": spell_out(heldout), "guests": spell_out(guests)},
@@ -179,7 +212,17 @@ def resolve(settings: Settings, out: Path | str = "outputs") -> Experiment:
         digests,
         work_folder(out),
         data_folder(out),
+        resumed,
     )
+    trained_on = [(config.name, opponent) for config, opponent in train]
+    for seen, complaint in (
+        (trained_on, "is also in the training pool"),
+        (rebuild_met(game, met_before(settings)), "was trained on by the weights that this run starts from"),
+    ):
+        experiment, twins = experiment.without_twins(seen)
+        # The game's own list just gives way.
+        for name, twin in twins.items() if settings.population.heldout is not None else ():
+            raise InputError(f"population.heldout: '{name}' {complaint}, as '{twin}'.")
     experiment.player(resolved.league.anchor, "league.anchor")
     for name in resolved.league.players or ():
         experiment.player(name, "league.players")

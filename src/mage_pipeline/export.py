@@ -7,7 +7,15 @@ from tempfile import TemporaryDirectory
 from mage_pipeline.config import ModelConfig
 from mage_pipeline.errors import InputError
 from mage_pipeline.files import read_json, replacing, write_json, write_text
-from mage_pipeline.models.checkpoint import ADAPTER_CONFIG, WHOLE_MODEL, CheckpointState, copy_agent, is_full
+from mage_pipeline.models.checkpoint import (
+    ADAPTER_CONFIG,
+    WHOLE_MODEL,
+    CheckpointState,
+    copy_agent,
+    is_full,
+    read_met,
+    write_met,
+)
 from mage_pipeline.models.source import TINY_MODELS
 
 
@@ -21,8 +29,10 @@ def export_checkpoint(checkpoint: Path, target: Path, merge: bool) -> None:
         with replacing(target.absolute()) as draft:
             if is_full(checkpoint):
                 shutil.copytree(checkpoint / WHOLE_MODEL, draft, copy_function=shutil.copyfile)
+                write_met(draft, read_met(checkpoint))
             elif merge:
                 _merge(checkpoint, state, draft)
+                write_met(draft, read_met(checkpoint))
             else:
                 copy_agent(checkpoint, draft, state)
                 _pin_base(draft, state)

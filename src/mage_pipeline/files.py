@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 import sqlite3
 from collections.abc import Iterator
@@ -48,7 +49,7 @@ def digest_path(path: Path) -> str:
 
 
 def remove(path: Path) -> None:
-    if path.is_dir():
+    if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
@@ -57,12 +58,12 @@ def remove(path: Path) -> None:
 @contextmanager
 def replacing(target: Path) -> Iterator[Path]:
     """Yield a path at which to make a file or folder, which then takes the target's place by rename."""
-    draft, old = (target.with_name(f".{target.name}.{suffix}") for suffix in (f"{os.getpid()}.draft", "old"))
+    draft, old = (target.with_name(f".{target.name}.{os.getpid()}.{suffix}") for suffix in ("draft", "old"))
     target.parent.mkdir(parents=True, exist_ok=True)
     remove(draft)
     try:
         yield draft
-        if target.is_dir():  # A rename cannot replace a folder that holds files.
+        if target.is_dir() and draft.is_dir():  # A rename cannot replace a folder that holds files.
             remove(old)
             target.rename(old)
         draft.replace(target)
@@ -73,8 +74,9 @@ def replacing(target: Path) -> Iterator[Path]:
 
 def remove_drafts(folder: Path) -> None:
     """The unfinished folders that a killed process left, in a folder that this process has claimed."""
-    for draft in folder.glob(".*.draft/"):
-        remove(draft)
+    for draft in folder.glob(".*/"):
+        if re.fullmatch(r"\.(train|evaluation|\d+)\.\d+\.(draft|old)", draft.name):
+            remove(draft)
 
 
 def seal(folder: Path) -> None:

@@ -7,31 +7,13 @@ from mage_pipeline.config import ChatConfig, LeagueConfig, RayConfig, VllmConfig
 from mage_pipeline.experiment import Experiment
 from mage_pipeline.files import digest_of, digest_path
 from mage_pipeline.models.source import ModelSource, local_revision
+from mage_pipeline.params import flatten
 from mage_pipeline.shipped import SHIPPED
+from mage_pipeline.sources import PACKAGE, trace
 
-_PLAYING = (
-    *("engines", "envs", "models", "population", "rollout"),
-    *(
-        "config.py",
-        "experiment.py",
-        "prompts/__init__.py",
-        "parquet.py",
-        "pools.py",
-        "seeds.py",
-        "tables.py",
-        "validation.py",
-        "tasks/playing.py",
-        "tasks/remote.py",
-        "tasks/run.py",
-    ),
-)
-_CODE = {
-    "train": (*_PLAYING, "credit.py", "learner", "tasks/rounds.py", "tasks/training.py"),
-    "evaluate": (*_PLAYING, "evaluation", "tasks/evaluation.py"),
-}
 _PUBLISHING = {"folder", "publish_every", "max_checkpoints"}
 _UNUSED: dict[str, Any] = {
-    "train": {"evaluate": True, "league": {*LeagueConfig.model_fields} - _PUBLISHING},
+    "train": {"evaluate": True, "env": {"reward_range"}, "league": {*LeagueConfig.model_fields} - _PUBLISHING},
     "evaluate": dict.fromkeys(("seed", "lora", "credit", "warmup", "train", "league"), True)
     | dict.fromkeys(("sampling", "snapshots", "learners"), True)
     | {"rollout": {"groups", "group_size", "temperature"}, "bank": {"size"}},
@@ -43,7 +25,10 @@ _LOOSE = {
     "rollout": {"pack_tokens", "cache_tokens"},
     "vllm": {*VllmConfig.model_fields} - {"options"},
     "ray": {*RayConfig.model_fields},
-    "train": {"iterations", "keep_checkpoints", "pack_tokens", "gradient_checkpointing", "processes", "strategy"},
+    "train": {
+        *("iterations", "max_idle_iterations", "keep_checkpoints"),
+        *("pack_tokens", "gradient_checkpointing", "processes", "strategy"),
+    },
     "league": _PUBLISHING,
     "tracking": {"experiment"},
 }
@@ -72,6 +57,13 @@ class Fingerprint(NamedTuple):
         """Names the work that can be shared."""
         return digest_of(self.fixed, self.digests, model)
 
+    def itemised(self, model: ModelSource) -> dict[str, str]:
+        """A digest for each part of the key, by a name that tells a user what has changed."""
+        parts = {name: [value] for name, value in flatten(self.fixed)}
+        for name, digest in {**self.digests, "model.revision": model.revision}.items():
+            parts.setdefault(name, []).append(digest)
+        return {name: digest_of(values)[:8] for name, values in parts.items()}
+
 
 def _without(section: dict[str, Any], keys: set[str]) -> dict[str, Any]:
     return {key: value for key, value in section.items() if key not in keys}
@@ -88,9 +80,12 @@ def fingerprint(experiment: Experiment, stage: str) -> Fingerprint:
         params = settings.model_dump(mode="json", include={"model": {"name", "revision"}})
         return Fingerprint(params, {"model.name": local_revision(settings.model.name) or "hub"})
     if stage == "report":
-        return Fingerprint({}, {"code": _digest_code(("report", "evaluation"), flows=())})
+        page = sorted(file for file in (PACKAGE / "report").glob("page.*") if file.suffix != ".py")
+        return Fingerprint({}, {"code": digest_of(digest_code(PACKAGE / "stages.py"), [*map(digest_path, page)])})
 
-    digests = {**experiment.digests, "code": _digest_code(_CODE[stage], flows=("trials", stage))}
+    # A project's own flow calls the installed one, and may have been edited.
+    flows = (file for file in (SHIPPED / "flows" / f"{stage}.py", Path("flows", f"{stage}.py")) if file.is_file())
+    digests = {**experiment.digests, "code": digest_code(*flows)}
     if experiment.data_digest:
         digests["the game's data"] = experiment.data_digest
     if stage == "train":
@@ -99,15 +94,10 @@ def fingerprint(experiment: Experiment, stage: str) -> Fingerprint:
             digests.pop("chat prompt", None)
     else:
         settings = settings.changed(population={"guests": []})
-        digests = _without(digests, {"credit.function", "train.init_adapter", "learners.members"})
+        digests = _without(digests, {"credit.function", "train.init_adapter", "train.resume_from", "learners.members"})
     return Fingerprint(settings.model_dump(mode="json", exclude=_UNUSED[stage]), digests)
 
 
-def digest_playing_code() -> str:
-    return _digest_code(_PLAYING, flows=())
-
-
-def _digest_code(parts: tuple[str, ...], flows: tuple[str, ...]) -> str:
-    paths = [Path(__file__).parent / part for part in parts]
-    paths += [SHIPPED / "flows" / f"{name}.py" for name in flows]
-    return digest_of([digest_path(path) for path in paths])
+def digest_code(*roots: Path) -> str:
+    """Of those files, and of all in this package that they import, directly or not."""
+    return trace(roots, follows=lambda top, _: top == "mage_pipeline").digest

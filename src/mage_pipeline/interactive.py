@@ -1,10 +1,9 @@
 """A person in a seat."""
 
-import sys
 from collections.abc import Sequence
 from random import Random
 
-from mage_pipeline.errors import InputError
+from mage_pipeline.errors import InputError, printable
 from mage_pipeline.evaluation.agents import find_player
 from mage_pipeline.experiment import Experiment
 from mage_pipeline.rollout.duel import Duel, Side, from_the_other_seat
@@ -25,7 +24,7 @@ class Person:
             if turn.situation.actions and turn.game.lists_actions
             else "Your move: "
         )
-        while (action := turn.game.read_action(input(prompt))) is None:
+        while (action := turn.game.read_action(input(printable(prompt)))) is None:
             print("That is not a legal move.")
         return action
 
@@ -57,5 +56,4 @@ def play_by_hand(experiment: Experiment, against: str | None, seat: int, seed: i
 
 
 def _show(text: str) -> None:
-    """Control characters are spelled out, so that a model's text cannot steer the terminal."""
-    sys.stdout.write("".join(each if each.isprintable() or each == "\n" else repr(each)[1:-1] for each in text) + "\n")
+    print(printable(text))

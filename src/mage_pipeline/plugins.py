@@ -2,18 +2,26 @@
 
 import importlib
 import sys
+from functools import cache
+from importlib.metadata import packages_distributions, version
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
 from mage_pipeline.errors import InputError, suggest
-from mage_pipeline.files import digest_of, digest_path, read_text
+from mage_pipeline.files import digest_of, read_text
+from mage_pipeline.sources import PACKAGE, Code, module_files, trace
+
+_INTERFACE = {"mage_pipeline", "pydantic"}
+"""What a plug-in imports in order to be one. Their versions are no part of it."""
+_imported: dict[Path, str] = {}
+"""The digests of users' files, as this process last imported them."""
 
 
 class Plugin(NamedTuple):
     value: Any
     digest: str
-    """Of the file that defines it, though not of what that file imports."""
+    """Of its code and the code that this imports. An installed library counts by its version."""
 
 
 def load_plugin(reference: str) -> Plugin:
@@ -21,7 +29,7 @@ def load_plugin(reference: str) -> Plugin:
     if not where or not name:
         raise InputError(f"'{reference}' should look like path/to/file.py:name or module:name.")
     try:
-        module, digest = _run_file(Path(where)) if where.endswith(".py") else _import_module(where)
+        module, code = _run_file(Path(where)) if where.endswith(".py") else _import_module(where)
     except InputError:
         raise
     except Exception as error:
@@ -29,20 +37,59 @@ def load_plugin(reference: str) -> Plugin:
     if not hasattr(module, name):
         public = (other for other in vars(module) if not other.startswith("_"))
         raise InputError(f"{where} defines no '{name}'. {suggest(name, public)}")
-    return Plugin(getattr(module, name), digest)
+    # The versions of the libraries behind our own games would tie a run to one machine's packages.
+    libraries = [] if where.startswith("mage_pipeline.") else sorted(code.libraries - _INTERFACE)
+    return Plugin(getattr(module, name), digest_of(code.digest, [*map(_versions, libraries)]))
 
 
-def _run_file(path: Path) -> tuple[ModuleType, str]:
-    # One read serves both, so the digest is that of the code that runs, whatever is edited meanwhile.
+def _run_file(path: Path) -> tuple[ModuleType, Code]:
     source = read_text(path)
-    digest = digest_of(source)
-    module = ModuleType(f"mage_plugin_{digest}")
+    _search_in(path.resolve().parent)
+    code = _trace_afresh([path], package="")
+    module = ModuleType(f"mage_plugin_{code.digest}")
     module.__file__ = str(path)
     sys.modules[module.__name__] = module
     exec(compile(source, path, "exec"), vars(module))
-    return module, digest
+    return module, code
 
 
-def _import_module(name: str) -> tuple[ModuleType, str]:
-    module = importlib.import_module(name)
-    return module, digest_path(Path(module.__file__)) if module.__file__ else name
+def _import_module(name: str) -> tuple[ModuleType, Code]:
+    parts = tuple(name.split("."))
+    if parts[0] != "mage_pipeline":
+        _search_in(Path.cwd())
+    code = _trace_afresh(module_files(parts), parts[0])
+    return importlib.import_module(name), code
+
+
+def _search_in(folder: Path) -> None:
+    """A plug-in finds its neighbours and the project's modules, whichever command loads it."""
+    sys.path += [each for each in dict.fromkeys(map(str, (folder, Path.cwd()))) if each not in sys.path]
+    importlib.invalidate_caches()
+
+
+def _trace_afresh(roots: list[Path], package: str) -> Code:
+    """If one of the user's files has changed, Python forgets them all, so that the digest is of the code that runs."""
+
+    def follows(top: str, file: Path) -> bool:
+        if file.is_relative_to(PACKAGE):  # The rest of it is in the digest of each stage's code.
+            return file.is_relative_to(PACKAGE / "envs")
+        return top == package or not {"site-packages", "dist-packages"} & {*file.parts}
+
+    code = trace(roots, follows)
+    own = {file: digest for file, digest in code.files.items() if not file.is_relative_to(PACKAGE)}
+    if any(_imported.get(file, digest) != digest for file, digest in own.items()):
+        names = {file.name for file in own}
+        for name, module in list(sys.modules.items()):
+            file = Path(getattr(module, "__dict__", {}).get("__file__") or "")
+            if file.name in names and file.resolve() in own and name != "__main__":
+                del sys.modules[name]
+    _imported.update(own)
+    return code
+
+
+@cache
+def _versions(library: str) -> list[str]:
+    try:
+        return [version(library)]
+    except ModuleNotFoundError:  # It is distributed under another name, which takes longer to find.
+        return sorted(map(version, packages_distributions().get(library, ())))

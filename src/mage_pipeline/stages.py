@@ -10,7 +10,8 @@ from mage_pipeline.files import read_json, write_json
 from mage_pipeline.fingerprint import fingerprint
 from mage_pipeline.league.ledger import Ledger
 from mage_pipeline.models.source import pin_model
-from mage_pipeline.tracking import describe_store
+from mage_pipeline.process import take_over
+from mage_pipeline.tracking import DATABASE, describe_store, relocate_artifacts
 from mage_pipeline.workspace import RUN_RECORD, Workspace
 
 _PARAMS = "params.yaml"
@@ -22,10 +23,16 @@ def resolve(workspace: Workspace) -> None:
     """Freeze each stage's inputs. Later stages read these and never params.yaml, which may be edited meanwhile."""
     experiment = load_experiment(_PARAMS)
     workspace.protect_inputs(experiment)
+    workspace.require_own("train", "evaluate", "report", recorded=False)  # DVC would delete what is there.
     for stage in _STAGES:
         workspace.write_resolved(stage, fingerprint(experiment, stage))
     write_json(workspace.resolved("report") / _LEAGUE, Ledger(experiment).read_table())
-    workspace.adopt_published()
+    workspace.adopt_published(experiment.settings.env.timeout)
+    relocate(workspace)
+
+
+def relocate(workspace: Workspace) -> None:
+    relocate_artifacts(workspace.out / DATABASE)
 
 
 def pin(workspace: Workspace) -> None:
@@ -84,5 +91,8 @@ def _is_current(workspace: Workspace) -> bool:
 
 
 if __name__ == "__main__":
+    take_over()
     with exit_on_error():
-        {each.__name__: each for each in (resolve, pin, prepare, report, show)}[sys.argv[1]](Workspace(Path("outputs")))
+        {each.__name__: each for each in (resolve, relocate, pin, prepare, report, show)}[sys.argv[1]](
+            Workspace(Path("outputs"))
+        )

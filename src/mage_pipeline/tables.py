@@ -49,6 +49,17 @@ class Episode:
     fact: str
     movers: Sequence[int]
     actions: Sequence[str]
+    other_reward: float | None = None
+    """The opponent's. None in a game for one."""
+    out_of_turns: int | None = None
+    """The seat that forfeited, if any did."""
+
+    @property
+    def drawn(self) -> bool:
+        """Level with the opponent, or in a game for one, a failure that scored 0."""
+        if self.other_reward is None:
+            return not self.success and self.reward == 0
+        return not self.success and self.reward == self.other_reward and self.out_of_turns is None
 
 
 @dataclass(frozen=True)
@@ -137,6 +148,7 @@ class Result:
     gain: float
     gain_low: float
     gain_high: float
+    forfeit: float
 
 
 @dataclass(frozen=True)
@@ -232,7 +244,8 @@ EPISODES = Table(
     Episode,
     _PLACE
     | {"episode": _COUNT, "reward": _NUMBER, "success": Column(pa.bool_()), "recap": _TEXT, "fact": _TEXT}
-    | _MOVES,
+    | _MOVES
+    | {"other_reward": _NUMBER._replace(added=True), "out_of_turns": _COUNT._replace(added=True)},
     ["trial", "episode"],
 )
 STEPS = Table("steps", Step, _STEP, _STEP_KEY, _STEP_CHECKS)
@@ -261,7 +274,8 @@ RESULTS = Table(
     | {**_interval("pass_at_k", _ADDED_SHARE), "pass_at_k": _SHARE}
     | _interval("draw", _ADDED_SHARE)
     | _interval("loss", _ADDED_SHARE)
-    | _interval("gain", _NUMBER._replace(added=True)),
+    | _interval("gain", _NUMBER._replace(added=True))
+    | {"forfeit": _ADDED_SHARE},
     [*_ROW, "seat"],
 )
 DIFFERENCES = Table("differences", Difference, _ROW | _interval("difference", _NUMBER), [*_ROW])

@@ -3,23 +3,36 @@
 import logging
 import os
 import re
+import shlex
+import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import time
 from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
 
 from filelock import FileLock
 
-from mage_pipeline.errors import MageError
-from mage_pipeline.files import is_damaged_database
+from mage_pipeline.errors import InputError, MageError
+from mage_pipeline.files import digest_of, is_damaged_database
 from mage_pipeline.params import flatten
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
-_DATABASE = "mlflow.db"
+DATABASE = "mlflow.db"
+_ARTIFACTS = "mlartifacts"
+_LOCATIONS = (
+    ("experiments", "artifact_location"),
+    ("runs", "artifact_uri"),
+    ("logged_models", "artifact_location"),
+    ("model_versions", "source"),
+    ("model_versions", "storage_location"),
+)
+"""The tables and columns in which MLflow keeps the paths of artifacts."""
 
 
 def describe_store(out: Path) -> str:
@@ -33,12 +46,12 @@ def _own_store() -> str | None:
 
 
 def local_store(out: Path) -> str:
-    return f"sqlite:///{out / _DATABASE}"
+    return f"sqlite:///{out / DATABASE}"
 
 
 def create_local_store(out: Path) -> None:
     if not _own_store():
-        with suppress(Exception):  # `track` meets the same failure, and reports it.
+        with suppress(Exception):  # `open_store` meets the same failure, and reports it.
             _connect(out)
 
 
@@ -46,11 +59,35 @@ def _connect(out: Path) -> "MlflowClient":
     from mlflow import MlflowClient  # It takes seconds to import.
 
     logging.getLogger("mlflow").setLevel(logging.WARNING)
-    for name in ("urllib3.connectionpool", "mlflow.store.db.utils"):  # `track` reports their failures, once.
+    for name in ("urllib3.connectionpool", "mlflow.store.db.utils"):  # `open_store` reports their failures, once.
         logging.getLogger(name).setLevel(logging.CRITICAL)
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "4")  # Half a minute, and not four.
     store = _own_store() or _open_local_store(out.absolute())
+    if database := _database_of(store):
+        relocate_artifacts(database)
     return MlflowClient(store, os.environ.get("MLFLOW_REGISTRY_URI") or store)
+
+
+def _database_of(store: str) -> Path | None:
+    return Path(store.removeprefix("sqlite:///")).absolute() if store.startswith("sqlite:///") else None
+
+
+def relocate_artifacts(database: Path) -> None:
+    """MLflow stores their absolute paths. In a copied or moved project, point those at the folder beside the store."""
+    if not database.is_file():
+        return
+    beside = database.absolute().with_name(_ARTIFACTS).as_uri()
+    with suppress(sqlite3.DatabaseError), closing(sqlite3.connect(database)) as store, store:  # MLflow will say why.
+        for (old,) in store.execute("SELECT DISTINCT artifact_location FROM experiments").fetchall():
+            folder = Path(url2pathname(urlsplit(old).path))
+            was_beside = not folder.exists() or folder.with_name(database.name).exists()
+            if old != beside and old.startswith("file:") and folder.name == _ARTIFACTS and was_beside:
+                for table, column in _LOCATIONS:
+                    store.execute(
+                        f"UPDATE {table} SET {column} = :new || substr({column}, length(:old) + 1) "
+                        f"WHERE substr({column} || '/', 1, length(:old) + 1) = :old || '/'",
+                        {"old": old, "new": beside},
+                    )
 
 
 def _open_local_store(out: Path) -> str:
@@ -58,29 +95,67 @@ def _open_local_store(out: Path) -> str:
 
     out.mkdir(parents=True, exist_ok=True)
     with FileLock(out / ".mlflow.lock"):
-        if not (out / _DATABASE).exists():
+        if not (out / DATABASE).exists():
             # A kill would leave half a schema, from which MLflow does not recover.
             with TemporaryDirectory(prefix=".mlflow.", dir=out) as draft:
                 MlflowClient(local_store(Path(draft)))
-                Path(draft, _DATABASE).rename(out / _DATABASE)
-    if is_damaged_database(out / _DATABASE):
-        raise MageError(f"{out / _DATABASE} is damaged. Delete it, and the next training run logs its history again.")
+                Path(draft, DATABASE).rename(out / DATABASE)
+    if is_damaged_database(out / DATABASE):
+        raise MageError(f"{out / DATABASE} is damaged. Delete it, and the next training run logs its history again.")
     return local_store(out)
 
 
-class Tracker:
-    """One MLflow run per training key, so a resume and its evaluation land in the same run."""
+def training_tags(key: str, checkpoint: str) -> dict[str, str]:
+    """Those of the run that made the checkpoint with that digest."""
+    return {"mage.key": key, "mage.checkpoint": checkpoint}
 
-    def __init__(self, out: Path, experiment: str, key: str) -> None:
+
+class Store:
+    """One MLflow experiment. A run in it that has finished is never written to again."""
+
+    def __init__(self, out: Path, experiment: str) -> None:
         self._client = client = _connect(out)
-        if found := client.get_experiment_by_name(experiment):
-            experiment_id = found.experiment_id
-        else:
-            database = client.tracking_uri.partition("sqlite:///")[2]
-            artifacts = Path(database).absolute().with_name("mlartifacts").as_uri() if database else None
-            experiment_id = client.create_experiment(experiment, artifacts)
-        runs = client.search_runs([experiment_id], f"tags.`mage.key` = '{key}'", max_results=1)
-        self.run_id: str = (runs[0] if runs else client.create_run(experiment_id, tags={"mage.key": key})).info.run_id
+        found = client.get_experiment_by_name(experiment)
+        if found and found.lifecycle_stage == "deleted":
+            store = "" if _own_store() else f"MLFLOW_TRACKING_URI={shlex.quote(local_store(out))} "
+            raise InputError(
+                f"tracking.experiment: '{experiment}' has been deleted in MLflow, which keeps its name. Choose another "
+                f"name, or restore it: {store}mlflow experiments restore --experiment-id {found.experiment_id}"
+            )
+        database = _database_of(client.tracking_uri)
+        artifacts = database.with_name(_ARTIFACTS).as_uri() if database else None
+        self._experiment = found.experiment_id if found else client.create_experiment(experiment, artifacts)
+
+    def find(self, tags: Mapping[str, str], finished: bool = True) -> str | None:
+        """The id of the newest run with these tags, whose values hold no quote."""
+        terms = [f"tags.`{name}` = '{value}'" for name, value in tags.items()]
+        terms.append(f"attributes.status {'=' if finished else '!='} 'FINISHED'")
+        runs = self._client.search_runs([self._experiment], " AND ".join(terms), max_results=1)
+        return runs[0].info.run_id if runs else None
+
+    @contextmanager
+    def track(self, tags: Mapping[str, str], parent: str | None = None) -> Iterator["Tracker"]:
+        """Continue the unfinished run with these tags, or begin one."""
+        client, nesting = self._client, {"mlflow.parentRunId": parent} if parent else {}
+        run_id = self.find(tags, finished=False)
+        run_id = run_id or client.create_run(self._experiment, tags={**tags, **nesting}).info.run_id
+        client.update_run(run_id, "RUNNING")
+        try:
+            yield Tracker(client, run_id)
+        except _failures():  # Another call would wait as long again.
+            raise
+        except BaseException as error:
+            with suppress(*_failures()):
+                client.set_terminated(run_id, "FAILED" if isinstance(error, Exception) else "KILLED")
+            raise
+        client.set_terminated(run_id, "FINISHED")
+
+
+class Tracker:
+    """An MLflow run that is being written."""
+
+    def __init__(self, client: "MlflowClient", run_id: str) -> None:
+        self._client, self.run_id = client, run_id
 
     def log_settings(self, fixed: Mapping[str, Any], loose: Mapping[str, Any]) -> None:
         """MLflow refuses to change a param, so the settings that may change within a run are tags."""
@@ -88,8 +163,8 @@ class Tracker:
 
         self._client.log_batch(
             self.run_id,
-            params=[Param(_plain(key), str(value)[:5000]) for key, value in flatten(fixed)],
-            tags=[RunTag(_plain(key), str(value)[:5000]) for key, value in flatten(loose)],
+            params=[Param(mlflow_name(key), str(value)[:5000]) for key, value in flatten(fixed)],
+            tags=[RunTag(mlflow_name(key), str(value)[:5000]) for key, value in flatten(loose)],
         )
 
     def logged_steps(self, name: str) -> set[int]:
@@ -99,15 +174,9 @@ class Tracker:
         from mlflow.entities import Metric
 
         now = int(time() * 1000)
-        self._client.log_batch(self.run_id, [Metric(_plain(name), value, now, step) for name, value in metrics.items()])
-
-    def log_changed_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
-        """A repeat of the same work adds no second value."""
-        logged = self._client.get_run(self.run_id).data.metrics
-        if any(logged.get(_plain(name)) != value for name, value in metrics.items()) or not all(
-            step in self.logged_steps(_plain(name)) for name in [*metrics][:1]
-        ):
-            self.log_metrics(step, metrics)
+        self._client.log_batch(
+            self.run_id, [Metric(mlflow_name(name), value, now, step) for name, value in metrics.items()]
+        )
 
     def log_files(self, folder: str, files: Sequence[Path]) -> None:
         for file in files:
@@ -117,7 +186,7 @@ class Tracker:
         """Point the registered model's `champion` alias at the entrant, which becomes a version if it is none yet."""
         from mlflow.exceptions import MlflowException
 
-        client, model = self._client, _plain(model).replace("/", "_")
+        client, model = self._client, mlflow_name(re.sub("[ /]", "_", model))
         try:
             client.create_registered_model(model)
         except MlflowException as error:
@@ -130,36 +199,29 @@ class Tracker:
             versions = [client.create_model_version(model, source, self.run_id, tags={"entrant": entrant})]
         client.set_registered_model_alias(model, "champion", versions[0].version)
 
-    def set_status(self, status: str) -> None:
-        if status == "RUNNING":
-            self._client.update_run(self.run_id, status)
-        else:
-            self._client.set_terminated(self.run_id, status)
-
 
 @contextmanager
-def track(out: Path, experiment: str, key: str) -> Iterator[Tracker]:
-    from mlflow.exceptions import MlflowException
-    from sqlalchemy.exc import SQLAlchemyError
-
-    failures = (MlflowException, SQLAlchemyError)
+def open_store(out: Path, experiment: str) -> Iterator[Store]:
     try:
-        tracker = Tracker(out, experiment, key)
-        tracker.set_status("RUNNING")
-        try:
-            yield tracker
-        except failures:  # Another call would wait as long again.
-            raise
-        except BaseException as error:
-            with suppress(*failures):
-                tracker.set_status("FAILED" if isinstance(error, Exception) else "KILLED")
-            raise
-        tracker.set_status("FINISHED")
-    except failures as error:
+        yield Store(out, experiment)
+    except _failures() as error:
         reason = re.sub(r"//\S*@", "//", " ".join(str(error).split()))  # A URI may hold a password.
         raise MageError(f"MLflow failed. Once it works, run again; finished work is kept. {reason:.300}") from None
 
 
-def _plain(name: str) -> str:
-    """Opponents may have any name, and MLflow's keys may not."""
-    return "".join(letter if letter.isalnum() or letter in "_-./" else "_" for letter in name)
+def _failures() -> tuple[type[Exception], ...]:
+    from mlflow.exceptions import MlflowException
+    from sqlalchemy.exc import SQLAlchemyError
+
+    return MlflowException, SQLAlchemyError
+
+
+def mlflow_name(name: str) -> str:
+    """Opponents may have any name, and MLflow's keys may not. A part that has to change ends in a digest of itself."""
+
+    def plain(part: str, longest: int) -> str:
+        kept = re.sub(r"[^\w.-]|^\.", "_", part)
+        return part if kept == part and 0 < len(part) <= longest else f"{kept[: longest - 9]}-{digest_of(part)[:8]}"
+
+    joined = "/".join(plain(part, 100) for part in name.split("/"))
+    return joined if len(joined) <= 250 else plain(name, 100)

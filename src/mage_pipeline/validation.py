@@ -1,7 +1,7 @@
 """How settings are read: what is forgiven, and how a wrong value is reported."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from datetime import datetime
 from types import UnionType
 from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
@@ -24,6 +24,13 @@ from pydantic_core import ErrorDetails, PydanticCustomError
 
 from mage_pipeline.errors import InputError, suggest
 
+_SECRET_NAME = re.compile(
+    r"(api.?key|(hf|access|auth|bearer)_token|authorization|password|secret|connection_string|auth\w*\.(key|token))$",
+    re.IGNORECASE,
+)
+_SECRET_VALUE = re.compile(r"(Bearer |sk-)\S{8,}|(x-)?api-key|authorization", re.IGNORECASE)
+"""A key itself, or the name of its header in a list of names and values."""
+
 
 def _check_url(url: str) -> str:
     """URLs are stored and logged, so they may hold no secret. For that reason, no message repeats one."""
@@ -42,12 +49,22 @@ def _check_variable(name: str) -> str:
 
 
 def _check_no_secret(options: dict[str, Any]) -> dict[str, Any]:
-    for name, value in options.items():
-        if re.search("(api.?key|(hf|access|auth)_token|authorization|password|secret)$", str(name), re.IGNORECASE):
-            raise ValueError(f"{name} would be stored and logged. Give a key through an environment variable.")
-        if isinstance(value, dict):
-            _check_no_secret(value)
+    for path in _secrets(options, ""):
+        raise ValueError(f"{path} would be stored and logged. Give a key through an environment variable.")
     return options
+
+
+def _secrets(value: Any, path: str) -> Iterator[str]:
+    """The dotted paths of what is named like a key, or looks like one."""
+    if isinstance(value, Mapping):
+        for name, each in value.items():
+            inner = f"{path}.{name}".lstrip(".")
+            yield from [inner] if _SECRET_NAME.search(inner) else _secrets(each, inner)
+    elif isinstance(value, list | tuple):
+        for index, each in enumerate(value):
+            yield from _secrets(each, f"{path}[{index}]")
+    elif isinstance(value, str) and _SECRET_VALUE.fullmatch(value):
+        yield path
 
 
 def _check_cron(cron: str) -> str:
@@ -71,6 +88,7 @@ Variable = Annotated[str, AfterValidator(_check_variable)]
 Cron = Annotated[str, AfterValidator(_check_cron)]
 TimeZone = Annotated[str, AfterValidator(_check_timezone)]
 Probability = Annotated[float, Field(ge=0, le=1)]
+Seconds = Annotated[float, Field(gt=0, le=10**9)]
 Name = Annotated[str, Field(min_length=1)]
 Options = Annotated[dict[str, Any], BeforeValidator(lambda options: {} if options is None else options)]
 LibraryOptions = Annotated[Options, AfterValidator(_check_no_secret)]

@@ -7,6 +7,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from mage_pipeline import ownership
 from mage_pipeline.errors import InputError, MageError
 from mage_pipeline.experiment import Experiment, load_experiment, work_folder
 from mage_pipeline.files import (
@@ -15,12 +16,12 @@ from mage_pipeline.files import (
     is_intact,
     read_json,
     read_record,
-    remove,
     remove_drafts,
     write_json,
     write_text,
 )
 from mage_pipeline.fingerprint import Fingerprint, fingerprint
+from mage_pipeline.history import History, dropped_under_less
 from mage_pipeline.models.checkpoint import CheckpointState
 from mage_pipeline.models.source import ModelSource
 from mage_pipeline.params import Overrides, to_yaml
@@ -65,6 +66,9 @@ class Workspace:
         }.items():
             if folder and any(Path(folder).resolve().is_relative_to(own.resolve()) for own in (self.train, self.work)):
                 raise InputError(f"{key}: this run would overwrite {folder}. Copy it, and name the copy.")
+        # Another run's checkpoint in the work folder is safe, since the run that continues it has a key of its own.
+        if (folder := settings.train.resume_from) and Path(folder).resolve().is_relative_to(self.train.resolve()):
+            raise InputError(f"train.resume_from: this run would overwrite {folder}. Copy it, and name the copy.")
 
     def write_pinned_model(self, model: ModelSource) -> None:
         write_json(self._pinned_model, model._asdict())
@@ -72,8 +76,24 @@ class Workspace:
     def read_pinned_model(self) -> ModelSource:
         return ModelSource(**read_json(self._pinned_model))
 
-    def history(self, key: str) -> "History":
-        return History(self.work / "train" / key)
+    def history(self, key: str, first: int = 0) -> History:
+        return History(self.work / "train" / key, first)
+
+    def latest_history(self) -> History | None:
+        """Of the run that was at work here last, among those that got past their start."""
+        histories = (History(folder) for folder in (self.work / "train").glob("*/"))
+        trained = (each for each in histories if any(each.kept()))
+        return max(trained, key=lambda each: each.folder.stat().st_mtime, default=None)
+
+    def require_own(self, *stages: str, recorded: bool = True) -> None:
+        """That their folders hold nothing of the user's. Under DVC a record may be gone, and dvc.yaml vouches."""
+        for stage in stages:
+            folder, layout = {
+                "train": (self.train, ownership.TRAINING),
+                "evaluate": (self.evaluation, ownership.EVALUATION),
+                "report": (self.report, ownership.REPORT),
+            }[stage]
+            ownership.require_own_folder(folder, layout, RUN_RECORD if recorded else None)
 
     def training_record(self) -> dict[str, Any]:
         """The published run's `key`, whether it `warmed_up`, and the digests of its `checkpoints`."""
@@ -88,54 +108,24 @@ class Workspace:
         if read_record(self.evaluation / RUN_RECORD).get("trained") != trained:
             raise InputError(f"{self.out} was trained again after its evaluation. Evaluate it again.")
 
-    def adopt_published(self) -> None:
+    def adopt_published(self, timeout: float) -> None:
         """Make the published run resumable, as after `dvc pull`. DVC deletes it before the train stage starts."""
         with suppress(InputError):  # Nothing whole is published.
             record = self.training_record()
             iterations = {name: CheckpointState.read(self.train / name).iteration for name in record["checkpoints"]}
             if any(digest_path(self.train / name) != digest for name, digest in record["checkpoints"].items()):
                 return  # A partial checkout has mixed two runs.
-            history = self.history(record["key"])
+            # A run that must start again under a longer time limit is kept, where it will not be continued.
+            outgrown = dropped_under_less(self.train / "rollouts", timeout)
+            history = self.history(record["key"] + f"-{record['checkpoints']['checkpoint'][:8]}" * outgrown)
+            if "inputs" in record and not history.folder.exists():
+                history.note_inputs(record["inputs"])
             for folder in sorted((self.train / "rollouts").glob("[0-9]*")):
                 if not is_intact(history.rollouts(int(folder.name))) and is_intact(folder):
                     copy_folder(folder, history.rollouts(int(folder.name)))
             for name, iteration in iterations.items():
                 if not history.is_whole(iteration):
                     copy_folder(self.train / name, history.checkpoint(iteration))
-
-
-class History:
-    """The checkpoints and rollouts of one training run, by iteration. Checkpoint 0 is the agent before any RL."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-
-    def checkpoint(self, iteration: int) -> Path:
-        return self.folder / "checkpoints" / f"{iteration:06}"
-
-    def rollouts(self, iteration: int) -> Path:
-        return self.folder / "rollouts" / f"{iteration:06}"
-
-    def is_whole(self, iteration: int) -> bool:
-        try:
-            CheckpointState.read(self.checkpoint(iteration))
-        except InputError:
-            return False
-        return True
-
-    def newest(self, up_to: int) -> int:
-        """The last iteration whose checkpoint and rollouts are both whole."""
-        return next((each for each in range(up_to, 0, -1) if is_intact(self.rollouts(each)) and self.is_whole(each)), 0)
-
-    def remove_drafts(self) -> None:
-        for folder in (self.checkpoint(0), self.rollouts(0)):
-            remove_drafts(folder.parent)
-
-    def prune(self, newest: int, keep: int) -> None:
-        """Later checkpoints, from a longer run with the same settings, stay."""
-        for folder in self.checkpoint(0).parent.glob("[0-9]*"):
-            if 0 < int(folder.name) <= newest - keep:
-                remove(folder)
 
 
 @contextmanager
@@ -145,6 +135,7 @@ def open_stage(
     """Load a flow's inputs and claim its folder. `staged`: under DVC, where they must be the resolved inputs."""
     experiment, workspace = load_experiment(params, out, overrides), Workspace(out)
     workspace.protect_inputs(experiment)
+    workspace.require_own(stage, recorded=not staged)
     inputs = fingerprint(experiment, stage)
     with claim(workspace.out):
         remove_drafts(workspace.out)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from filelock import FileLock
 
 from mage_pipeline.config import ChatConfig
-from mage_pipeline.engines.http import Api, map_patiently
+from mage_pipeline.engines.http import map_patiently
 from mage_pipeline.errors import InputError, MageError
 from mage_pipeline.files import FORMAT, check_format, digest_of, read_json, write_json
 
@@ -26,8 +26,10 @@ class ChatModel:
     def __init__(self, name: str, settings: ChatConfig, store: Path) -> None:
         if settings.api_key_env and not os.environ.get(settings.api_key_env):
             raise InputError(f"the player '{name}' needs a key in the environment variable {settings.api_key_env}.")
+        from mage_pipeline.engines.chat_api import ChatApi  # Slow to import, and most runs have no chat model.
+
         self._name, self._settings, self._folder = name, settings, store / digest_of(name)
-        self._api = Api(settings.url, settings.api_key_env, settings.timeout)
+        self._api = ChatApi(name, settings)
 
     def ask(self, prompts: Sequence[tuple[str, int]]) -> list[ChatReply]:
         """Each prompt comes with a seed. Equal pairs get one reply, as the trials of a group should."""
@@ -44,9 +46,10 @@ class ChatModel:
             check_format(stored.pop("format"), file)
             return ChatReply(**stored)
         self._wait_for_turn()
-        reply = self._api.read("chat/completions", body, lambda answer: _read_reply(answer, body))
-        with self._ledger() as ledger:
-            ledger["tokens"] += reply.tokens
+        answer = self._api.complete(body)
+        with self._ledger() as ledger:  # First, since an answer that cannot be read is billed too.
+            ledger["tokens"] += (tokens := _count_tokens(answer, body))
+        reply = ChatReply(*self._api.read(answer), tokens)
         write_json(file, {"format": FORMAT, **reply._asdict()})
         return reply
 
@@ -85,14 +88,9 @@ class ChatModel:
             write_json(file, ledger)
 
 
-def _read_reply(answer: Any, body: dict[str, Any]) -> ChatReply:
-    choice = answer["choices"][0]
-    if choice.get("finish_reason") in ("error", "abort"):
-        raise ValueError("aborted")
-    text = choice["message"].get("content") or ""
-    if not isinstance(text, str):
-        raise TypeError("not text")
-    # Where an endpoint counts nothing, three characters to a token errs on the high side.
-    guess = (len(str(body["messages"])) + len(text)) // 3
-    tokens = (answer.get("usage") or {}).get("total_tokens") or guess
-    return ChatReply(text, choice.get("finish_reason") == "length", int(tokens))
+def _count_tokens(answer: Any, body: dict[str, Any]) -> int:
+    try:
+        return int(answer["usage"]["total_tokens"] or "none")
+    except (LookupError, TypeError, ValueError):
+        # Where an endpoint counts nothing, three characters to a token errs on the high side.
+        return (len(str(body["messages"])) + len(str(answer))) // 3

@@ -1,15 +1,18 @@
 """JSON over HTTP to an OpenAI-style API, with a key that reaches no message and patience for outages."""
 
 import os
+import re
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from threading import Event
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 import httpx
 import tenacity
 
 from mage_pipeline.errors import InputError, MageError
+from mage_pipeline.process import LOOPBACK
 
 ItemT = TypeVar("ItemT")
 ResultT = TypeVar("ResultT")
@@ -32,16 +35,49 @@ class Refusal(MageError):
         self.status = status
 
 
-class Api:
-    def __init__(self, url: str, key_variable: str | None, timeout: float) -> None:
+class Endpoint:
+    """An API's address and key, and what its answers mean."""
+
+    def __init__(self, url: str, key_variable: str | None) -> None:
         self.url, self._key_variable = url, key_variable
-        self._key = os.environ.get(key_variable or "", "").strip()
-        if not (self._key.isascii() and self._key.isprintable()):
+        self.key = os.environ.get(key_variable or "", "").strip()
+        if not (self.key.isascii() and self.key.isprintable()):
             raise InputError(f"the key in {key_variable} holds a character that HTTP cannot carry.")
+        self.is_local = urlsplit(url).hostname in LOOPBACK
+        """Then no proxy can reach it."""
+
+    def silence(self, error: BaseException) -> Outage:
+        return Outage(f"{self.url} did not answer: {type(error).__name__}: {self.quote(str(error))}")
+
+    def failure(self, path: str, status: int, text: str, retry_after: str) -> MageError:
+        if status == 401:  # These answers tend to quote a part of the key.
+            advice = f"Check the key in {self._key_variable}." if self._key_variable else "Set api_key_env."
+            return Refusal(f"{self.url} answered 401. {advice}", status)
+        if status == 403:
+            return Refusal(f"{self.url}/{path} denied access, with 403: {self.quote(text)}", status)
+        message = f"{self.url}/{path} answered {status}: {self.quote(text)}"
+        if status >= 500 or status in _PASSING:
+            return Outage(message, int(retry_after) if retry_after.isdecimal() else 0)
+        return Refusal(message, status)
+
+    def quote(self, text: str) -> str:
+        """Without the key, whole or shortened."""
+        if self.key:
+            start, end = re.escape(self.key[:6]), re.escape(self.key[-4:])
+            text = re.sub(rf"{start}[\w*.-]*|[*.]{{3,}}{end}", "[key]", text.replace(self.key, "[key]"))
+        return repr(text[:400])
+
+
+class Api(Endpoint):
+    """For vLLM's servers, whose paths go beyond OpenAI's."""
+
+    def __init__(self, url: str, key_variable: str | None, timeout: float) -> None:
+        super().__init__(url, key_variable)
         self._client = httpx.Client(
-            headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
+            headers={"Authorization": f"Bearer {self.key}"} if self.key else {},
             timeout=httpx.Timeout(timeout, connect=min(timeout, 10)),
             limits=httpx.Limits(max_connections=None),
+            trust_env=not self.is_local,
         )
 
     def request(self, path: str, body: Any = None) -> httpx.Response:
@@ -49,18 +85,10 @@ class Api:
         try:
             response = self._client.request("GET" if body is None else "POST", f"{self.url}/{path}", json=body)
         except httpx.RequestError as error:
-            raise Outage(f"{self.url} did not answer: {type(error).__name__}: {self._hide(str(error))}") from None
-        status = response.status_code
-        if response.is_success:
-            return response
-        if status in (401, 403):  # These answers tend to quote a part of the key.
-            advice = f"Check the key in {self._key_variable}." if self._key_variable else "Set api_key_env."
-            raise Refusal(f"{self.url} answered {status}. {advice}", status)
-        message = f"{self.url}/{path} answered {status}: {self._hide(response.text)[:400]!r}"
-        if response.is_server_error or status in _PASSING:
-            wait = response.headers.get("retry-after", "")
-            raise Outage(message, int(wait) if wait.isdecimal() else 0)
-        raise Refusal(message, status)
+            raise self.silence(error) from None
+        if not response.is_success:
+            raise self.failure(path, response.status_code, response.text, response.headers.get("retry-after", ""))
+        return response
 
     def read(self, path: str, body: Any, parse: Callable[[Any], ResultT]) -> ResultT:
         """An answer that `parse` cannot read counts as an outage."""
@@ -68,10 +96,7 @@ class Api:
         try:
             return parse(response.json())
         except (ValueError, LookupError, TypeError, AttributeError):
-            raise Outage(f"{self.url}/{path} gave no whole answer: {self._hide(response.text)[:400]!r}") from None
-
-    def _hide(self, text: str) -> str:
-        return text.replace(self._key, "[key]") if self._key else text
+            raise Outage(f"{self.url}/{path} gave no whole answer: {self.quote(response.text)}") from None
 
 
 def map_patiently(

@@ -9,7 +9,7 @@ from typing import Any
 
 from mage_pipeline.config import Settings
 from mage_pipeline.engines.vllm_calls import Call, Drawn, VllmCalls, longest_sequence, name_adapter
-from mage_pipeline.errors import InputError, MageError
+from mage_pipeline.errors import InputError, MageError, how_to_install
 from mage_pipeline.files import read_json
 from mage_pipeline.models.checkpoint import ADAPTER_CONFIG, WHOLE_MODEL, digest_weights, is_full
 from mage_pipeline.models.loading import choose_device, choose_dtype, load_codec, model_folder
@@ -54,9 +54,8 @@ class VllmEngine(VllmCalls):
         try:
             from vllm import LLM
         except ModuleNotFoundError:
-            raise InputError(
-                "rollout.engine: vLLM is not installed. Run `make install-gpu`, or install mage-pipeline[vllm]."
-            ) from None
+            advice = how_to_install("vllm", "install-gpu")
+            raise InputError(f"rollout.engine: vLLM is not installed: {advice}.") from None
         try:
             self.llm = LLM(**lora | arguments)
         except TypeError as error:

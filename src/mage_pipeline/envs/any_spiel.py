@@ -66,16 +66,35 @@ class AnySpiel(SpielEnvironment):
             seen = self.state.information_state_string(seat)
         else:
             seen = self.state.observation_string(seat)
+        if re.search(r"\bdark_hex\b", self.spiel_name) and "reveal-numturns" not in self.spiel_name:
+            # OpenSpiel adds a line that counts all moves, the opponent's hidden attempts among them.
+            seen = re.sub(r"(?m)^\d+\n", "", seen)
         return f"I am player {seat}.\n{seen.rstrip()}"
 
+    def succeeded(self, seat: int) -> bool:
+        """Players who share one score succeed together, by reaching the best."""
+        game = self.state.get_game()
+        shared = game.get_type().utility == pyspiel.GameType.Utility.IDENTICAL
+        return bool(self.score(seat) >= game.max_utility()) if shared else super().succeeded(seat)
+
     def recap(self, seat: int) -> str:
-        return f"{self.observe(seat)}\n{verdict(self.score(seat))} My score was {self.score(seat):g}."
+        return f"{self.observe(seat)}\n{self._verdict(seat)}My score was {self.score(seat):g}."
 
     def fact(self, seat: int) -> str:
-        return verdict(self.score(seat))
+        return self._verdict(seat).strip() or f"I scored {self.score(seat):g}."
+
+    def _verdict(self, seat: int) -> str:
+        """None in a general-sum game, which has no winner, and may keep the other's score secret."""
+        opposed = _is_opposed(self.state.get_game().get_type())
+        return f"{verdict(self.score(seat) - self.score(1 - seat))} " if opposed else ""
+
+
+def is_spiel_game(name: str) -> bool:
+    return name in pyspiel.registered_names()
 
 
 def spiel_names() -> list[str]:
+    """Those for two that need no parameters."""
     return sorted(
         each.short_name
         for each in pyspiel.registered_games()
@@ -86,11 +105,19 @@ def spiel_names() -> list[str]:
 @cache
 def spiel_environment(name: str) -> type[AnySpiel]:
     """`name` may carry parameters, as in `liars_dice(dice_sides=4)`."""
+    short = name.partition("(")[0]
+    [listed] = (each for each in pyspiel.registered_games() if each.short_name == short)
+    if not listed.min_num_players <= 2 <= listed.max_num_players:
+        least, most = listed.min_num_players, listed.max_num_players
+        count = f"{least} to {most}" if least < most else least
+        raise InputError(f"OpenSpiel's {short} is for {count}, and only its games for 2 players can be used.")
+    if not listed.default_loadable and short == name:
+        raise InputError(f"{short} needs parameters, in brackets: {', '.join(listed.parameter_specification)}.")
     try:
         game = load_game(name)
     except (pyspiel.SpielError, IndexError, ValueError) as error:
         raise InputError(f"OpenSpiel cannot load {name}: {str(error).splitlines()[0]}") from None
-    kind, short = game.get_type(), name.partition("(")[0]
+    kind = game.get_type()
     if game.num_players() != 2:
         raise InputError(f"{name} has {game.num_players()} players, not 2. Try {short}(players=2).")
     if kind.chance_mode == kind.ChanceMode.SAMPLED_STOCHASTIC:
@@ -118,13 +145,16 @@ def _hides_nothing(kind: Any) -> bool:
     return bool(kind.information == kind.Information.PERFECT_INFORMATION)
 
 
+def _is_opposed(kind: Any) -> bool:
+    return kind.utility in (kind.Utility.ZERO_SUM, kind.Utility.CONSTANT_SUM)
+
+
 def _sound_solvers(game: Any) -> dict[str, type[Opponent] | Opponent]:
     """Tree search reads the true state. CFR reads only what its player knows, but must visit the whole game."""
     kind = game.get_type()
     if _hides_nothing(kind) and kind.reward_model == kind.RewardModel.TERMINAL:
         return {"mcts": Mcts, "mcts_100": Mcts(simulations=100), "mcts_1000": Mcts(simulations=1000)}
-    opposed = kind.utility in (kind.Utility.ZERO_SUM, kind.Utility.CONSTANT_SUM)
-    endings = _estimate_endings(game) if opposed and kind.provides_information_state_string else float("inf")
+    endings = _estimate_endings(game) if _is_opposed(kind) and kind.provides_information_state_string else float("inf")
     return next(({"cfr": solver} for most, solver in _CFR_BY_ENDINGS.items() if endings <= most), {})
 
 

@@ -2,8 +2,9 @@
 
 import random
 import re
+import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stdout
 from functools import cache
 from typing import Any, ClassVar
 
@@ -16,13 +17,17 @@ from mage_pipeline.envs.base import Environment, Family, Move, Opponent, verdict
 from mage_pipeline.errors import InputError, suggest
 
 _BRACKETED = re.compile(r"\[[^\[\]\n]+\]")
+_BROKEN = {"Bandit": "it pays the regret of the chosen button, so the best one scores least"}
+"""Games that run in TextArena 0.7 and give wrong results, each with its fault."""
+_Message = tuple[int, str, Any]
+"""Its sender, text and kind."""
 
 
 class Echo(Opponent):
     """TextArena lists no actions. This picks one of those in brackets in the game's newest message that has any."""
 
     def act(self, game: "Arena", rng: random.Random, earlier: Sequence[Sequence[Move]]) -> str:
-        messages = game.env.state.observations[game.to_move()]
+        messages = game.messages(game.env.state.current_player_id)
         own = (
             text
             for sender, text, kind in reversed(messages)
@@ -33,13 +38,17 @@ class Echo(Opponent):
 
 class Arena(Environment):
     class Options(config.Section):
-        arguments: validation.Options = Field(default_factory=dict)
+        arguments: validation.LibraryOptions = Field(default_factory=dict)
         """For the game's constructor."""
 
     arena_id: ClassVar[str]
     rules = "The game explains its own rules, below. Write your move as it asks, with its square brackets."
     action_opener = "My move:"
     note_opener = "Note:"
+
+    def __init__(self, options: Any = None) -> None:
+        super().__init__(options)
+        self.max_turns = _turn_limit(type(self), self.options.model_dump_json())
 
     def reset(self, seed: int) -> None:
         self._draws = random.Random(seed).getstate()
@@ -61,8 +70,15 @@ class Arena(Environment):
     def to_move(self) -> int | None:
         return None if self.env.state.done else int(self.env.state.current_player_id)
 
+    def messages(self, seat: int) -> list[_Message]:
+        """Some games pass a player's move with its arguments in the wrong order, which is put right here."""
+        return [
+            (sender, text, kind) if isinstance(text, str) else (text, kind, sender)
+            for sender, text, kind in self.env.state.observations[seat]
+        ]
+
     def observe(self, seat: int) -> str:
-        return self._transcript(seat, self.env.state.observations[seat])
+        return self._transcript(seat, self.messages(seat))
 
     def read_action(self, text: str) -> str | None:
         text = text.strip(" \t\n*_`\"'\u201c\u201d")
@@ -82,14 +98,15 @@ class Arena(Environment):
 
     def recap(self, seat: int) -> str:
         # TextArena's closing reason stays out: it can give away a secret that the next episode replays.
-        played = [each for each in self.env.state.observations[seat] if each[2].name != "PROMPT"]
+        played = [each for each in self.messages(seat) if each[2].name != "PROMPT"]
         return f"{self._transcript(seat, played)}\n{self.fact(seat)}".strip()
 
     def fact(self, seat: int) -> str:
-        return verdict(self.score(seat)) if self.seats == 2 else f"I scored {self.score(seat):.2g}."
+        opposed = self.seats == 2 and self.score(0) == -self.score(1)
+        return verdict(self.score(seat)) if opposed else f"I scored {self.score(seat):.2g}."
 
     @staticmethod
-    def _transcript(seat: int, messages: Sequence[tuple[int, str, Any]]) -> str:
+    def _transcript(seat: int, messages: Sequence[_Message]) -> str:
         old_boards = [index for index, (_, _, kind) in enumerate(messages) if kind.name == "GAME_BOARD"][:-1]
         speakers = {textarena.GAME_ID: "", seat: "I: "}
         return "\n".join(
@@ -103,28 +120,56 @@ class Arena(Environment):
 def arena_environment(arena_id: str) -> type[Arena]:
     known = {each.lower(): each for each in ENV_REGISTRY}
     if arena_id.lower() not in known:
-        raise InputError(
-            f"TextArena has no game '{arena_id}'. {suggest(arena_id, ENV_REGISTRY, 'An id looks like TicTacToe-v0.')}"
-        )
+        hint = suggest(arena_id, ENV_REGISTRY, "An id looks like TicTacToe-v0.")
+        raise InputError(f"TextArena has no game '{arena_id}', and Gymnasium's are not supported. {hint}")
     arena_id = known[arena_id.lower()]
-    name = re.sub(r"\W", "_", arena_id)
+    title = arena_id.partition("-")[0]
+    if title in _BROKEN:
+        raise InputError(f"{arena_id} is broken in TextArena: {_BROKEN[title]}.")
+    members = {"arena_id": arena_id, "title": f"{title}.", "seats": _count_seats(arena_id)}
+    if members["seats"] == 2:
+        members |= {"forfeit_reward": -1.0, "opponents": {"random": Echo}}
+    else:
+        members |= {"redeal": False, "train_pool": [config.OpponentConfig(name="tasks")]}
+        members["opponents"] = {"random": Echo, "tasks": Family}
+    return type(re.sub(r"\W", "_", arena_id), (Arena,), members)
+
+
+def _count_seats(arena_id: str) -> int:
+    refusals = []
     for seats in (2, 1):
-        members = {"arena_id": arena_id, "title": f"{arena_id.partition('-')[0]}.", "seats": seats}
-        game: type[Arena] = type(name, (Arena,), members | {"opponents": {"random": Echo}})
-        with suppress(AssertionError, ValueError):  # That is how a game refuses a number of players.
-            _start(sample := game())
-            game.max_turns = 2 * (sample.env.state.max_turns or 25)
-            if seats == 2:
-                game.forfeit_reward = -1.0
+        with _starting(arena_id):
+            env = textarena.make(arena_id)
+            try:
+                env.reset(num_players=seats, seed=0)
+            except (AssertionError, ValueError) as refusal:  # That is how a game refuses a number of players.
+                refusals.append(refusal)
             else:
-                game.redeal, game.train_pool = False, [config.OpponentConfig(name="tasks")]
-                game.opponents = {**game.opponents, "tasks": Family}
-            return game
-    raise InputError(f"{arena_id} does not start with one or two players.")
+                return seats
+    raise InputError(f"{arena_id} does not start with one or two players: {refusals[0]!s:.300}")
 
 
-def _start(game: Arena) -> None:
+@cache
+def _turn_limit(game: type[Arena], options: str) -> int | None:
+    """Twice the game's own, since TextArena does not count an invalid move. It may follow the arguments."""
+    arguments = game.Options.model_validate_json(options).arguments
+    with _starting(game.arena_id):
+        env = textarena.make(game.arena_id, **arguments)
+        env.reset(num_players=game.seats, seed=0)
+    return 2 * int(env.state.max_turns) if env.state.max_turns else None
+
+
+@contextmanager
+def _starting(arena_id: str) -> Iterator[None]:
+    """Around a trial start, which seeds the global generator and may print."""
+    draws = random.getstate()
     try:
-        game.reset(0)
-    except (ImportError, LookupError, OSError) as error:
-        raise InputError(f"TextArena cannot start {game.arena_id}: {' '.join(str(error).split()):.300}") from None
+        with redirect_stdout(sys.stderr):
+            yield
+    except Exception as error:
+        reason = f"{type(error).__name__}: {' '.join(str(error).replace('*', '').split()):.300}"
+        if isinstance(error, SyntaxError) and "f-string" in reason:
+            reason += ". Its code needs Python 3.12 or newer."
+        raise InputError(f"TextArena cannot start {arena_id}: {reason}") from None
+    finally:
+        random.setstate(draws)

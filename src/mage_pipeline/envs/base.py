@@ -23,6 +23,10 @@ class Opponent(Section):
     def act(self, game: Any, rng: Random, earlier: Sequence[Sequence[Move]]) -> str:
         """The action for the seat to move. `earlier` holds the moves of the trial's earlier episodes."""
 
+    def overlaps(self, other: Self) -> bool:
+        """Whether training against one of the two means meeting the other, so that it cannot be held out."""
+        return self == other
+
 
 class MixedOpponent(Opponent):
     """One that can state its odds, so that the best play against it can be computed."""
@@ -64,12 +68,19 @@ class Environment(ABC):
     """The default of `trial.seats`, where the roles differ."""
     redeal: ClassVar[bool] = True
     """The default of `trial.redeal`."""
-    max_turns: ClassVar[int] = 10
-    """Replies that a seat may give in an episode, invalid ones included."""
+    max_turns: int | None = None
+    """Replies that a seat may give in an episode, invalid ones included. With None, the game is played to its end.
+
+    A limit that follows the options is set in `__init__`.
+    """
+    can_run_out: ClassVar[bool] = False
+    """Whether the limit is a part of the task, so that legal play may run out of turns too."""
     forfeit_reward: ClassVar[float] = 0.0
     """For running out of turns. Without a cost, stalling would be a way out of a lost game."""
     reward_scale: ClassVar[float] = 1.0
     """Training multiplies rewards by this. Reports do not."""
+    reward_range: ClassVar[tuple[float, float] | None] = None
+    """An episode's usual worst and best reward. Intervals allow for both, even where one is too rare to be seen."""
 
     rules: ClassVar[str]
     """In full, for the `reasoning` style."""
@@ -139,7 +150,8 @@ class Environment(ABC):
         """The sum of the seat's rewards so far."""
 
     def succeeded(self, seat: int) -> bool:
-        return self.score(seat) > 0
+        """By default a higher score than the opponent's, or in a game for one, a score above 0."""
+        return self.score(seat) > (self.score(1 - seat) if self.seats == 2 else 0)
 
     @abstractmethod
     def recap(self, seat: int) -> str:
@@ -165,5 +177,6 @@ class Puzzle(Environment):
         return f"{self.recap(seat)} I ran out of turns."
 
 
-def verdict(score: float) -> str:
-    return "I won." if score > 0 else "I lost." if score < 0 else "We drew."
+def verdict(lead: float) -> str:
+    """For a game in which one player's gain is the other's loss."""
+    return "I won." if lead > 0 else "I lost." if lead < 0 else "We drew."

@@ -1,8 +1,10 @@
 """Opponents made of others: one drawn anew for each trial, and one that changes its strategy within a trial."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
+from itertools import islice, product
 from random import Random
 from typing import Any, Self
 
@@ -58,15 +60,31 @@ def _fill(value: Any, choose: Callable[[_Range], Any], at: str) -> Any:
     return value
 
 
-def _allows(pattern: Any, value: Any) -> bool:
+def _candidates(pattern: Any, other: Any) -> list[Any]:
+    """Values that a pattern can draw, led by those that the `other` pattern can draw too."""
+    theirs = _Range(**other) if _is_range(other) else _Range(one_of=(other,))
+    if _is_range(pattern) and (between := _Range(**pattern).between):
+        if theirs.between:  # Two ranges that only touch share no draw.
+            low, high = max(between[0], theirs.between[0]), min(between[1], theirs.between[1])
+            is_point = between[0] == between[1] or theirs.between[0] == theirs.between[1]
+            return [(low + high) / 2 if low < high or (low == high and is_point) else sum(between) / 2]
+        numbers = (each for each in theirs.one_of if isinstance(each, int | float))
+        return sorted(each for each in numbers if between[0] <= each <= between[1]) or [sum(between) / 2]
     if _is_range(pattern):
-        between, one_of = (spread := _Range(**pattern)).between, spread.one_of
-        return between[0] <= value <= between[1] if between else any(_allows(each, value) for each in one_of)
+
+        def is_shared(value: Any) -> bool:
+            return value in _candidates(other, value) if theirs.between else value in theirs.one_of
+
+        return sorted(_Range(**pattern).one_of, key=lambda value: (not is_shared(value), repr(value)))
     if isinstance(pattern, Mapping):
-        return all(key in value and _allows(each, value[key]) for key, each in pattern.items())
+        parts = (
+            _candidates(each, other.get(key) if isinstance(other, Mapping) else None) for key, each in pattern.items()
+        )
+        return [dict(zip(pattern, values, strict=True)) for values in islice(product(*parts), _TRIED_DRAWS)]
     if isinstance(pattern, list | tuple):
-        return len(pattern) == len(value) and all(map(_allows, pattern, value))
-    return bool(pattern == value)
+        beside = other if isinstance(other, list | tuple) and len(other) == len(pattern) else [None] * len(pattern)
+        return [list(values) for values in islice(product(*map(_candidates, pattern, beside)), _TRIED_DRAWS)]
+    return [pattern]
 
 
 class Drawn(Composite):
@@ -92,6 +110,12 @@ class Drawn(Composite):
             self.options, lambda each: rng.uniform(*each.between) if each.between else rng.choice(each.one_of), at
         )
         return parse(self.kind, drawn, at)
+
+    def members_near(self, options: Mapping[str, Any]) -> Iterator[Opponent]:
+        """Some that it can draw. If it can draw one that `options` describe, that is among them."""
+        for drawn in _candidates(self.options, options):
+            with suppress(InputError):
+                yield parse(self.kind, drawn)
 
     @model_serializer
     def _as_written(self) -> dict[str, Any]:
@@ -121,6 +145,10 @@ class Switching(Composite):
     after: PositiveInt = 1
     _players: tuple[Opponent, ...] = ()
 
+    def parts(self, episodes: int) -> tuple[Opponent, ...]:
+        """Those that get to play in a trial of that length."""
+        return self._players[: 1 + (episodes > self.after)]
+
     def seat(self, build: Callable[[Strategy, str], Opponent]) -> Self:
         self._players = build(self.first, "first"), build(self.then, "then")
         return self
@@ -132,14 +160,3 @@ class Switching(Composite):
 
 def playing(opponent: Opponent, seed: int, episode: int) -> Opponent:
     return opponent.pick(seed, episode) if isinstance(opponent, Composite) else opponent
-
-
-def includes(opponent: object, other: object) -> bool:
-    """Whether training against `opponent` can mean playing `other`."""
-    if opponent == other:
-        return True
-    if isinstance(opponent, Switching):
-        return any(includes(each, other) for each in opponent._players)
-    if isinstance(opponent, Drawn) and isinstance(other, opponent.kind):
-        return _allows(opponent.options, other.model_dump(mode="json"))
-    return False

@@ -14,6 +14,7 @@ ASK = "ask"
 
 class Doors(Puzzle):
     max_turns = 1
+    reward_range = (0, 1)
     title = "Doors."
     rules = (
         "There are six doors, B to G. One hides a prize of 1, and it is the same door in every game of the series. "

@@ -40,6 +40,7 @@ class KuhnPoker(SpielEnvironment):
     max_turns = 6
     forfeit_reward = -1.0
     reward_scale = 5.0
+    reward_range = (-2, 2)
     title = "Poker with three cards."
     rules = (
         "The game is Kuhn poker. The deck is a Jack, a Queen and a King, from low to high. Each player puts one chip "

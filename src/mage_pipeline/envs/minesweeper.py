@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import product
+from math import ceil
 from random import Random
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from pydantic import Field, PositiveInt
 
@@ -23,7 +24,8 @@ class Minesweeper(Puzzle):
     class Options(Section):
         size: int = Field(6, ge=3, le=16)
 
-    max_turns = 7
+    can_run_out = True
+    reward_range = (0, 10)
     lists_actions = False
     title = "Minesweeper. ? is closed, and a number counts the mines around it. A move is row,column."
     rules = (
@@ -39,6 +41,10 @@ class Minesweeper(Puzzle):
     }
     train_pool = (OpponentConfig(name="mines_3"),)
     heldout_pool = (OpponentConfig(name="mines_4"), OpponentConfig(name="mines_5"))
+
+    def __init__(self, options: Any = None) -> None:
+        super().__init__(options)
+        self.max_turns = max(7, ceil(7 * self.options.size**2 / 36))  # The paper gives 7 for 36 cells.
 
     def reset(self, seed: int) -> None:
         rng, self._lines = Random(seed), range(1, self.options.size + 1)

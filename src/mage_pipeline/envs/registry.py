@@ -1,12 +1,15 @@
 """Environments and opponents by name."""
 
+import os
 import re
 from importlib.metadata import entry_points, version
+from importlib.util import find_spec
+from pathlib import Path
 
 from mage_pipeline.config import ChatConfig, OpponentConfig
 from mage_pipeline.envs.base import Environment, Opponent, Uniform
 from mage_pipeline.envs.composite import Drawn, Strategy, Switching, has_range
-from mage_pipeline.errors import InputError, require_extra, suggest
+from mage_pipeline.errors import InputError, how_to_install, suggest
 from mage_pipeline.plugins import load_plugin
 from mage_pipeline.validation import parse
 
@@ -27,19 +30,26 @@ def installed_games() -> dict[str, str]:
     return {each.name.lower(): each.value for each in entry_points(group="mage_pipeline.envs")}
 
 
-def load_environment(name: str) -> tuple[type[Environment], str]:
-    """The class that `env.name` names, and the digest of its file or library."""
+def full_name(name: str) -> str:
+    """One spelling of `env.name` for each game: a short name of ours or of a package, or else one with a colon."""
     library, _, rest = name.partition(":")
-    if library.lower() == "textarena" or (not rest and re.search(r"-v\d", name, re.IGNORECASE)):
-        require_extra("textarena", "textarena")
-        from mage_pipeline.envs.arena import arena_environment
+    if not rest and (name.lower() in BUILT_IN or name.lower() in installed_games()):
+        return name.lower()
+    if not rest:
+        library, rest = "textarena" if re.search(r"-v\d", name, re.IGNORECASE) else "openspiel", name
+    if library.lower() in ("textarena", "openspiel"):
+        short, bracket, parameters = rest.partition("(")
+        return f"{library.lower()}:{short.lower()}{bracket}{parameters}"
+    where, _, attribute = name.rpartition(":")
+    return f"{Path(os.path.relpath(where)).as_posix()}:{attribute}" if where.endswith(".py") else name
 
-        return arena_environment(rest or name), f"textarena {version('textarena')}"
-    if library.lower() == "openspiel":
-        return _load_spiel(rest)
-    reference = name if rest else BUILT_IN.get(name.lower()) or installed_games().get(name.lower())
-    if reference is None:
-        return _load_spiel(name)
+
+def load_environment(name: str) -> tuple[type[Environment], str]:
+    """The class that `env.name` names, and the digest of its code or library."""
+    library, _, rest = full_name(name).partition(":")
+    if library in ("textarena", "openspiel"):
+        return (_load_arena if library == "textarena" else _load_spiel)(re.sub(f"(?i)^{library}:", "", name))
+    reference = name if rest else BUILT_IN.get(library) or installed_games()[library]
     game, digest = load_plugin(reference)
     if not (isinstance(game, type) and issubclass(game, Environment)):
         raise InputError(f"{name} is not a subclass of mage_pipeline.envs.Environment.")
@@ -51,11 +61,22 @@ def load_environment(name: str) -> tuple[type[Environment], str]:
     return game, digest
 
 
+def _load_arena(name: str) -> tuple[type[Environment], str]:
+    if not find_spec("textarena"):
+        raise InputError(
+            f"no installed library has a game '{name}', and Gymnasium's are not supported. "
+            f"If it is TextArena's, {how_to_install('textarena')}."
+        )
+    from mage_pipeline.envs.arena import arena_environment
+
+    return arena_environment(name), f"textarena {version('textarena')}"
+
+
 def _load_spiel(name: str) -> tuple[type[Environment], str]:
-    from mage_pipeline.envs.any_spiel import spiel_environment, spiel_names
+    from mage_pipeline.envs.any_spiel import is_spiel_game, spiel_environment, spiel_names
 
     short, bracket, parameters = name.partition("(")
-    if short.lower() not in spiel_names():
+    if not is_spiel_game(short.lower()):
         hint = suggest(
             short, [*BUILT_IN, *installed_games(), *spiel_names()], otherwise="`mage-pipeline envs` lists them."
         )

@@ -60,6 +60,7 @@ class Counter(MixedOpponent):
 
 class RockPaperScissors(Environment):
     max_turns = 1
+    reward_range = (-1, 1)
     forfeit_reward = -1.0
     title = "Rock, paper, scissors."
     rules = (

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import product
-from typing import ClassVar, Self
+from math import ceil
+from typing import Any, ClassVar, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
@@ -32,7 +33,8 @@ class Sokoban(Puzzle):
                 raise ValueError("shortest should not exceed longest.")
             return self
 
-    max_turns = 7
+    can_run_out = True
+    reward_range = (0, 10)
     lists_actions = False
     title = "Sokoban. # wall, - floor, . target, $ box, * box on a target, @ me, + me on a target."
     rules = (
@@ -49,6 +51,10 @@ class Sokoban(Puzzle):
     }
     train_pool = (OpponentConfig(name="two_boxes"),)
     heldout_pool = (OpponentConfig(name="one_box"), OpponentConfig(name="three_boxes"))
+
+    def __init__(self, options: Any = None) -> None:
+        super().__init__(options)
+        self.max_turns = max(7, ceil(self.options.longest / _PER_TURN))
 
     def reset(self, seed: int) -> None:
         options = self.options

@@ -7,7 +7,7 @@ from random import Random
 from typing import Any, ClassVar, NamedTuple
 
 import pyspiel
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat
 
 from mage_pipeline.envs.base import Environment, MixedOpponent, Move, Opponent
 
@@ -62,7 +62,7 @@ class Search(NamedTuple):
 class Mcts(Opponent):
     """Tree search on the true state, so only for games that hide nothing."""
 
-    simulations: PositiveInt = 100
+    simulations: int = Field(100, gt=0, le=1_000_000)
     uct: PositiveFloat = 1.4
 
     def act(self, game: SpielEnvironment, rng: Random, earlier: Sequence[Sequence[Move]]) -> str:
@@ -95,7 +95,7 @@ def best_action(search: Search) -> int:
 class Cfr(MixedOpponent):
     """Samples the near-equilibrium that counterfactual regret minimisation finds, or plays its likeliest action."""
 
-    iterations: PositiveInt = 1000
+    iterations: int = Field(1000, gt=0, le=1_000_000)
     greedy: bool = False
 
     def odds(self, game: SpielEnvironment, last: Sequence[Move]) -> Mapping[str, float]:
@@ -107,7 +107,7 @@ class Cfr(MixedOpponent):
 class SampledCfr(MixedOpponent):
     """Monte Carlo CFR, for games that are too large to walk whole a thousand times."""
 
-    iterations: PositiveInt = 50_000
+    iterations: int = Field(50_000, gt=0, le=10_000_000)
 
     def odds(self, game: SpielEnvironment, last: Sequence[Move]) -> Mapping[str, float]:
         policy = _solve_by_sampling(game.spiel_name, self.iterations).average_policy().action_probabilities(game.state)

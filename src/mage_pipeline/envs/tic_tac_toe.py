@@ -37,6 +37,7 @@ class TicTacToe(SpielEnvironment):
     spiel_name = "tic_tac_toe"
     payoff_scale = 10.0
     max_turns = 8
+    reward_range = (-10, 10)
     forfeit_reward = -10.0
     title = "Tic-tac-toe. A move is row,column."
     rules = (

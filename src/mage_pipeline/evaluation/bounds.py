@@ -11,20 +11,19 @@ from scipy.optimize import minimize
 
 from mage_pipeline.envs import MixedOpponent
 from mage_pipeline.errors import InputError
-from mage_pipeline.evaluation.endings import every_ending
 from mage_pipeline.evaluation.solver import Array, Solver, Strategy
 from mage_pipeline.experiment import Experiment
 
 
 class Yardsticks:
     def __init__(self, experiment: Experiment) -> None:
-        self.experiment, self.endings = experiment, every_ending(experiment)
+        self.experiment, self.endings = experiment, experiment.endings
 
     def of_split(self, split: str) -> dict[str, Any]:
-        """What `mage-pipeline bounds` prints. It covers the opponents that count towards the split's `all`."""
-        pool = {each.name: each.weight for each in self.experiment.pool(split) if each.counts}
+        """What `mage-pipeline bounds` prints. It weighs the opponents as the split's `all` does."""
+        pool = {each.name: each.weight for each in self.experiment.pool(split) if each.weight}
         if not pool:
-            raise InputError(f"population.{split}: it has no opponent that counts.")
+            raise InputError(f"population.{split}: it has no opponent.")
         episodes = self.experiment.settings.evaluation_episodes
         return {"episodes": episodes, "seats": [self._of_seat(pool, seat, episodes) for seat in self.experiment.seats]}
 

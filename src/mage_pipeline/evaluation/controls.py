@@ -2,12 +2,16 @@
 
 from collections import defaultdict
 from functools import cache
+from itertools import islice
 
 from mage_pipeline.evaluation.bounds import Yardsticks
 from mage_pipeline.experiment import Experiment
 from mage_pipeline.rollout.faults import Guard
 from mage_pipeline.rollout.trial import Trial, Trials
+from mage_pipeline.seeds import derive
 from mage_pipeline.tables import LentMemory
+
+_MOST_LENDERS = 12
 
 
 def can_play_at_random(experiment: Experiment) -> bool:
@@ -24,7 +28,10 @@ def memory_controls(experiment: Experiment) -> list[str]:
     settings = experiment.settings
     if settings.trial.memory == "none" or settings.evaluation_episodes == 1:
         return []
-    return ["no_memory", "swapped"] if all(choose_lenders(experiment).values()) else ["no_memory"]
+    first, *others = (
+        experiment.opponents[each.name] for each in (*experiment.pool("train"), *experiment.pool("heldout"))
+    )
+    return ["no_memory", "swapped"] if any(other != first for other in others) else ["no_memory"]
 
 
 def lend_memories(experiment: Experiment, control: str, played: Trials) -> list[LentMemory]:
@@ -51,11 +58,15 @@ def choose_lenders(experiment: Experiment) -> dict[str, list[str]]:
     differ = cache(Yardsticks(experiment).call_for_different_answers)
     train, heldout = ([each.name for each in experiment.pool(split)] for split in ("train", "heldout"))
 
+    def candidates(name: str, pool: list[str]) -> list[str]:
+        """Of a large pool, a few that follow one another from a random place."""
+        start = derive("lenders", name) % len(pool) if len(pool) > _MOST_LENDERS else 0
+        around = (pool[(start + step) % len(pool)] for step in range(len(pool)))
+        unlike = (each for each in around if experiment.opponents[each] != experiment.opponents[name])
+        return list(islice(unlike, _MOST_LENDERS))
+
     def lenders(name: str) -> list[str]:
-        pools = [
-            [each for each in pool if experiment.opponents[each] != experiment.opponents[name]]
-            for pool in (train, heldout)
-        ]
+        pools = [candidates(name, pool) for pool in (train, heldout)]
         for pool in pools:
             if proven := [other for other in pool if differ(*sorted((name, other)))]:
                 return proven

@@ -1,15 +1,20 @@
 """Means with their uncertainty."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from math import inf, sqrt
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.special import stdtrit
+from scipy.special import ndtri, stdtrit
 
 TAIL = 0.025
 """On each side of a 95% interval."""
+_IMAGINED = float(ndtri(1 - TAIL)) ** 2 / 2
+"""Agresti and Coull's number of imagined trials at each end of the range: about 2."""
+
+Span = tuple[float, float]
+"""The least and the most that one trial is thought able to give."""
 
 
 class Interval(NamedTuple):
@@ -20,17 +25,44 @@ class Interval(NamedTuple):
     def named(self, name: str) -> dict[str, float]:
         return {name: self.value, f"{name}_low": self.low, f"{name}_high": self.high}
 
+    def within(self, span: Span) -> "Interval":
+        return Interval(*(min(max(each, span[0]), span[1]) for each in self))
+
 
 class Estimate(NamedTuple):
     mean: float
     variance: float
     """Of the mean."""
     freedom: float
+    shift: float = 0.0
+    """From the mean to the centre of its interval."""
 
     def interval(self, tail: float = TAIL) -> Interval:
-        """Student's."""
-        margin = float(stdtrit(self.freedom, 1 - tail)) * sqrt(self.variance)
-        return Interval(self.mean, self.mean - margin, self.mean + margin)
+        """Student's, which always includes the mean itself."""
+        centre, margin = self.mean + self.shift, float(stdtrit(self.freedom, 1 - tail)) * sqrt(self.variance)
+        return Interval(self.mean, min(centre - margin, self.mean), max(centre + margin, self.mean))
+
+    def hedged(self, trials: float, span: Span) -> "Estimate":
+        """As if a few more trials had come out at each end of the span.
+
+        An agent that nearly always wins may show no loss at all, and its sample's variance then says nothing of them.
+        """
+        size = trials + 2 * _IMAGINED
+        centre = (trials * self.mean + _IMAGINED * sum(span)) / size
+        squares = trials * ((trials - 1) * self.variance + (self.mean - centre) ** 2)
+        squares += _IMAGINED * sum((end - centre) ** 2 for end in span)
+        return Estimate(self.mean, squares / size**2, self.freedom + 2 * _IMAGINED, centre - self.mean)
+
+
+def span_of(rewards: ArrayLike) -> Span:
+    """The range that was seen. Where all are equal, any of them might have been a loss or a win of that size."""
+    low, high = float(np.min(rewards)), float(np.max(rewards))
+    return (low, high) if low < high else (-max(abs(low), 1.0), max(abs(low), 1.0))
+
+
+def span_of_difference(*spans: Span) -> Span:
+    width = max(high for _, high in spans) - min(low for low, _ in spans)
+    return -width, width
 
 
 def mean_of(sample: ArrayLike) -> Estimate:
@@ -40,23 +72,10 @@ def mean_of(sample: ArrayLike) -> Estimate:
 
 def weighted_sum(terms: Iterable[tuple[float, Estimate]]) -> Estimate:
     """Of independent estimates, with Satterthwaite's degrees of freedom."""
-    mean = variance = doubt = 0.0
+    mean = variance = doubt = shift = 0.0
     for weight, term in terms:
         mean += weight * term.mean
+        shift += weight * term.shift
         variance += weight**2 * term.variance
         doubt += (weight**2 * term.variance) ** 2 / term.freedom
-    return Estimate(mean, variance, variance**2 / doubt if doubt else inf)
-
-
-def share_of(strata: Sequence[tuple[float, ArrayLike]]) -> Interval:
-    """Wilson's interval, which keeps a width at 0 and 1, for a stratified sample's effective size."""
-    estimate = weighted_sum((weight, mean_of(sample)) for weight, sample in strata)
-    share = min(estimate.mean, 1.0)
-    if estimate.variance:
-        size = share * (1 - share) / estimate.variance
-    else:
-        size = 1 / sum(weight**2 / np.size(sample) for weight, sample in strata)
-    pull = float(stdtrit(inf, 1 - TAIL)) ** 2 / size
-    centre, margin = share + pull / 2, sqrt(pull * share * (1 - share) + pull**2 / 4)
-    low, high = (centre - margin) / (1 + pull), (centre + margin) / (1 + pull)
-    return Interval(share, min(max(low, 0.0), share), max(min(high, 1.0), share))
+    return Estimate(mean, variance, variance**2 / doubt if doubt else inf, shift)

@@ -25,8 +25,8 @@ def papers_figures(settings: Settings) -> dict[tuple[str, str], float]:
     figures = {}
     for split in ("train", "heldout"):
         pool = settings.population.pool(split)
-        total = sum(each.weight for each in pool if each.counts)
-        if ALL in known and {each.kind: round(each.weight / total, 9) for each in pool if each.counts} == _KUHN_POOL:
+        total = sum(each.weight for each in pool)
+        if ALL in known and {each.kind: round(each.weight / total, 9) for each in pool if each.weight} == _KUHN_POOL:
             figures[split, ALL] = known[ALL]
         figures |= {(split, each.name): known[each.name] for each in pool if each.name in known}
     return figures

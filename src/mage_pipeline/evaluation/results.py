@@ -1,20 +1,23 @@
 """Results by opponent, seat and episode, and paired differences between agents, with 95% intervals."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, product
 from typing import Any, NamedTuple, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mage_pipeline.config import Settings
-from mage_pipeline.evaluation.intervals import Estimate, mean_of, share_of, weighted_sum
+from mage_pipeline.evaluation.intervals import Estimate, Span, mean_of, span_of, span_of_difference, weighted_sum
 from mage_pipeline.files import FORMAT
 from mage_pipeline.pools import ALL
 from mage_pipeline.tables import Difference, Episode, Result, Split
 
 Values = NDArray[Any]
+SUBGROUPS = {"others": False, "apart": True}
+"""Each with the `apart` of its opponents."""
+_SHARE = (0.0, 1.0)
 
 
 class Subset(NamedTuple):
@@ -26,72 +29,117 @@ class Subset(NamedTuple):
     strata: Sequence[tuple[float, NDArray[np.intp]]]
     """The weight and the trials of each opponent in each seat."""
 
-    def mean(self, by_trial: Values) -> Estimate:
-        return weighted_sum((weight, mean_of(by_trial[trials])) for weight, trials in self.strata)
+    def mean(self, by_trial: Values, span: Span) -> Estimate:
+        plain = weighted_sum((weight, mean_of(by_trial[trials])) for weight, trials in self.strata)
+        return plain.hedged(1 / sum(weight**2 / len(trials) for weight, trials in self.strata), span)
+
+
+def whole_trials(episodes: Iterable[Episode], length: int) -> dict[tuple[str, int], list[Episode]]:
+    """By opponent and trial, `length` episodes each.
+
+    A trial that has stopped keeps its last result. Dropping it would leave only the hard ones in later episodes.
+    """
+    by_trial: dict[tuple[str, int], list[Episode]] = defaultdict(list)
+    for episode in sorted(episodes, key=lambda episode: (episode.opponent, episode.trial, episode.episode)):
+        by_trial[episode.opponent, episode.trial].append(episode)
+    return {key: trial + trial[-1:] * (length - len(trial)) for key, trial in by_trial.items()}
 
 
 class Outcomes:
     """An agent's trials, in an order that is the same for every agent that played them."""
 
     def __init__(self, settings: Settings, episodes: Iterable[Episode]) -> None:
-        self.settings, length = settings, settings.evaluation_episodes
-        by_trial: dict[tuple[str, int], list[Episode]] = defaultdict(list)
-        for episode in sorted(episodes, key=lambda episode: (episode.opponent, episode.trial, episode.episode)):
-            by_trial[episode.opponent, episode.trial].append(episode)
-        # A trial that has stopped keeps its last result. Dropping it would leave only the hard ones in later episodes.
-        trials = [trial + trial[-1:] * (length - len(trial)) for trial in by_trial.values()]
-        self.rewards = np.array([[episode.reward for episode in trial] for trial in trials], float).T
+        self.settings, self._trials = settings, whole_trials(episodes, settings.evaluation_episodes)
+        trials = list(self._trials.values())
+
+        def table(read: Callable[[Episode], Any]) -> Values:
+            return np.array([[read(episode) for episode in trial] for trial in trials]).T
+
+        self.rewards = table(lambda episode: float(episode.reward))
         """[episode, trial]"""
-        self.wins = np.array([[episode.success for episode in trial] for trial in trials]).T
-        self._trials = dict(by_trial)
-        self._opponents = np.array([trial[0].opponent for trial in trials])
+        self.wins, self._draws = table(lambda episode: episode.success), table(lambda episode: episode.drawn)
+        self._forfeits = table(lambda episode: episode.out_of_turns is not None)
+        # What the opponents earned also shows how far the game's rewards reach.
+        others = [each.other_reward for trial in trials for each in trial if each.other_reward is not None]
+        self.span = span_of([*self.rewards.flat, *others, *(settings.env.reward_range or ())])
         self._seats = np.array([trial[0].seat for trial in trials])
+        self._by_opponent: dict[str, list[int]] = defaultdict(list)
+        for index, (opponent, _) in enumerate(self._trials):
+            self._by_opponent[opponent].append(index)
 
     def subsets(self, seat: int | None = None) -> Iterator[Subset]:
-        """Each split's `all`, and then its opponents. One trial gives no interval, and so no subset."""
+        """Each split's `all`, and then its opponents."""
         for split in get_args(Split):
             pool = self.settings.population.pool(split)
-            counted = {each.name: each.weight for each in pool if each.counts}
-            for name, weights in {ALL: counted, **{each.name: {each.name: 1.0} for each in pool}}.items():
-                strata = [
-                    (weight / sum(weights.values()) * share, trials)
-                    for opponent, weight in weights.items()
-                    for share, trials in self._by_seat(opponent, seat)
-                ]
-                if strata and all(len(trials) > 1 for _, trials in strata):
-                    yield Subset(split, name, seat, strata)
+            yield from self._subset(split, ALL, {each.name: each.weight for each in pool}, seat)
+            for each in pool:
+                yield from self._subset(split, each.name, {each.name: 1.0}, seat)
+
+    def subgroups(self) -> Iterator[Subset]:
+        """Of each split that sets some of its opponents apart: the others, and those."""
+        for split in get_args(Split):
+            pool = self.settings.population.pool(split)
+            for name, apart in SUBGROUPS.items() if len({each.apart for each in pool}) == 2 else ():
+                yield from self._subset(split, name, {each.name: each.weight for each in pool if each.apart == apart})
+
+    def _subset(self, split: Split, name: str, weights: dict[str, float], seat: int | None = None) -> Iterator[Subset]:
+        """One trial gives no interval, and so no subset."""
+        total = sum(weights.values())
+        strata = [
+            (weight / total * share, trials)
+            for opponent, weight in weights.items()
+            if weight
+            for share, trials in self._by_seat(opponent, seat)
+        ]
+        if strata and all(len(trials) > 1 for _, trials in strata):
+            yield Subset(split, name, seat, strata)
 
     def _by_seat(self, opponent: str, only: int | None) -> list[tuple[float, NDArray[np.intp]]]:
-        met = np.flatnonzero((self._opponents == opponent) & (only is None or self._seats == only))
+        met = np.array(self._by_opponent[opponent], np.intp)
+        met = met if only is None else met[self._seats[met] == only]
         parts = [met[self._seats[met] == seat] for seat in np.unique(self._seats[met])]
         return [(len(part) / len(met), part) for part in parts] if min(map(len, parts), default=0) > 1 else [(1.0, met)]
 
     def results(self) -> list[Result]:
         seats = [None, *np.unique(self._seats).tolist()]
-        subsets = [subset for seat in seats for subset in self.subsets(seat)]
-        return [self._result(subset, episode) for subset in subsets for episode in range(len(self.rewards))]
+        return self._results(subset for seat in seats for subset in self.subsets(seat))
 
-    def _result(self, subset: Subset, episode: int) -> Result:
-        reward, won = self.rewards[episode], self.wins[episode]
-        events = {
-            "success": won,
-            "draw": ~won & (reward == 0),
-            "loss": ~won & (reward != 0),
-            "pass_at_k": self.wins[: episode + 1].any(0),
+    def summary(self) -> dict[str, Any]:
+        """What summary.json holds of these trials."""
+        results = self.results()
+        return {
+            "format": FORMAT,
+            "results": [vars(result) for result in results if result.seat is None],
+            "by_seat": [vars(result) for result in results if result.seat is not None],
+            "subgroups": [vars(result) for result in self._results(self.subgroups())],
         }
-        figures: dict[str, Any] = subset.mean(reward).interval().named("reward")
-        figures |= subset.mean(reward - self.rewards[0]).interval().named("gain")
-        for name, happened in events.items():
-            figures |= share_of([(weight, happened[trials]) for weight, trials in subset.strata]).named(name)
-        count = sum(len(trials) for _, trials in subset.strata)
-        return Result(subset.split, subset.opponent, episode, count, seat=subset.seat, **figures)
+
+    def _results(self, subsets: Iterable[Subset]) -> list[Result]:
+        gains, gain_span = self.rewards - self.rewards[0], span_of_difference(self.span)
+        events = {
+            "success": self.wins,
+            "draw": self._draws,
+            "loss": ~self.wins & ~self._draws,
+            "pass_at_k": np.logical_or.accumulate(self.wins),
+        }
+        results = []
+        for subset, episode in product(subsets, range(len(self.rewards))):
+            figures: dict[str, Any] = subset.mean(self.rewards[episode], self.span).interval().named("reward")
+            figures |= subset.mean(gains[episode], gain_span if episode else (0, 0)).interval().named("gain")
+            for name, happened in events.items():
+                figures |= subset.mean(happened[episode], _SHARE).interval().within(_SHARE).named(name)
+            figures["forfeit"] = min(subset.mean(self._forfeits[episode], _SHARE).mean, 1.0)
+            count = sum(len(trials) for _, trials in subset.strata)
+            results.append(Result(subset.split, subset.opponent, episode, count, seat=subset.seat, **figures))
+        return results
 
     def lead_over(self, other: "Outcomes") -> list[Difference]:
         own, other = in_common([self, other])
+        leads, span = own.rewards - other.rewards, span_of_difference(own.span, other.span)
         return [
-            Difference(subset.split, subset.opponent, episode, *subset.mean(lead).interval())
+            Difference(subset.split, subset.opponent, episode, *subset.mean(lead, span).interval())
             for subset in own.subsets()
-            for episode, lead in enumerate(own.rewards - other.rewards)
+            for episode, lead in enumerate(leads)
         ]
 
 
@@ -104,13 +152,3 @@ def in_common(agents: Sequence[Outcomes]) -> list[Outcomes]:
         else Outcomes(each.settings, chain.from_iterable(each._trials[key] for key in shared))
         for each in agents
     ]
-
-
-def as_summary(results: Sequence[Result], **extras: Any) -> dict[str, Any]:
-    """What summary.json holds."""
-    return {
-        "format": FORMAT,
-        "results": [vars(result) for result in results if result.seat is None],
-        "by_seat": [vars(result) for result in results if result.seat is not None],
-        **extras,
-    }

@@ -14,14 +14,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mage_pipeline.envs import MixedOpponent, Move
+from mage_pipeline.envs.endings import Choice, Ending
 from mage_pipeline.errors import InputError
-from mage_pipeline.evaluation.endings import Choice, Ending
 
 Array = NDArray[np.float64]
 Strategy = Mapping[Choice, float]
 """A policy without memory: the probability of each choice."""
 
-_MOST_NUMBERS = 100_000_000
+_MOST_STEPS, _MOST_NUMBERS = 40_000_000, 5_000_000
+"""Numbers in the table of steps, and in the beliefs of all episodes together. They hold a solve to seconds."""
 _Path = tuple[Choice, ...]
 
 
@@ -42,13 +43,16 @@ class Solver:
             for number, (opponent, _) in enumerate(pool)
             for start, last in product([None] if redeal else range(starts), pasts if opponent.remembers else [()])
         ]
+        if len(endings) * len(cases) ** 2 > _MOST_STEPS:
+            raise InputError(f"population: a pool of {len(pool)} is too large to solve exactly in this game.")
+        columns = {case: column for column, case in enumerate(cases)}
         prior = np.array([0.0 if case.last else pool[case.opponent][1] for case in cases])
         self._prior = prior / prior.sum()
         self._steps = np.zeros((len(endings), len(cases), len(cases)))
         """[ending, case, next case]: its probability, if the agent plays its part."""
         for (row, ending), (column, case) in product(enumerate(endings), enumerate(cases)):
             opponent = pool[case.opponent][0]
-            after = cases.index(case._replace(last=ending.moves if opponent.remembers else ()))
+            after = columns[case._replace(last=ending.moves if opponent.remembers else ())]
             dealt = 1 / starts if redeal else case.start == ending.start
             self._steps[row, column, after] = dealt * ending.likelihood(opponent, seat, case.last)
 
@@ -79,10 +83,10 @@ class Solver:
     def best(self, episodes: int) -> float:
         """The most that any policy with a perfect memory can expect of the last episode."""
         steps = np.array([self._steps[rows].sum(0) for rows in self._views.values()])
-        beliefs = self._prior[None]
+        beliefs, numbers = self._prior[None], 0
         layers: list[tuple[Array, NDArray[np.intp]]] = []
         for _ in range(episodes - 1):
-            if beliefs.size * len(steps) > _MOST_NUMBERS:
+            if (numbers := numbers + beliefs.size * len(steps)) > _MOST_NUMBERS:
                 raise InputError(
                     f"evaluate.episodes: this pool is too varied to solve for {episodes}. Try {len(layers) + 1}."
                 )

@@ -19,7 +19,7 @@ from mage_pipeline.files import (
     write_json,
 )
 from mage_pipeline.league.ledger import Ledger
-from mage_pipeline.models.checkpoint import BANK, CheckpointState, copy_agent, digest_weights
+from mage_pipeline.models.checkpoint import BANK, STATE, CheckpointState, copy_agent, digest_weights
 from mage_pipeline.rollout.manner import as_learner, manner_of
 
 RECORD = "entrant.json"
@@ -33,6 +33,8 @@ class Entrant:
     kind: Literal["checkpoint", "script", "chat"]
     folder: Path | None = None
     published: str = ""
+    run: str = ""
+    iteration: int = 0
 
 
 def publish(experiment: Experiment, checkpoint: Path, run: str) -> None:
@@ -53,13 +55,11 @@ def publish(experiment: Experiment, checkpoint: Path, run: str) -> None:
 
 def _trim_inbox(ledger: Ledger, run: str, keep: int) -> None:
     """A run's older copies would retire unplayed. Without a league, they would fill the disk."""
-    own = []
-    for folder in _folders(ledger.inbox):
-        with suppress(InputError):  # A league has just taken it.
-            if (record := read_record(folder / RECORD))["run"] == run:
-                own.append((record["published"], folder))
-    for _, folder in sorted(own)[:-keep]:
-        with suppress(FileNotFoundError):
+    own = sorted(
+        (each for each in map(_read, _folders(ledger.inbox)) if each.run == run), key=lambda each: each.iteration
+    )
+    for folder in (ledger.inbox / each.id for each in own[:-keep]):
+        with suppress(FileNotFoundError):  # A league has just taken it.
             remove(folder.rename(folder.with_name(f".{folder.name}.old")))
 
 
@@ -80,14 +80,14 @@ def checkpoints(ledger: Ledger) -> list[Entrant]:
 
 def _read(folder: Path) -> Entrant:
     try:
-        record = read_record(folder / RECORD)
-        return Entrant(folder.name, record["name"], "checkpoint", folder, record["published"])
+        record, iteration = read_record(folder / RECORD), read_record(folder / STATE)["iteration"]
+        return Entrant(folder.name, record["name"], "checkpoint", folder, record["published"], record["run"], iteration)
     except (InputError, KeyError):  # Seating it will fail, and say why.
         return Entrant(folder.name, folder.name, "checkpoint", folder)
 
 
 def _folders(parent: Path) -> list[Path]:
-    return [folder for folder in parent.glob("[0-9a-f]*") if folder.is_dir()]
+    return [folder for folder in parent.glob("[0-9a-f]" * 20) if folder.is_dir()]
 
 
 def regulars(experiment: Experiment) -> list[Entrant]:

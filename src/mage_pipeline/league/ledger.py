@@ -2,12 +2,19 @@
 
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mage_pipeline.envs.registry import BUILT_IN
+from mage_pipeline.envs.registry import BUILT_IN, full_name
+from mage_pipeline.errors import InputError
 from mage_pipeline.experiment import Experiment
-from mage_pipeline.files import FORMAT, copy_folder, digest_path, read_record, write_json
+from mage_pipeline.files import FORMAT, copy_folder, digest_of, digest_path, read_json, read_record, write_json
+from mage_pipeline.models.checkpoint import STATE
+from mage_pipeline.ownership import CHECKPOINT, is_record, require_own_file, require_own_folder
+
+_GAME = "game.json"
+"""In a ledger and its inbox: the game that they belong to."""
 
 
 class Verdict(NamedTuple):
@@ -25,8 +32,8 @@ class Verdict(NamedTuple):
 
 class Ledger:
     def __init__(self, experiment: Experiment) -> None:
-        name = experiment.settings.env.name.lower()
-        self.game = name if name in BUILT_IN else re.sub(r"\W", "_", experiment.game.__name__).lower()
+        self._identity = full_name(experiment.settings.env.name)
+        self.game = _choose_name(experiment, self._identity)
         self.folder = Path(experiment.settings.league.folder, self.game)
         self.inbox = self.folder.parent / "inbox" / self.game
         """Training writes only here, outside what DVC versions, so that no checkout can take a new entrant away."""
@@ -35,8 +42,21 @@ class Ledger:
 
     def open_inbox(self) -> Path:
         self.inbox.mkdir(parents=True, exist_ok=True)
-        (self.inbox.parent / ".gitignore").write_text("*\n")
+        if not (ignored := self.inbox.parent / ".gitignore").exists():
+            ignored.write_text("*\n")
+        self._sign(self.inbox)
         return self.inbox
+
+    def open(self) -> None:
+        """For a night, which will replace the table and the champion."""
+        require_own_file(self.table, is_record)
+        require_own_folder(self.champion, CHECKPOINT, STATE)
+        self._sign(self.folder)
+
+    def _sign(self, folder: Path) -> None:
+        require_own_file(folder / _GAME, is_record)
+        if not (folder / _GAME).exists():
+            write_json(folder / _GAME, {"format": FORMAT, "game": self._identity})
 
     def match(self, rules: str, first: str, second: str) -> Path:
         return self.folder / "matches" / rules / f"{first}-{second}.parquet"
@@ -58,3 +78,28 @@ class Ledger:
 
     def read_table(self) -> dict[str, Any] | None:
         return read_record(self.table) if self.table.exists() else None
+
+
+def _choose_name(experiment: Experiment, identity: str) -> str:
+    """The game's short name, or a longer one where another game has that."""
+    root, words = Path(experiment.settings.league.folder), re.sub(r"\W+", "_", identity).strip("_").lower()[-100:]
+    short = identity if identity in BUILT_IN else re.sub(r"\W", "_", experiment.game.__name__).lower()
+    names = [short, words, f"{words}_{digest_of(identity)[:8]}"]
+
+    def owner(name: str) -> str | None:
+        folders = (root / name / "entrants", root / "inbox" / name)
+        if signed := [file for file in (root / name / _GAME, folders[1] / _GAME) if is_record(file, "game")]:
+            return str(read_record(signed[0])["game"])
+        if name not in BUILT_IN:
+            return None
+        # A ledger that names no game tells it by the title in its entrants' prompts.
+        titles = set()
+        for file in (file for folder in folders for file in folder.glob(f"*/{STATE}")):
+            with suppress(InputError, KeyError):
+                titles.add(read_json(file)["manner"]["texts"]["title"])
+        if identity == name:
+            return name if experiment.game.title in titles or not titles else "another game"
+        return identity if titles == {experiment.game.title} else name
+
+    owners = {name: owner(name) for name in names}
+    return next(name for wanted in (identity, None) for name in names if owners[name] == wanted)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mage_pipeline.errors import InputError
-from mage_pipeline.evaluation.intervals import mean_of
+from mage_pipeline.evaluation.intervals import Estimate, Span, mean_of, span_of, span_of_difference, weighted_sum
 from mage_pipeline.evaluation.results import Values
 from mage_pipeline.experiment import Experiment
 from mage_pipeline.files import FORMAT, write_json
@@ -41,7 +41,11 @@ class Night:
                 f"the champion's folder {ledger.entrants / self.champion} is gone. Restore it: dvc checkout."
             )
         older = self.checkpoints[experiment.settings.league.max_checkpoints :]
-        self.retired = {each.id for each in older} - {self.champion}
+        finals = {each.run: each.id for each in sorted(self.checkpoints, key=lambda each: each.iteration) if each.run}
+        unjudged = {*finals.values()} - {each.challenger for each in ledger.verdicts()}
+        self._overdue = {each.id for each in older} & unjudged
+        """The last checkpoints of runs that newer ones have passed. Each gets its challenge before it retires."""
+        self.retired = {each.id for each in older} - {self.champion, *self._overdue}
         self.broken: dict[str, str] = {}
         """What went wrong tonight, by entrant."""
 
@@ -49,7 +53,7 @@ class Night:
         """Lazily, so that an entrant that breaks is spared its other matches."""
         for pairing in self._pairings():
             pair = {pairing.first.id, pairing.second.id}
-            if not (pairing.file.exists() or pair & {*self.retired, *self.broken}):
+            if not (pairing.file.exists() or pair & {*self.retired, *self.broken} or pair <= self._overdue):
                 yield pairing
 
     def conclude(self) -> dict[str, Any]:
@@ -57,7 +61,10 @@ class Night:
         rewards = {
             (first.id, second.id): _last_rewards(file) for first, second, file in self._pairings() if file.exists()
         }
-        margins = {pair: mean_of((own - other).mean(1) / 2) for pair, (own, other) in rewards.items()}
+        stated = self.experiment.settings.env.reward_range or ()
+        spans = {pair: span_of([*both.flat, *stated]) for pair, both in rewards.items()}
+        gaps = {pair: _by_deal(own - other, span_of_difference(spans[pair])) for pair, (own, other) in rewards.items()}
+        margins = {pair: weighted_sum([(0.5, difference)]) for pair, difference in gaps.items()}
         ratings = Ratings(margins, self.anchor.id)
         self._judge_challengers(ratings)
         if self.champion and self.champion not in self.broken:
@@ -72,7 +79,7 @@ class Night:
             "regression": self._regression(ratings),
             "entrants": sorted(rows, key=lambda row: (row["rating"] is None, -(row["rating"] or 0), row["name"])),
             "payoffs": [
-                self._payoff(player, opponent, reward)
+                self._payoff(player, opponent, reward, spans[first, second])
                 for (first, second), (own, other) in rewards.items()
                 for player, opponent, reward in ((first, second, own), (second, first, other[:, ::-1]))
             ],
@@ -118,11 +125,12 @@ class Night:
             **rating,
         }
 
-    def _payoff(self, player: str, opponent: str, rewards: Values) -> dict[str, Any]:
+    def _payoff(self, player: str, opponent: str, rewards: Values, span: Span) -> dict[str, Any]:
         return {
             "player": self.entrants[player].name,
             "opponent": self.entrants[opponent].name,
-            **mean_of(rewards.mean(1)).interval().named("reward"),
+            **_by_deal(rewards, span).interval().named("reward"),
+            "deals": len(rewards),
             "by_seat": rewards.mean(0).tolist(),
         }
 
@@ -131,6 +139,11 @@ class Night:
         return verdict._asdict() | {
             role: self.entrants[each].name for role, each in ids.items() if each in self.entrants
         }
+
+
+def _by_deal(values: Values, span: Span) -> Estimate:
+    """The mean of [deal, seat] values. The two seats of a deal share its cards, so they are averaged first."""
+    return mean_of(values.mean(1)).hedged(values.size, span)
 
 
 def _last_rewards(file: Path) -> Values:

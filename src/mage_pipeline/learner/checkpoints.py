@@ -1,5 +1,6 @@
 """The learner from checkpoint to checkpoint."""
 
+import shutil
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -12,15 +13,16 @@ from mage_pipeline.config import Settings, TrainConfig
 from mage_pipeline.engines.selection import rest_engine
 from mage_pipeline.errors import MageError, advising_on_memory
 from mage_pipeline.experiment import Experiment
+from mage_pipeline.learner.lineage import joining
 from mage_pipeline.learner.optimizer import Optimizer
 from mage_pipeline.learner.team import ALONE, Team, local_team
 from mage_pipeline.learner.update import update
 from mage_pipeline.learner.warmup import warm_up
-from mage_pipeline.models.checkpoint import CheckpointState, digest_adapter
-from mage_pipeline.models.loading import load_policy
+from mage_pipeline.models.checkpoint import INITIAL, CheckpointState, digest_adapter, read_met, weight_files
+from mage_pipeline.models.loading import load_policy, model_folder
 from mage_pipeline.models.policy import Policy
-from mage_pipeline.models.source import ModelSource
-from mage_pipeline.rollout.manner import as_learner, manner_of
+from mage_pipeline.models.source import TINY_MODELS, ModelSource
+from mage_pipeline.rollout.manner import as_learner
 from mage_pipeline.seeds import derive
 from mage_pipeline.tables import CreditedStep
 
@@ -48,9 +50,15 @@ def first_checkpoint(
         if settings.warms_up:
             for step, loss in enumerate(warm_up(experiment, policy), 1):
                 say(f"Warm-up {step}/{settings.warmup.steps}  note loss {loss:.3f}")
-    pool = [opponent.model_dump(mode="json") for opponent in experiment.pool("train")]
-    state = CheckpointState(source, 0, pool, learner=learner, traits=traits, manner=manner_of(experiment))
-    _save(into, policy, Optimizer(policy, settings.train), state)
+    inherited = [] if source.name in TINY_MODELS else read_met(Path(model_folder(source)))
+    state = CheckpointState(source, 0, [], learner=learner, traits=traits, met=inherited)
+    if adapter:
+        state = replace(state, met=inherited + read_met(Path(adapter)), origin=[{"init_adapter": adapter}])
+    if adapter and settings.warms_up:
+        (into / INITIAL).mkdir(parents=True)
+        for name in weight_files(Path(adapter)):
+            shutil.copyfile(Path(adapter, name), into / INITIAL / name)
+    _save(into, policy, Optimizer(policy, settings.train), joining(experiment, state))
 
 
 def next_checkpoint(
@@ -97,7 +105,7 @@ def _save(into: Path, policy: Policy, optimizer: Optimizer, state: CheckpointSta
     optimizer.save(into)
     weights = team.whole(policy.weights())
     if team.leads:
-        policy.save(into, weights)
+        policy.save(into, weights, state.met)
         state.write(into)
 
 

@@ -17,12 +17,13 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.multiprocessing.spawn import ProcessException, ProcessRaisedException, start_processes
 
 from mage_pipeline.config import Settings
-from mage_pipeline.errors import InputError, MageError
+from mage_pipeline.errors import MageError
 from mage_pipeline.files import read_json, write_json
 from mage_pipeline.learner.scoring import Pack, Scores
 from mage_pipeline.learner.team import Plan, T, Team
 from mage_pipeline.models.loading import choose_device, park_policy
 from mage_pipeline.models.policy import Policy
+from mage_pipeline.process import take_over
 
 
 class _Scorer(torch.nn.Module):
@@ -105,8 +106,6 @@ class AcceleratedTeam(Team):
 def run_processes(settings: Settings, work: Callable[..., T], *arguments: Any) -> T:
     """Call `work` in each of `train.processes`, and return what the first returns, which must be plain JSON."""
     size, on_gpus = settings.train.processes, choose_device(settings.model) == "cuda"
-    if on_gpus and size > torch.cuda.device_count():
-        raise InputError(f"train.processes: {size} need a GPU each, and there are {torch.cuda.device_count()}.")
     park_policy()
     with TemporaryDirectory() as folder:
         shared = (size, on_gpus, max(1, torch.get_num_threads() // size), Path(folder), work, arguments)
@@ -130,6 +129,7 @@ def run_processes(settings: Settings, work: Callable[..., T], *arguments: Any) -
 def _join(
     rank: int, size: int, on_gpus: bool, threads: int, folder: Path, work: Callable[..., Any], arguments: Sequence[Any]
 ) -> None:
+    take_over()
     loopback = socket.if_indextoname(1)
     os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(size), "LOCAL_WORLD_SIZE": str(size)}
     os.environ |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback, "MASTER_ADDR": "127.0.0.1"}

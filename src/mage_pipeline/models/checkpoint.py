@@ -27,6 +27,10 @@ BANK = "bank.parquet"
 SNAPSHOTS = "snapshots"
 PEERS = "peers"
 """The checkpoints of a population's other learners. The leader's holds them."""
+INITIAL = "initial"
+"""In a run's first checkpoint: the adapter that it began with, if a warm-up has changed that."""
+MET = "opponents.json"
+"""In a whole model, which travels without a state: the opponents that its weights have met."""
 
 
 def is_full(folder: Path) -> bool:
@@ -67,10 +71,14 @@ class CheckpointState:
     traits: dict[str, Any] = field(default_factory=dict)
     manner: dict[str, Any] = field(default_factory=dict)
     """The prompts and settings that it plays by."""
+    met: list[dict[str, Any]] = field(default_factory=list)
+    """Every opponent that these weights have trained against, in this run or in those that it came from."""
+    origin: list[dict[str, Any]] = field(default_factory=list)
+    """Each `init_adapter` and `resume_from` that led to this run, oldest first."""
 
     def write(self, folder: Path) -> None:
         """Last of all, since it records the digests of the other files."""
-        optional = [name for name in (OPTIMIZER, BANK, SNAPSHOTS, PEERS) if (folder / name).exists()]
+        optional = [name for name in (OPTIMIZER, BANK, SNAPSHOTS, PEERS, INITIAL) if (folder / name).exists()]
         files = {name: digest_path(folder / name) for name in (*weight_files(folder), *optional)}
         write_json(folder / STATE, {"format": FORMAT, **asdict(self), "model": self.model._asdict(), "files": files})
 
@@ -93,6 +101,18 @@ class CheckpointState:
 def read_traits(folder: Path) -> dict[str, Any]:
     """Without the cost of checking the weights."""
     return dict(read_json(folder / STATE).get("traits", {})) if (folder / STATE).is_file() else {}
+
+
+def read_met(folder: Path) -> list[dict[str, Any]]:
+    """The opponents that the weights in a checkpoint, an adapter or a model folder are known to have met."""
+    if (folder / MET).is_file():
+        return list(read_record(folder / MET)["met"])
+    state = read_json(folder / STATE) if (folder / STATE).is_file() else {}
+    return list(state.get("met") or (each for each in state.get("pool", ()) if each["weight"]))
+
+
+def write_met(model: Path, met: list[dict[str, Any]]) -> None:
+    write_json(model / MET, {"format": FORMAT, "met": met})
 
 
 def copy_agent(checkpoint: Path, into: Path, state: CheckpointState) -> None:

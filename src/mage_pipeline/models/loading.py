@@ -1,19 +1,25 @@
 """Each process loads a model once. Playing through vLLM needs only its tokenizer."""
 
 import gc
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
-from mage_pipeline.config import ModelConfig
-from mage_pipeline.errors import InputError, advising_on_memory
+from mage_pipeline import process
+from mage_pipeline.config import ModelConfig, Settings
+from mage_pipeline.errors import InputError, advising_on_memory, how_to_install
+from mage_pipeline.files import read_json
 from mage_pipeline.models import tiny
+from mage_pipeline.models.families import context_of
 from mage_pipeline.models.heap import keep_freed_memory
 from mage_pipeline.models.policy import Policy
+from mage_pipeline.models.products import cap_kernel_caches
 from mage_pipeline.models.source import TINY_MODELS, ModelSource, download, local_revision, runs_own_code
 from mage_pipeline.models.text import Codec
 
@@ -22,9 +28,32 @@ _policies: dict[tuple[ModelSource, torch.dtype], Policy] = {}
 
 
 def choose_device(settings: ModelConfig) -> str:
-    if settings.device == "cuda" and not torch.cuda.is_available():
-        raise InputError("model.device: torch finds no CUDA device.")
-    return "cuda" if settings.device != "cpu" and torch.cuda.is_available() else "cpu"
+    if settings.device == "cpu":
+        return "cpu"
+    if torch.cuda.is_available():
+        return "cuda"
+    # The driver can count a GPU that CUDA cannot start, and its owner would not want `auto` to pass that over.
+    if settings.device == "cuda" or torch.cuda.device_count():
+        raise InputError(f"model.device: CUDA does not start: {_why_no_cuda()}. To run without it, set this to cpu.")
+    return "cpu"
+
+
+def _why_no_cuda() -> str:
+    if not torch.backends.cuda.is_built():
+        return f"this torch was built without it; {how_to_install('vllm', 'install-gpu')}"
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        return " ".join(str(error).split()).rstrip(".")
+    return "torch finds no device"
+
+
+def check_learners(settings: Settings) -> None:
+    """That this machine has the devices for training, before any time is spent on it."""
+    wanted, on_gpus = settings.train.processes, choose_device(settings.model) == "cuda"
+    unit, count = ("GPU", torch.cuda.device_count()) if on_gpus else ("core", max(os.cpu_count() or 1, 2))
+    if wanted > count:
+        raise InputError(f"train.processes: {wanted} need a {unit} each, and there are {count}.")
 
 
 def choose_dtype(settings: ModelConfig) -> torch.dtype:
@@ -50,8 +79,9 @@ def load_codec(source: ModelSource) -> Codec:
     ends = getattr(config, "eos_token_id", None)
     with suppress(OSError):  # The file is optional.
         ends = transformers.GenerationConfig.from_pretrained(folder).eos_token_id
-    context = getattr(config, "max_position_embeddings", None)
-    return Codec(tokenizer, [ends] if isinstance(ends, int) else ends or (), context)
+    if not tokenizer.chat_template and (file := Path(folder, "chat_template.json")).is_file():
+        tokenizer.chat_template = read_json(file)["chat_template"]  # A vision model may keep it for its processor.
+    return Codec(tokenizer, [ends] if isinstance(ends, int) else ends or (), context_of(config))
 
 
 def load_config(source: ModelSource) -> Any:
@@ -66,7 +96,10 @@ def load_policy(source: ModelSource, settings: ModelConfig) -> Policy:
     with advising_on_memory("loading the model", "Set model.dtype to bfloat16, or choose a smaller model.name."):
         if (source, dtype) not in _policies:
             _policies.clear()
-            keep_freed_memory()
+            if process.is_ours:
+                keep_freed_memory()
+                cap_kernel_caches()
+                transformers.logging.disable_progress_bar()
             _policies[source, dtype] = Policy(_load_model(source, dtype), load_codec(source), source)
         _policies[source, dtype].move(choose_device(settings))
     return _policies[source, dtype]
@@ -82,7 +115,6 @@ def park_policy() -> None:
 
 
 def _load_model(source: ModelSource, dtype: torch.dtype) -> Any:
-    transformers.logging.disable_progress_bar()
     if source.name in TINY_MODELS:
         model = tiny.build_model(source.name.removeprefix("tiny-"), load_codec(source).tokenizer)
         for weight in model.parameters():  # Not the buffers: rotary frequencies need float32.
@@ -100,7 +132,7 @@ def _reading(source: ModelSource) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError) as error:
-        reason = str(error).splitlines()[0]
+        reason = f"{' '.join(str(error).split()):.600}"
         if "trust_remote_code" in str(error):
             reason = f"it brings code of its own. If you trust that, set MAGE_TRUST_REMOTE_CODE={source.name}."
         raise InputError(f"model.name: cannot load {source.name}: {reason}") from None

@@ -1,6 +1,6 @@
 """A frozen base model and what is trained on it: a LoRA adapter, or a copy of the whole model."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from copy import deepcopy
 from functools import partial
@@ -17,10 +17,18 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from mage_pipeline.config import LoraConfig
-from mage_pipeline.errors import InputError, suggest
+from mage_pipeline.errors import InputError
 from mage_pipeline.files import read_json, write_json
 from mage_pipeline.models import attention
-from mage_pipeline.models.checkpoint import ADAPTER_CONFIG, ADAPTER_WEIGHTS, WHOLE_MODEL, digest_weights, is_full
+from mage_pipeline.models.checkpoint import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    WHOLE_MODEL,
+    digest_weights,
+    is_full,
+    write_met,
+)
+from mage_pipeline.models.families import adapter_targets, fix_rotary_tables, untie_adapted_embeddings
 from mage_pipeline.models.fused import can_fuse
 from mage_pipeline.models.source import ModelSource
 from mage_pipeline.models.text import Codec
@@ -37,7 +45,7 @@ class Policy:
         self.codec, self.source = codec, source
         self.dtype: torch.dtype = model.dtype
         """Of the base weights and the arithmetic. What is trained stays in float32, or small steps would be lost."""
-        config = model.config.get_text_config()
+        config = model.config
         self.packs = config.model_type in _TREE_ARCHITECTURES and not getattr(config, "sliding_window", None)
         """Whether a prefix tree can stand in for plain rows."""
         self.model = self._base = self._adopt(model).requires_grad_(False)
@@ -69,20 +77,15 @@ class Policy:
 
     def new_adapter(self, lora: LoraConfig, seed: int) -> None:
         self.load(None)
-        layers = {name.rpartition(".")[2] for name, layer in self.model.named_modules() if hasattr(layer, "weight")}
-        for name in sorted(set(lora.modules) - layers):
-            raise InputError(f"lora.modules: {self.source.name} has no layer '{name}'. {suggest(name, sorted(layers))}")
-        with torch.random.fork_rng():
-            torch.manual_seed(seed)
-            self._attach(
-                peft.LoraConfig(
-                    r=lora.rank, lora_alpha=lora.alpha, target_modules=list(lora.modules), task_type="CAUSAL_LM"
-                )
-            )
+        targets = adapter_targets(self.model, lora.modules)
+        self._attach(
+            peft.LoraConfig(task_type="CAUSAL_LM", r=lora.rank, lora_alpha=lora.alpha, target_modules=targets), seed
+        )
 
     def train_whole(self) -> None:
         """From here on, train a copy of all the weights, with the adapter merged in if there is one."""
         whole = deepcopy(self._lora or self.model).float()
+        untie_adapted_embeddings(whole)
         whole = whole.merge_and_unload() if self._lora else whole
         self.load(None)
         self.model = whole.requires_grad_(True)
@@ -113,13 +116,14 @@ class Policy:
         weights = self.trainable()
         return {stored: weights[name].detach() for stored, name in self._stored_names.items()}
 
-    def save(self, folder: Path, weights: dict[str, Tensor] | None = None) -> None:
+    def save(self, folder: Path, weights: dict[str, Tensor] | None = None, met: Sequence[Any] = ()) -> None:
         """For peft or transformers, with the same bytes for the same weights. `weights`: gathered from shards."""
         weights = weights or self.weights()
         if self._lora is None:
             self.model.save_pretrained(folder / WHOLE_MODEL, state_dict=weights)
             transformers.GenerationConfig(eos_token_id=sorted(self.codec.ends)).save_pretrained(folder / WHOLE_MODEL)
             self.codec.tokenizer.save_pretrained(folder / WHOLE_MODEL)
+            write_met(folder / WHOLE_MODEL, list(met))
         else:
             config = self._lora.peft_config["default"].to_dict()
             config = {name: sorted(value) if isinstance(value, set) else value for name, value in config.items()}
@@ -166,6 +170,7 @@ class Policy:
 
     def _adopt(self, model: Any) -> Any:
         model.generation_config = transformers.GenerationConfig()  # The publisher's sampling defaults must not apply.
+        fix_rotary_tables(model)
         if self.packs:
             model.set_attn_implementation(attention.IMPLEMENTATION)
         return model.eval()  # No dropout: the learner must see what the sampler saw.
@@ -192,12 +197,16 @@ class Policy:
             raise misfit
         peft.set_peft_model_state_dict(self._lora, weights)
 
-    def _attach(self, config: Any) -> None:
-        if config.modules_to_save or config.bias != "none" or "lm_head" in config.target_modules:
-            raise InputError(
-                "an adapter cannot sit on the output layer lm_head, or train the base model's own weights."
-            )
-        self._lora = peft.get_peft_model(self.model, config).eval()
+    def _attach(self, config: Any, seed: int = 0) -> None:
+        refusal = InputError("an adapter cannot sit on the output layer lm_head, or train the base model's weights.")
+        if config.modules_to_save or config.bias != "none":
+            raise refusal
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            self._lora = peft.get_peft_model(self.model, config).eval()
+        if hasattr(self.model.get_output_embeddings(), "base_layer"):
+            self.load(None)
+            raise refusal
         # Once, since peft takes longer to find the names than we take to write the weights.
         names = {weight.data_ptr(): name for name, weight in self.trainable().items()}
         stored = peft.get_peft_model_state_dict(self._lora, save_embedding_layers=False)

@@ -22,11 +22,15 @@ def _mkl_holds_back() -> bool:
 
 
 prefers_onednn = _mkl_holds_back()
-if prefers_onednn:
-    # oneDNN and torch each keep 1,024 kernels. Nearly every pass brings new shapes, and the kept ones pin holes in
-    # the heap, over a gigabyte in a run. A pass needs about 20.
-    for _cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(_cache, "128")
+
+
+def cap_kernel_caches() -> None:
+    """oneDNN and torch each keep 1,024 kernels, and a pass needs about 20.
+
+    Nearly every pass brings new shapes, and the kept ones pin holes in the heap, over a gigabyte in a run.
+    """
+    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY") if prefers_onednn else ():
+        os.environ.setdefault(cache, "128")
 
 
 def product(rows: Tensor, weight: Tensor) -> Tensor:

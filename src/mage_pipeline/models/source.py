@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mage_pipeline.config import ModelConfig
-from mage_pipeline.errors import InputError, suggest
+from mage_pipeline.errors import InputError, causes, suggest
 from mage_pipeline.files import digest_path
 
 TINY_MODELS = ("tiny-llama", "tiny-qwen3")
@@ -50,10 +50,16 @@ def pin_model(config: ModelConfig) -> ModelSource:
 
 def download(name: str, revision: str | None) -> Path:
     from huggingface_hub import snapshot_download  # Slow to import, and `check` does not need it.
+    from huggingface_hub.errors import GatedRepoError
 
     try:
         patterns = ["*.json", "*.safetensors", "*.txt", "*.jinja", "*.model", *["*.py"] * runs_own_code(name)]
         return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
     except (OSError, ValueError) as error:
-        reason = str(error).strip().splitlines()[0]
+        if gated := next((each for each in causes(error) if isinstance(each, GatedRepoError)), None):
+            raise InputError(
+                f"model.name: {name} is gated. Ask for access on its Hugging Face page, and log in with "
+                f"`hf auth login` or HF_TOKEN. {' '.join(str(gated).split()):.600}"
+            ) from None
+        reason = f"{' '.join(str(error).split()):.600}"
         raise InputError(f"model.name: cannot get '{name}' from Hugging Face, and it is no folder. {reason}") from None

@@ -1,11 +1,25 @@
 """Between text and token ids."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from datetime import datetime
 from functools import cached_property
 from typing import Any
 
+from jinja2 import TemplateError
+
+from mage_pipeline.errors import InputError
+
 Tokens = tuple[int, ...]
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
+_FIXED_CLOCK = (
+    "{% macro strftime_now(format) %}{{ format"
+    + "".join(f"|replace('%{code}', '{datetime(2025, 1, 1):%{code}}')" for code in [*"aAbBdeHIjmMpSyYFT", "-d", "-m"])
+    + " }}{% endmacro %}{{ '' }}"
+)
+"""Hides the clock that transformers gives a chat template, so that a prompt is the same on any day."""
+_LEAD = "a"
+"""Stands for the text that came before."""
 
 
 class Codec:
@@ -15,6 +29,7 @@ class Codec:
         """The most tokens that the model takes."""
         self.end: int = tokenizer.eos_token_id
         self.ends = frozenset({self.end, *end_tokens})
+        self._lead = self._encode_alone(_LEAD)
         added = tokenizer.added_tokens_decoder.items()
         self._hidden = self.ends | {
             index for index, token in added if token.special and token.content not in (THINK_OPEN, THINK_CLOSE)
@@ -27,17 +42,52 @@ class Codec:
         """One user message in the model's chat format, if it has one."""
         if not self.tokenizer.chat_template:
             return self.plain_prompt(f"{message}\n")
-        text = self.tokenizer.apply_chat_template(
-            [{"role": "user", "content": message}], tokenize=False, add_generation_prompt=True, enable_thinking=thinking
+        text = self._chat(self._as_content(message), thinking)
+        return text, self._encode_alone(text)
+
+    def _chat(self, content: object, thinking: bool) -> str:
+        return str(
+            self.tokenizer.apply_chat_template(
+                [{"role": "user", "content": content}],
+                tokenize=False,
+                add_generation_prompt=True,
+                enable_thinking=thinking,
+                chat_template=_FIXED_CLOCK + self.tokenizer.get_chat_template(),
+            )
         )
-        return text, self.encode(text)
+
+    @cached_property
+    def _as_content(self) -> Callable[[str], object]:
+        """Some vision models' templates take only a list of parts, and drop plain text without a word."""
+        probe = "Is this shown?"
+        for form in (str, lambda text: [{"type": "text", "text": text}]):
+            with suppress(TemplateError, TypeError):
+                if probe in self._chat(form(probe), True):
+                    return form
+        raise InputError("model.name: its chat template does not show a user's message. Use rollout.style 'direct'.")
 
     def encode(self, text: str) -> Tokens:
-        return tuple(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+        """As the continuation of other text. SentencePiece would put a space before a text of its own."""
+        alone = self._encode_alone(text)
+        if self._spell(alone) == text:
+            return alone
+        for lead in ("\n", _LEAD):
+            before, joined = self._encode_alone(lead), self._encode_alone(lead + text)
+            if joined[: len(before)] == before:
+                return joined[len(before) :]
+        return alone
 
     def decode(self, tokens: Sequence[int]) -> str:
         """Without control tokens, which a note would otherwise carry into later prompts."""
-        return str(self.tokenizer.decode([token for token in tokens if token not in self._hidden]))
+        return self._spell([token for token in tokens if token not in self._hidden])
+
+    def _encode_alone(self, text: str) -> Tokens:
+        return tuple(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def _spell(self, tokens: Sequence[int]) -> str:
+        """As the continuation of other text. SentencePiece would drop the space before a text's first word."""
+        text = self.tokenizer.decode([*self._lead, *tokens], clean_up_tokenization_spaces=False)
+        return str(text).partition(_LEAD)[2]
 
     @cached_property
     def line_ends(self) -> frozenset[int]:

@@ -45,7 +45,8 @@ def build_model(architecture: str, tokenizer: PreTrainedTokenizerFast, **overrid
     config = AutoConfig.for_model(
         architecture, tie_word_embeddings=False, bos_token_id=None, eos_token_id=tokenizer.eos_token_id, **sizes
     )
-    model: PreTrainedModel = AutoModelForCausalLM.from_config(config)
+    with torch.random.fork_rng(devices=[]):  # The host program's draws must not depend on ours.
+        model: PreTrainedModel = AutoModelForCausalLM.from_config(config)
     draws = np.random.RandomState(0)  # The one generator whose stream NumPy promises never to change.
     with torch.no_grad():
         for _, weight in sorted(model.named_parameters()):

@@ -1,5 +1,6 @@
 """Matchups for training and for evaluation."""
 
+from bisect import bisect_right
 from collections.abc import Mapping
 from itertools import accumulate
 from random import Random
@@ -58,7 +59,7 @@ def _spread(weights: Mapping[str, float], count: int, rng: Random) -> list[str]:
     names, edges = list(weights), list(accumulate(weights.values()))
     offset = rng.random()
     points = ((index + offset) / count * edges[-1] for index in range(count))
-    return [names[sum(point >= edge for edge in edges[:-1])] for point in points]
+    return [names[bisect_right(edges, point, hi=len(edges) - 1)] for point in points]
 
 
 def evaluation_matchups(experiment: Experiment) -> list[Matchup]:

@@ -48,13 +48,19 @@ class Template:
 
     @property
     def digest(self) -> str:
-        return digest_of(self.source)
+        return digest_template(self.source)
 
     def render(self, situation: Situation) -> str:
         try:
             return self.compiled.render(situation._asdict()).rstrip()
         except (jinja2.TemplateError, TypeError, ArithmeticError) as error:
             raise InputError(f"the prompt {self.path} failed: {error}") from None
+
+
+def digest_template(source: str) -> str:
+    """Comments, and spaces within tags, do not count."""
+    tokens = [(kind, text) for _, kind, text in _JINJA.lex(source) if not kind.startswith(("comment", "whitespace"))]
+    return digest_of("".join(text if kind == "data" else f"\0{text.strip()}\0" for kind, text in tokens))
 
 
 def load_template(own: str | None, built_in: str, game: type[Environment]) -> Template:

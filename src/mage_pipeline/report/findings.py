@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Self
@@ -18,6 +20,7 @@ AGENT_LABELS = {
     "random": "random play",
     "base": "before training",
     "warmup": "after warm-up",
+    "resumed": "when resumed",
     "no_memory": "memory removed",
     "swapped": "memory swapped",
     "trained": "after training",
@@ -67,9 +70,15 @@ class Findings:
 
     def rows(self, agent: str, split: str, opponent: str = ALL, table: str = "results") -> Sequence[Row]:
         """By episode."""
-        return [
-            row for row in self.agents[agent].get(table, ()) if (row["split"], row["opponent"]) == (split, opponent)
-        ]
+        return self._rows.get((agent, table, split, opponent), [])
+
+    @cached_property
+    def _rows(self) -> dict[tuple[str, ...], list[Row]]:
+        rows: dict[tuple[str, ...], list[Row]] = {}
+        for (agent, summary), table in product(self.agents.items(), ("results", "subgroups", "lead")):
+            for row in summary.get(table, ()):
+                rows.setdefault((agent, table, row["split"], row["opponent"]), []).append(row)
+        return rows
 
     def yardsticks(self, split: str) -> dict[str, float]:
         """Of the last episode's reward, over the seats. They do not apply where trials stop early."""

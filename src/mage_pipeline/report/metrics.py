@@ -2,18 +2,21 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import product
 from statistics import fmean
 
+from mage_pipeline.evaluation.results import whole_trials
 from mage_pipeline.pools import ALL
 from mage_pipeline.report.findings import Findings
 from mage_pipeline.tables import CreditedStep, Episode
 
 
-def rollout_metrics(episodes: Sequence[Episode], steps: Sequence[CreditedStep]) -> dict[str, float]:
+def rollout_metrics(episodes: Sequence[Episode], steps: Sequence[CreditedStep], length: int) -> dict[str, float]:
+    """`length`: the episodes of a trial that does not stop early."""
     rewards: dict[str, list[float]] = defaultdict(list)
-    for episode in episodes:
-        for opponent in (ALL, episode.opponent):
-            rewards[f"reward/{opponent}/episode_{episode.episode}"].append(episode.reward)
+    for trial in whole_trials(episodes, length).values():
+        for (number, episode), opponent in product(enumerate(trial), (ALL, trial[0].opponent)):
+            rewards[f"reward/{opponent}/episode_{number}"].append(episode.reward)
     counts = {
         "invalid_share": sum(step.status == "illegal" for step in steps),
         "cut_off_share": sum(step.status == "cut_off" for step in steps),
@@ -24,6 +27,7 @@ def rollout_metrics(episodes: Sequence[Episode], steps: Sequence[CreditedStep]) 
     return {
         **{name: fmean(values) for name, values in sorted(rewards.items())},
         **{name: count / max(len(steps), 1) for name, count in counts.items()},
+        "forfeit_share": sum(each.out_of_turns is not None for each in episodes) / max(len(episodes), 1),
         "tokens/prompt": sum(len(step.prompt_ids) for step in steps),
         "tokens/sampled": sum(len(step.reply_ids) for step in steps),
     }

@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 
 from mage_pipeline.errors import InputError
 from mage_pipeline.files import read_json, read_text, write_text
+from mage_pipeline.ownership import require_own_file
 from mage_pipeline.report import grids, plot, standings, wording
 from mage_pipeline.report.findings import Findings, Row
 from mage_pipeline.report.trials import sample_trials
@@ -46,17 +47,21 @@ def write_report(
         script_hash=b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         evaluation=evaluation and _evaluation(Findings.read(evaluation)),
         learning=history and [_picture(plot.learning(history)), _picture(plot.diagnostics(history))],
+        dropped=wording.dropped_in_training(history),
         lineage=history and (figure := plot.lineage(history)) and _picture(figure),
         league=league and _league(league),
         trials=sample_trials(evaluation and evaluation / "trials", _rollouts(train) if train else [], trials),
         params=train and read_text(train / "params.yaml"),
     )
     try:
-        if path.is_dir():
-            raise IsADirectoryError(0, "it is a folder")
+        require_own_page(path)
         write_text(path, page)
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}.") from None
+
+
+def require_own_page(path: Path) -> None:
+    require_own_file(path, lambda file: b"<title>MAGE report</title>" in file.read_bytes()[:1000])
 
 
 def _rollouts(train: Path) -> list[Path]:

@@ -19,6 +19,7 @@ _COLOURS = {
     "random": "#b0b0b0",
     "base": "#555555",
     "warmup": "#e69f00",
+    "resumed": "#cc79a7",
     "no_memory": "#009e73",
     "swapped": "#d55e00",
     "trained": "#0072b2",

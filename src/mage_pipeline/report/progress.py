@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 from time import monotonic
 
+from mage_pipeline.errors import printable
 from mage_pipeline.report.metrics import by_learner, reward_by_episode
 from mage_pipeline.tables import Step
 
@@ -15,7 +16,7 @@ _SAMPLER_GAP = 0.05
 
 
 def say(line: str) -> None:
-    print(line, file=sys.stderr, flush=True)
+    print(printable(line), file=sys.stderr, flush=True)
 
 
 def step_warnings(metrics: dict[str, float], tolerated: float = 0.2) -> dict[str, str]:

@@ -34,6 +34,8 @@ def verdicts(table: Row) -> Sheet:
 
 def warnings_of(table: Row) -> list[str]:
     warnings = [f"{each['name']} is broken: {each['broken']}" for each in table["entrants"] if each["broken"]]
+    if dropped := sum(table["trials"] - each.get("deals", table["trials"]) for each in table["payoffs"]) // 2:
+        warnings.append(f"Dropped: {dropped} deals failed, and are left out of their matches.")
     if worse := table["regression"]:
         lead = with_margin(worse, "lead")
         warnings.insert(0, f"Regression: the newest checkpoint, {worse['name']}, rates {lead} against the champion.")

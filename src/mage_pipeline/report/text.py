@@ -7,17 +7,18 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from mage_pipeline.errors import printable
 from mage_pipeline.report.findings import YARDSTICK_LABELS, Findings, Row
 from mage_pipeline.report.wording import Sheet, exploitability_note, pass_sheet, reward_sheet, signed
 
 
 def print_sheet(sheet: Sheet) -> None:
-    table = Table(*(Column(Text(title)) for title in sheet.header), box=box.SIMPLE_HEAD)
+    table = Table(*(Column(Text(printable(title))) for title in sheet.header), box=box.SIMPLE_HEAD)
     for row in sheet.rows:
-        table.add_row(*map(Text, row))
+        table.add_row(*(Text(printable(cell)) for cell in row))
     Console(width=1000, highlight=False).print(table)  # Wide enough that no figure is cut.
     for note in sheet.notes:
-        print(f"  {note}")
+        print(printable(f"  {note}"))
 
 
 def print_findings(findings: Findings) -> None:

@@ -19,7 +19,8 @@ def signed(value: float, digits: int = 2) -> str:
 
 
 def with_margin(row: Row, name: str) -> str:
-    return f"{signed(row[name])} ±{row[f'{name}_high'] - row[name]:.2f}"
+    """An interval can be lopsided, and the margin is its longer side."""
+    return f"{signed(row[name])} ±{max(row[f'{name}_high'] - row[name], row[name] - row[f'{name}_low']):.2f}"
 
 
 def with_range(row: Row, name: str) -> str:
@@ -30,15 +31,14 @@ def with_range(row: Row, name: str) -> str:
 def reward_sheet(findings: Findings, split: str) -> Sheet:
     episodes = [f"episode {n + 1}" for n in range(findings.settings.evaluation_episodes)]
     lines, notes = [], []
-    for label, agent, opponent in _lines(findings, split):
-        rows, lead = findings.rows(agent, split, opponent), findings.rows(agent, split, opponent, "lead")
+    for label, agent, opponent, table in _lines(findings, split):
+        rows, lead = findings.rows(agent, split, opponent, table), findings.rows(agent, split, opponent, "lead")
         cells = [label, *(with_margin(row, "reward") for row in rows), with_margin(rows[-1], "gain")]
         lines.append(cells + [with_margin(lead[-1], "difference") if lead else ""] * bool(findings.controls))
     if yardsticks := findings.yardsticks(split):
         exact = ", ".join(f"{YARDSTICK_LABELS[name]} {signed(value)}" for name, value in yardsticks.items())
         notes.append(f"Exact, for the last episode: {exact}.")
-    if {*findings.opponents(split)} & {*findings.settings.population.set_apart}:
-        notes.append("* Reported apart, and not part of 'all'.")
+    notes += _caveats(findings, split)
     return Sheet([SPLIT_LABELS[split], *episodes, "gain", *["agent's lead"] * bool(findings.controls)], lines, notes)
 
 
@@ -47,9 +47,10 @@ def pass_sheet(findings: Findings, split: str) -> Sheet | None:
     if not follows_paper(findings.settings):
         return None
     paper, lines = papers_figures(findings.settings), []
-    for label, agent, opponent in _lines(findings, split):
+    for label, agent, opponent, table in _lines(findings, split):
+        rows = findings.rows(agent, split, opponent, table)
         theirs = f"{paper[split, opponent]:.3f}" if agent == "trained" and (split, opponent) in paper else ""
-        lines.append([label, *(with_range(row, "pass_at_k") for row in findings.rows(agent, split, opponent)), theirs])
+        lines.append([label, *(with_range(row, "pass_at_k") for row in rows), theirs])
     ceiling = findings.winnable(split)
     notes = [] if ceiling is None else [f"Exact: {ceiling:.3f} of the deals can be won at all."]
     passes = [f"Pass@{n + 1}" for n in range(findings.settings.evaluation_episodes)]
@@ -81,9 +82,36 @@ def exploitability_note(findings: Findings) -> str | None:
     return f"Exploitability in the first episode, where equilibrium has 0: {', '.join(figures)}." if figures else None
 
 
-def _lines(findings: Findings, split: str) -> Iterator[tuple[str, str, str]]:
-    """The split's mean for every agent, then each opponent for the agent itself: label, agent and opponent."""
+def _lines(findings: Findings, split: str) -> Iterator[tuple[str, str, str, str]]:
+    """The split's mean for every agent, then the agent's own subgroups and opponents: label, agent, opponent, table."""
     if findings.rows("trained", split):
-        yield from ((f"all, {findings.label_of(agent)}", agent, ALL) for agent in findings.agents)
-    for name in findings.opponents(split):
-        yield f"  {name}{' *' * (name in findings.settings.population.set_apart)}", "trained", name
+        yield from ((f"all, {findings.label_of(agent)}", agent, ALL, "results") for agent in findings.agents)
+    for name, label in {"others": "the unmarked together", "apart": "those marked * together"}.items():
+        if findings.rows("trained", split, name, "subgroups"):
+            yield f"  {label}", "trained", name, "subgroups"
+    for each in findings.settings.population.pool(split):
+        yield f"  {each.name}{' *' * each.apart}", "trained", each.name, "results"
+
+
+def _caveats(findings: Findings, split: str) -> Iterator[str]:
+    """What the means leave out, and the games that did not end by their own rules."""
+    pool, each_got = findings.settings.population.pool(split), findings.settings.evaluate.trials
+    if unweighted := [each.name for each in pool if not each.weight]:
+        yield f"With a weight of 0, and so no part of 'all': {', '.join(unweighted)}."
+    if "subgroups" not in findings.summary and any(each.apart for each in pool):
+        yield "The release that made these results left those marked * out of 'all'. Evaluate again to include them."
+    for agent in findings.agents:
+        played = sum(findings.rows(agent, split, each.name)[0]["trials"] for each in pool)
+        if dropped := each_got * len(pool) - played:
+            label = findings.label_of(agent)
+            yield f"Dropped, {label}: {dropped} of {dropped + played} trials failed, and are left out."
+    if (rows := findings.rows("trained", split)) and (share := rows[-1].get("forfeit")):
+        yield f"Forfeits: a player ran out of turns in {share:.1%} of the agent's last episodes."
+
+
+def dropped_in_training(history: Sequence[Row]) -> str | None:
+    shares = [row["failed_share"] for row in history if row.get("failed_share")]
+    if not shares:
+        return None
+    share = sum(shares) / len(history)
+    return f"Dropped: {share:.2%} of the training trials failed, in {len(shares)} iterations, and are left out."

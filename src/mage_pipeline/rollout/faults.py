@@ -10,11 +10,12 @@ from functools import cache
 from typing import TypeVar
 
 from mage_pipeline.config import EnvConfig
-from mage_pipeline.errors import MageError
+from mage_pipeline.errors import MageError, printable
 from mage_pipeline.tables import Failure, Matchup
 
 T = TypeVar("T")
 _SHOWN = 3
+_HUNG = "no answer within env.timeout"
 
 
 class Hang(BaseException):
@@ -47,10 +48,16 @@ class Guard:
         except MageError:  # Ours, such as missing data, are no matter of chance.
             raise
         except (Exception, SystemExit, Hang) as error:
-            self.traceback, self.by_player = "".join(traceback.format_exception(error)).strip(), by_player
+            # It may quote what a model wrote, and will be printed and logged.
+            self.traceback = printable("".join(traceback.format_exception(error)).strip())
+            self.by_player = by_player
             if isinstance(error, Hang):
                 print(f"Warning: a game hung for {self._seconds:g} seconds, and its trial is dropped.", file=sys.stderr)
             return None
+
+    def renew(self) -> None:
+        """Within a call that makes several moves: start the time limit again."""
+        self._set_alarm(self._seconds)
 
     def _set_alarm(self, seconds: float) -> None:
         if self._seconds:
@@ -60,10 +67,14 @@ class Guard:
 @cache
 def _listen_for_alarms() -> bool:
     def interrupt(*_: object) -> None:
-        raise Hang("no answer within env.timeout")
+        raise Hang(_HUNG)
 
     signal.signal(signal.SIGALRM, interrupt)
     return True
+
+
+def timed_out(failure: Failure) -> bool:
+    return failure.traceback.endswith(_HUNG)
 
 
 def check_failures(failures: Sequence[Failure], trials: int, settings: EnvConfig, least_left: int = 0) -> None:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from mage_pipeline.config import EnvConfig
 from mage_pipeline.envs import Move, Puzzle
+from mage_pipeline.errors import InputError
 from mage_pipeline.experiment import Experiment
 from mage_pipeline.prompts import Memory, Situation
 from mage_pipeline.rollout.faults import Guard, check_failures
@@ -16,6 +17,11 @@ from mage_pipeline.rollout.trial import Trial, Trials
 from mage_pipeline.seeds import derive, episode_seed
 from mage_pipeline.tables import Episode, Failure, Matchup, Reply, Step
 
+ENDLESS = 2000
+"""Turns of one seat, after which a game with no limit is taken never to end."""
+_MOST_INVALID = 10
+"""Invalid replies in a row that forfeit a game with no limit."""
+
 
 @dataclass
 class Seat:
@@ -23,6 +29,7 @@ class Seat:
     seed: int
     memory: tuple[Memory, ...] = ()
     turns: int = 0
+    invalid_in_a_row: int = 0
     replies: list[tuple[Reply, str, float]] = field(default_factory=list)
     """Each with what the seat saw, and its score, before it."""
 
@@ -95,6 +102,7 @@ class Match:
         if decision.reply:
             seat.replies.append((decision.reply, _text(self.game.anchor(self.to_move)), self._score(self.to_move)))
         seat.turns += 1
+        seat.invalid_in_a_row = seat.invalid_in_a_row + 1 if decision.action is None else 0
         if decision.action is not None:
             self.moves.append(Move(self.to_move, _text(decision.action)))
             self.game.step(decision.action)
@@ -102,7 +110,8 @@ class Match:
 
     def _advance(self, retry: bool) -> None:
         to_move = self.game.to_move()
-        if to_move is None or self.seats[to_move].turns == self.settings.env.max_turns:
+        if to_move is None or self._has_run_out(self.seats[to_move]):
+            self._out_of_turns = to_move
             self._endings = [self._ending(seat, to_move) for seat in range(len(self.seats))]
             return
         self.to_move, seat = to_move, self.seats[to_move]
@@ -110,6 +119,13 @@ class Match:
         situation = Situation(self.number, seat.memory, _text(self.game.observe(to_move)), actions, retry)
         seed = derive(seat.seed, self.number, "play", seat.turns)
         self.turn = Turn(self.game, situation, self.earlier, seed, self._guard, seat.seed)
+
+    def _has_run_out(self, seat: Seat) -> bool:
+        if self.settings.env.max_turns:
+            return seat.turns == self.settings.env.max_turns
+        if seat.turns - seat.invalid_in_a_row >= ENDLESS:
+            raise InputError(f"env.max_turns: the game had not ended after {ENDLESS:,} turns. Give it a limit.")
+        return seat.invalid_in_a_row == _MOST_INVALID
 
     def _ending(self, seat: int, out_of_turns: int | None) -> _Ending:
         game, score = self.game, self._score(seat)
@@ -148,6 +164,8 @@ class Match:
             **self._endings[matchup.seat]._asdict(),
             movers=[move.seat for move in self.moves],
             actions=[move.action for move in self.moves],
+            other_reward=self._endings[1 - matchup.seat].reward if len(self.seats) == 2 else None,
+            out_of_turns=self._out_of_turns,
         )
 
 

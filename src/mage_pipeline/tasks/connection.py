@@ -14,9 +14,9 @@ from prefect.logging.handlers import APILogWorker
 from prefect.settings import PREFECT_API_URL, temporary_settings
 from prefect.states import Crashed
 
-from mage_pipeline.errors import MageError, causes
+from mage_pipeline.errors import InputError, MageError, causes
 from mage_pipeline.files import digest_of, is_damaged_database, remove
-from mage_pipeline.tasks.server import private_server
+from mage_pipeline.tasks.server import LOG, explain_from_log, private_server
 from mage_pipeline.workspace import claim
 
 _TAG_PREFIX = "mage:"
@@ -28,7 +28,7 @@ def prefect_api(out: Path, name: str, meanwhile: Callable[[], None]) -> Iterator
     home = out.resolve() / name
     tag = f"{_TAG_PREFIX}{digest_of(socket.gethostname(), str(home))}"
     with claim(out, name=name), ExitStack() as stack:
-        if not PREFECT_API_URL.value():
+        if is_private := not PREFECT_API_URL.value():
             stack.enter_context(temporary_settings({PREFECT_API_URL: _start_server(stack, home, meanwhile)}))
             stack.callback(APILogWorker.drain_all, timeout=10)
             stack.callback(EventsWorker.drain_all, timeout=10)
@@ -40,10 +40,8 @@ def prefect_api(out: Path, name: str, meanwhile: Callable[[], None]) -> Iterator
             raise
         except Exception as error:
             if any(map(_is_from_server, causes(error))):
-                raise MageError(
-                    "the Prefect server does not answer. If PREFECT_API_URL names one, check it. "
-                    "Then run again; finished work is kept."
-                ) from None
+                advice = explain_from_log(home) if is_private else "Check the one that PREFECT_API_URL names."
+                raise MageError(f"the Prefect server does not answer. Finished work is kept. {advice}") from None
             raise
 
 
@@ -57,9 +55,12 @@ def without_flow_tag() -> Iterator[None]:
 def _start_server(stack: ExitStack, home: Path, meanwhile: Callable[[], None]) -> str:
     """No work is lost with its database, so one that a kill or a full disk has spoilt is replaced."""
     if not is_damaged_database(home / "prefect.db"):
+        if any(home.glob("*")) and not (home / LOG).exists():  # As when `out` is the user's home.
+            raise InputError(f"{home} belongs to another Prefect. Choose another output folder.")
         with suppress(MageError):
             return stack.enter_context(private_server(home, meanwhile))
-    remove(home)
+    for file in home.glob("prefect.db*"):
+        remove(file)
     return stack.enter_context(private_server(home, meanwhile))
 
 

@@ -9,7 +9,7 @@ from mage_pipeline.evaluation.exploitability import exploitability
 from mage_pipeline.evaluation.results import Outcomes
 from mage_pipeline.files import FORMAT, write_json
 from mage_pipeline.population.sampling import evaluation_matchups
-from mage_pipeline.tables import DIFFERENCES, EPISODES, MATCHUPS, MEMORIES, RESULTS
+from mage_pipeline.tables import DIFFERENCES, EPISODES, MATCHUPS, MEMORIES
 from mage_pipeline.tasks.caching import cached
 from mage_pipeline.tasks.playing import kept_rows, rows, trials_so_far
 from mage_pipeline.tasks.run import Agent, Ref, Run
@@ -31,7 +31,7 @@ def lend_memories(run: Run, into: Path, control: str, played: Sequence[Ref]) -> 
 def score_trials(run: Run, into: Path, played: Sequence[Ref], trained: Sequence[Ref]) -> None:
     """An agent's results, and the trained agent's lead over it."""
     own, best = (Outcomes(run.experiment.settings, kept_rows(run, EPISODES, refs)) for refs in (played, trained))
-    RESULTS.write(into / RESULTS.file, own.results())
+    write_json(into / "summary.json", own.summary())
     DIFFERENCES.write(into / DIFFERENCES.file, best.lead_over(own))
 
 

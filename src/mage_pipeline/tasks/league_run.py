@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from typing import TYPE_CHECKING, Any
+from uuid import uuid4
 
 from prefect import State, Task, task
 from prefect.artifacts import create_table_artifact
@@ -18,7 +19,7 @@ from mage_pipeline.league.matches import BrokenEntrant
 from mage_pipeline.league.night import Night, Pairing
 from mage_pipeline.league.versioning import pointer_of, require_pulled, version
 from mage_pipeline.params import Overrides
-from mage_pipeline.report.page import write_report
+from mage_pipeline.report.page import require_own_page, write_report
 from mage_pipeline.report.progress import say
 from mage_pipeline.report.standings import standings, warnings_of
 from mage_pipeline.report.text import print_sheet
@@ -26,7 +27,7 @@ from mage_pipeline.rollout.agents import Relay
 from mage_pipeline.tables import LEAGUE_GAMES
 from mage_pipeline.tasks.connection import without_flow_tag
 from mage_pipeline.tasks.remote import Recipe, connect, unpack
-from mage_pipeline.tracking import track
+from mage_pipeline.tracking import open_store
 from mage_pipeline.workspace import Workspace, claim
 
 if TYPE_CHECKING:
@@ -84,10 +85,10 @@ class LeagueRun:
 
     def _register(self, table: dict[str, Any]) -> None:
         night, experiment = self.night, self.night.experiment.settings.tracking.experiment
-        with track(self.workspace.out, experiment, f"league-{night.ledger.game}") as tracker:
+        tags = {"mage.league": night.ledger.game, "mage.night": uuid4().hex}
+        with open_store(self.workspace.out, experiment) as store, store.track(tags) as tracker:
             ratings = {f"rating/{row['name']}": row["rating"] for row in table["entrants"] if row["rating"] is not None}
-            step = len(tracker.logged_steps("matches_played"))
-            tracker.log_metrics(step, ratings | {"matches_played": self.played})
+            tracker.log_metrics(0, ratings | {"matches_played": self.played})
             if night.champion and night.champion not in night.broken:
                 tracker.crown(f"{experiment}-{night.ledger.game}", night.champion, night.ledger.champion)
 
@@ -114,8 +115,10 @@ def open_league(params: str, out: str, overrides: Overrides) -> Iterator[LeagueR
     experiment = load_experiment(params, out, overrides)
     ledger = Ledger(experiment)
     require_pulled(ledger.folder)
+    require_own_page(Workspace(out).league_report)
     with claim(ledger.inbox, "Wait for its league to end."):
         ledger.open_inbox()
+        ledger.open()
         night = Night(experiment, ledger)
         with connect(experiment) as cluster:
             yield LeagueRun(night, Workspace(out), cluster)

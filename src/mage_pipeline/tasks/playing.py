@@ -7,7 +7,7 @@ from typing import TypeVar
 from mage_pipeline.files import remove
 from mage_pipeline.parquet import Table
 from mage_pipeline.rollout import episode, reflection
-from mage_pipeline.rollout.faults import TooManyFailures, review_failures
+from mage_pipeline.rollout.faults import review_failures
 from mage_pipeline.rollout.trial import Trials
 from mage_pipeline.tables import EPISODES, FAILURES, MATCHUPS, MEMORIES, STEPS, Episode, Step
 from mage_pipeline.tasks.caching import sharded
@@ -23,11 +23,7 @@ _RIVALS = "rivals"
 def play_episode(run: Run, into: Path, agent: Agent, played: Sequence[Ref]) -> None:
     trials = trials_so_far(run, played)
     earlier = trials.failures
-    try:
-        episodes, steps = episode.play_episode(run.experiment, run.seat(agent), trials, run.seat_snapshots(agent))
-    except TooManyFailures:
-        _forget_failures(run, played)
-        raise
+    episodes, steps = episode.play_episode(run.experiment, run.seat(agent), trials, run.seat_snapshots(agent))
     if failures := [each for each in trials.failures if each not in earlier]:
         FAILURES.write(into / FAILURES.file, failures)
     EPISODES.write(into / EPISODES.file, episodes)
@@ -59,19 +55,14 @@ def kept_rows(run: Run, table: Table[TrialRowT], played: Sequence[Ref]) -> list[
 
 def review_trials(run: Run, played: Sequence[Ref]) -> None:
     """Report the failed ones, or stop if they are too many."""
-    try:
-        failures, matchups = list(rows(run, FAILURES, played)), list(rows(run, MATCHUPS, played))
-        review_failures(failures, matchups, run.experiment.settings.env, by_opponent=run.evaluating)
-    except TooManyFailures:
-        _forget_failures(run, played)
-        raise
+    failures, matchups = list(rows(run, FAILURES, played)), list(rows(run, MATCHUPS, played))
+    review_failures(failures, matchups, run.experiment.settings.env, by_opponent=run.evaluating)
 
 
-def _forget_failures(run: Run, played: Sequence[Ref]) -> None:
-    """Their cause may pass, so the next run plays them again."""
-    for ref in played:
-        if (run.path(ref) / FAILURES.file).exists():
-            remove(run.path(ref))
+def forget_failures(run: Run) -> None:
+    """Their cause may have passed, or a time limit been raised, so a new flow run plays them again."""
+    for file in list(run.scratch.glob(f"*/{FAILURES.file}")):
+        remove(file.parent)
 
 
 def trials_so_far(run: Run, played: Sequence[Ref]) -> Trials:

@@ -13,7 +13,7 @@ from mage_pipeline.config import Settings
 from mage_pipeline.errors import InputError, MageError
 from mage_pipeline.experiment import Experiment, resolve
 from mage_pipeline.files import digest_of
-from mage_pipeline.fingerprint import digest_playing_code
+from mage_pipeline.fingerprint import digest_code
 
 if TYPE_CHECKING:
     from mage_pipeline.tasks.cluster import Cluster
@@ -66,4 +66,4 @@ def _rebuild(recipe: Recipe) -> Experiment:
 
 
 def _digest_inputs(experiment: Experiment) -> str:
-    return digest_of(digest_playing_code(), dict(experiment.digests))
+    return digest_of(digest_code(Path(__file__).with_name("playing.py")), dict(experiment.digests))

@@ -8,9 +8,11 @@ from typing import NamedTuple
 
 from mage_pipeline.experiment import TUNED
 from mage_pipeline.files import read_json, write_json
+from mage_pipeline.history import TIME_LIMIT
 from mage_pipeline.models.checkpoint import PEERS, read_traits
 from mage_pipeline.population.learners import Heir, diversity, select, validation_score
 from mage_pipeline.report.metrics import reward_by_episode, rollout_metrics
+from mage_pipeline.rollout.faults import timed_out
 from mage_pipeline.seeds import derive
 from mage_pipeline.tables import ADVANTAGES, EPISODES, FAILURES, MATCHUPS
 from mage_pipeline.tasks.playing import kept_rows, rows
@@ -65,12 +67,14 @@ def _file_round(run: Run, done: Round, into: Path) -> dict[str, float]:
     for ref in (*played, advantages, updated):
         seconds[f"seconds/{ref.task}"] += ref.seconds / ref.shard[1]
     metrics: dict[str, float] = (
-        rollout_metrics(episodes, steps) | read_json(run.path(updated) / "metrics.json") | seconds
+        rollout_metrics(episodes, steps, run.episodes) | read_json(run.path(updated) / "metrics.json") | seconds
     )
     failures = list(rows(run, FAILURES, played))
     metrics["failed_share"] = len(failures) / (len(failures) + len({each.trial for each in episodes}))
     if failures:
         FAILURES.write(into / FAILURES.file, failures)
+    if any(map(timed_out, failures)):
+        metrics[TIME_LIMIT] = run.experiment.settings.env.timeout
     EPISODES.write(into / EPISODES.file, episodes)
     shutil.copyfile(run.path(played[0]) / MATCHUPS.file, into / MATCHUPS.file)
     shutil.copyfile(run.path(advantages) / ADVANTAGES.file, into / ADVANTAGES.file)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -16,6 +17,7 @@ import httpx
 
 from mage_pipeline.errors import InputError, MageError
 
+LOG = "server.log"
 _START_SECONDS, _STOP_SECONDS = 300, 10
 
 
@@ -26,7 +28,7 @@ def private_server(home: Path, meanwhile: Callable[[], None] = lambda: None, por
     Given a `port`, it also has the UI and fires schedules.
     """
     home.mkdir(parents=True, exist_ok=True)
-    log_file = home / "server.log"
+    log_file = home / LOG
     settings = {
         "PREFECT_HOME": str(home),
         "PREFECT_SERVER_MEMO_STORE_PATH": str(home / "memo_store.toml"),
@@ -51,8 +53,14 @@ def private_server(home: Path, meanwhile: Callable[[], None] = lambda: None, por
         try:
             httpx.get(f"{url}/health", timeout=_START_SECONDS, trust_env=False).raise_for_status()
         except httpx.HTTPError:
-            raise MageError(f"the Prefect server did not start. Its log is {log_file}.") from None
+            raise MageError(f"the Prefect server did not start. {explain_from_log(home)}") from None
         yield url
+
+
+def explain_from_log(home: Path) -> str:
+    """The server is another process, so the cause of its failure is only there."""
+    errors = re.findall(r"(?m)^[\w.]+Error: .*", (home / LOG).read_text(errors="replace"))
+    return f"Its log is {home / LOG}" + (f", whose last error is {errors[-1]:.300}" if errors else ".")
 
 
 def _listen(port: int) -> socket.socket:

@@ -2,6 +2,7 @@
 
 import os
 import select
+import shlex
 import signal
 import subprocess
 import sys
@@ -14,6 +15,7 @@ import psutil
 
 from mage_pipeline.errors import InputError, MageError
 from mage_pipeline.experiment import load_experiment
+from mage_pipeline.process import uses_proxy
 from mage_pipeline.report.progress import say
 from mage_pipeline.tasks.server import private_server
 from mage_pipeline.tracking import local_store
@@ -43,10 +45,12 @@ def serve(port: int, api: str | None) -> None:
         url = api or stack.enter_context(private_server(home, port=port))
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         environment = {"MLFLOW_TRACKING_URI": local_store(out), **os.environ, "PREFECT_API_URL": url}
-        _prefect(environment, "work-pool", "create", _POOL, "--type", "process", "--overwrite")
+        # A pool that is there already keeps the settings that its owner gave it.
+        _prefect(environment, "work-pool", "create", _POOL, "--type", "process", tolerated="already exists")
         _prefect(environment, "deploy", "--all")
         say(f"Serving. Prefect's UI is at {url.removesuffix('/api')}, and Ctrl-C stops it. In another terminal:")
-        say(f"  export PREFECT_API_URL={url}\n  prefect deployment run league/league --watch")
+        bypass = f" no_proxy={shlex.quote(os.environ.get('no_proxy', '*'))}" if uses_proxy() and not api else ""
+        say(f"  export PREFECT_API_URL={url}{bypass}\n  prefect deployment run league/league --watch")
         command = [sys.executable, "-m", __name__]
         with subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, start_new_session=True) as worker:
             try:
@@ -56,9 +60,9 @@ def serve(port: int, api: str | None) -> None:
         raise MageError("the worker stopped. Its last lines are above.")
 
 
-def _prefect(environment: Mapping[str, str], *arguments: str) -> None:
+def _prefect(environment: Mapping[str, str], *arguments: str, tolerated: str | None = None) -> None:
     done = subprocess.run([*_PREFECT, *arguments], env=environment, capture_output=True, text=True)
-    if done.returncode:
+    if done.returncode and not (tolerated and tolerated in " ".join((done.stdout + done.stderr).split())):
         raise MageError(f"prefect {' '.join(arguments)} failed: {(done.stdout + done.stderr).strip()[-1000:]}")
 
 

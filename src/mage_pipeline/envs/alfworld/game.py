@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
 from random import Random
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 from mage_pipeline.config import OpponentConfig, Section
 from mage_pipeline.envs.alfworld.samples import TASK_TYPES, write_samples
 from mage_pipeline.envs.base import Family, Opponent, Puzzle
 from mage_pipeline.errors import InputError, require_extra
-from mage_pipeline.files import FORMAT, digest_of, digest_path, read_json, read_record, write_json
+from mage_pipeline.files import FORMAT, digest_of, read_json, read_record, write_json
 from mage_pipeline.validation import Name
 
 _GAME_FILES, _INDEX, _MOST_STEPS = "*/**/game.tw-pddl", "games.json", 50
@@ -21,6 +21,9 @@ class Chores(Family):
     split: Literal["train", "valid_seen", "valid_unseen"] = "train"
     task: Literal["any", "pick", "look", "clean", "heat", "cool", "pick_two"] = "any"
 
+    def overlaps(self, other: Self) -> bool:
+        return self.split == other.split and (self.task == other.task or "any" in (self.task, other.task))
+
 
 class AlfWorld(Puzzle):
     class Options(Section):
@@ -28,6 +31,8 @@ class AlfWorld(Puzzle):
         """The folder that `alfworld-download` has filled. Without it, a few generated houses."""
 
     max_turns = 10
+    can_run_out = True
+    reward_range = (0, 10)
     title = "A chore in a house."
     rules = (
         "You have a chore to do in a house, and give one command a turn. You must go to a place before you can use it, "
@@ -48,7 +53,7 @@ class AlfWorld(Puzzle):
     def digest_data(self) -> str:
         require_extra("alfworld", "alfworld", "textworld", "fast_downward")
         if not self.options.data:
-            return digest_path(Path(__file__).with_name("samples.py"))
+            return "samples"  # The code that makes them is in the digest of the game.
         root = self._root(Path())
         # Sizes stand in for contents, which run to gigabytes.
         if not (sizes := {str(each.relative_to(root)): each.stat().st_size for each in root.glob(_GAME_FILES)}):

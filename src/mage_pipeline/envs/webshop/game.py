@@ -33,6 +33,8 @@ class WebShop(Puzzle):
         instructions: Name = "items_ins_v2_1000.json"
 
     max_turns = 12
+    can_run_out = True
+    reward_range = (0, 10)
     lists_actions = False
     title = "Shopping online."
     rules = (
@@ -51,7 +53,7 @@ class WebShop(Puzzle):
 
     def digest_data(self) -> str:
         require_extra("webshop", "bm25s", "rapidfuzz", "Stemmer")
-        return digest_of([digest_path(each) for each in (*self._files(), Path(__file__).parent)])
+        return digest_of([digest_path(each) for each in self._files()])
 
     def prepare(self, folder: Path) -> None:
         from mage_pipeline.envs.webshop.search import build_shop  # It needs the extra, here and below.

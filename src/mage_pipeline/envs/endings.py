@@ -1,12 +1,14 @@
 """Every way that an episode of a small game can go."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
+from itertools import islice
 from math import prod
 from typing import NamedTuple
 
-from mage_pipeline.envs import Environment, MixedOpponent, Move
-from mage_pipeline.experiment import Experiment
+from mage_pipeline.envs.base import Environment, MixedOpponent, Move
+
+_MOST_ENDINGS = 2000
 
 
 class Choice(NamedTuple):
@@ -32,12 +34,14 @@ class Ending(NamedTuple):
         return prod(opponent.odds(game, last).get(move.action, 0) for game, move in self.turns if move.seat != seat)
 
 
-def every_ending(experiment: Experiment) -> list[Ending]:
-    """None for a game that does not list its starts."""
-    if experiment.game.every_start is Environment.every_start:
+def every_ending(game: type[Environment], new_game: Callable[[int], Environment]) -> list[Ending]:
+    """None for a game that does not list its starts, or that has too many."""
+    if game.every_start is Environment.every_start:
         return []
-    starts = experiment.new_game(0).every_start()
-    return [ending for number, start in enumerate(starts) for ending in _play_out(Ending(number, (), start))]
+    starts = enumerate(new_game(0).every_start())
+    found = (ending for number, start in starts for ending in _play_out(Ending(number, (), start)))
+    endings = list(islice(found, _MOST_ENDINGS + 1))
+    return endings if len(endings) <= _MOST_ENDINGS else []
 
 
 def _play_out(so_far: Ending) -> Iterator[Ending]:

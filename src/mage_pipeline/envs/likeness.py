@@ -1,0 +1,65 @@
+"""Whether training against one opponent means meeting another, however the two are spelled."""
+
+from collections.abc import Callable, Sequence
+from itertools import product
+from typing import Any
+
+from mage_pipeline.config import ChatConfig
+from mage_pipeline.envs.base import MixedOpponent, Opponent
+from mage_pipeline.envs.composite import Drawn, Switching
+from mage_pipeline.envs.endings import Ending
+
+Player = Opponent | ChatConfig
+_MOST_ENDINGS = 100
+
+
+class Likeness:
+    def __init__(self, endings: Callable[[], Sequence[Ending]], episodes: int) -> None:
+        """`episodes`: those of a held-out trial."""
+        self._endings, self._episodes = endings, episodes
+        self._habits: dict[str, Any] = {}
+
+    def meets(self, trained: Player, heldout: Player) -> bool:
+        if isinstance(heldout, Switching):
+            first, *later = heldout.parts(self._episodes)
+            if all(self._same(first, each) for each in later):
+                return self.meets(trained, first)
+            # A switch that was never met is new, even between strategies that were.
+            return isinstance(trained, Switching) and all(
+                map(self.meets, trained.parts(trained.after + 1), (first, *later))
+            )
+        if isinstance(trained, Switching):
+            return any(self.meets(each, heldout) for each in trained.parts(trained.after + 1))
+        return any(self._same(*pair) for pair in product(_members(trained, heldout), _members(heldout, trained)))
+
+    def _same(self, one: Player, other: Player) -> bool:
+        if isinstance(one, ChatConfig) or isinstance(other, ChatConfig):
+            return one.model_dump(exclude=ChatConfig.limits) == other.model_dump(exclude=ChatConfig.limits)
+        if type(one) is type(other) and one.overlaps(other):
+            return True
+        if isinstance(one, MixedOpponent) and isinstance(other, MixedOpponent):
+            return (habit := self._habit(one)) is not None and habit == self._habit(other)
+        return False
+
+    def _habit(self, opponent: MixedOpponent) -> Any:
+        """Its odds wherever it may move, after any last episode. None where those cannot be listed."""
+        if (key := repr(opponent)) not in self._habits:
+            try:
+                endings = self._endings() if len(self._endings()) <= _MOST_ENDINGS else ()
+                pasts = [(), *(ending.moves for ending in endings if opponent.remembers)]
+                odds = [
+                    [_rounded(opponent.odds(game, past)) for ending in endings for game, _ in ending.turns]
+                    for past in pasts
+                ]
+                self._habits[key] = (odds[0] if odds.count(odds[0]) == len(odds) else odds) or None
+            except Exception:  # As when it can play only one of the seats.
+                self._habits[key] = None
+        return self._habits[key]
+
+
+def _members(player: Player, near: Player) -> Sequence[Player]:
+    return list(player.members_near(near.model_dump(mode="json"))) if isinstance(player, Drawn) else [player]
+
+
+def _rounded(odds: Any) -> dict[str, float]:
+    return {action: round(chance, 9) for action, chance in odds.items() if chance > 1e-9}

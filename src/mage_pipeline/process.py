@@ -1,0 +1,34 @@
+"""Settings for a whole process. Commands and flows make them, and a program that only imports `Agent` is left alone."""
+
+import os
+
+_TELEMETRY_OFF = {
+    "DO_NOT_TRACK": "1",
+    "DVC_NO_ANALYTICS": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "VLLM_NO_USAGE_STATS": "1",
+}
+LOOPBACK = ("127.0.0.1", "localhost", "::1")
+
+is_ours = False
+"""Whether this process is one of the pipeline's own, whose allocator and libraries may be tuned."""
+
+
+def take_over() -> None:
+    """Call it before other libraries are imported, since they read these variables then. A user's own values win."""
+    global is_ours
+    is_ours = True
+    for name, value in _TELEMETRY_OFF.items():
+        os.environ.setdefault(name, value)
+    # A proxy cannot reach the servers on this machine's loopback.
+    if uses_proxy() and (bypassed := os.environ.get("no_proxy") or os.environ.get("NO_PROXY", "")) != "*":
+        hosts = dict.fromkeys([*filter(None, bypassed.split(",")), *LOOPBACK])
+        os.environ.update(dict.fromkeys(("no_proxy", "NO_PROXY"), ",".join(hosts)))
+
+
+def uses_proxy() -> bool:
+    return any(name.lower() in ("http_proxy", "https_proxy", "all_proxy") for name in os.environ)

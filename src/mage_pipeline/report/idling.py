@@ -1,0 +1,51 @@
+"""Iterations that teach the agent nothing."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from mage_pipeline.config import Settings
+from mage_pipeline.errors import MageError
+from mage_pipeline.report.progress import say
+from mage_pipeline.tables import CreditedStep
+
+_CAUSES = {
+    "overflow": "The prompts did not fit: raise rollout.max_prompt_tokens.",
+    "cut_off": "The replies were cut off: raise rollout.max_reply_tokens.",
+    "illegal": "The model does not keep to the format: try rollout.style 'direct', or a larger model.",
+}
+
+
+def why_idle(steps: Sequence[CreditedStep], settings: Settings) -> str | None:
+    """What was wrong with an iteration's steps, and the likely cause."""
+    moves = [step for step in steps if step.phase == "play"]
+    if not moves:
+        return "the agent had no turn. Check trial.seats."
+    if all(step.answer is None for step in moves):
+        [(status, _)] = Counter(step.status for step in moves).most_common(1)
+        return f"no reply was a valid action. {_CAUSES[status]}"
+    if any(step.advantage for step in steps) or not settings.train.learning_rate:
+        return None
+    if len({(step.group, step.episode, step.turn, step.answer) for step in moves}) == len(
+        {(step.group, step.episode, step.turn) for step in moves}
+    ):
+        cause = "The trials of each group played alike: if the agent is not done, raise train.entropy or train.pull."
+    else:
+        cause = "The trials of each group scored alike: the game may be too hard, or rollout.group_size too low."
+    return f"every advantage was 0. {cause}"
+
+
+class IdleWatch:
+    def __init__(self, settings: Settings) -> None:
+        self._settings, self._in_a_row = settings, 0
+
+    def check(self, iteration: int, steps: Sequence[CreditedStep]) -> None:
+        """Warn of an idle iteration, and stop a run that goes on like that."""
+        train, reason = self._settings.train, why_idle(steps, self._settings)
+        self._in_a_row = self._in_a_row + 1 if reason else 0
+        if self._in_a_row >= train.max_idle_iterations and iteration < train.iterations:
+            raise MageError(
+                f"in {self._in_a_row} iterations in a row, {reason} Finished work is kept: set train.iterations to "
+                f"{iteration} to publish it, or raise train.max_idle_iterations to go on."
+            )
+        if reason:
+            say(f"Warning: in iteration {iteration}, {reason}")

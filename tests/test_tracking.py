@@ -1,0 +1,92 @@
+"""The record in MLflow: what has finished never changes, wherever the project goes."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from mlflow import MlflowClient
+from support import write_params
+
+from flows.evaluate import evaluate
+from flows.train import train
+from mage_pipeline.errors import InputError
+from mage_pipeline.files import digest_path, write_text
+from mage_pipeline.learner import checkpoints
+from mage_pipeline.tracking import local_store, mlflow_name, open_store
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("in_tmp_path")]
+
+
+def client(out="outputs"):
+    return MlflowClient(*[local_store(Path(out).absolute())] * 2)
+
+
+def finished():
+    runs = client().search_runs(["1"], "attributes.status = 'FINISHED'")
+    return {
+        run.info.run_id: (run.to_dictionary(), digest_path(Path("outputs/mlartifacts", run.info.run_id)))
+        for run in runs
+    }
+
+
+@pytest.mark.usefixtures("connected")
+def test_no_later_run_changes_a_finished_one(monkeypatch):
+    def interrupt(*_, **__):
+        raise RuntimeError("cancelled")
+
+    write_params(trial={"episodes": 1}, train={"iterations": 2}, evaluate={"trials": 2})
+    train()
+    evaluate()
+    record = finished()
+    train()
+    evaluate()
+    assert (finished(), len(client().search_runs(["1"]))) == (record, 2)
+
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", local_store(Path("outputs").absolute()))  # As `serve` sets it.
+    with monkeypatch.context() as patched, pytest.raises(RuntimeError, match="cancelled"):
+        patched.setattr(checkpoints, "update", interrupt)
+        train("params.yaml", "outputs/deployed")
+    train("params.yaml", "outputs/deployed", {"train.iterations": 1})
+    evaluate(overrides={"evaluate.trials": 4})
+    for iterations in (1, 3):
+        train(overrides={"train.iterations": iterations})
+    assert record.items() <= finished().items()
+    [longest] = client().search_runs(["1"], "tags.`train.iterations` = '3'")
+    assert sorted(each.step for each in client().get_metric_history(longest.info.run_id, "loss")) == [1, 2, 3]
+
+
+def crown(out, entrant):
+    write_text(Path("weights/file.txt"), entrant)
+    with open_store(Path(out), "mage") as store, store.track({"mage.night": entrant}) as tracker:
+        tracker.crown("mage-rps", entrant, Path("weights"))
+
+
+@pytest.mark.parametrize("relocate", [shutil.copytree, shutil.move])
+def test_a_copied_or_moved_project_keeps_to_its_own_folder(relocate):
+    crown("old café", "first")
+    before = digest_path(Path("old café"))
+    relocate("old café", "new")
+    crown("new", "second")
+    assert digest_path(Path("old café")) == before if relocate is shutil.copytree else not Path("old café").exists()
+    shutil.rmtree("old café", ignore_errors=True)
+    for version, entrant in (("1", "first"), ("2", "second")):
+        folder = client("new").get_model_version_download_uri("mage-rps", version).removeprefix("file://")
+        assert Path(folder, "file.txt").read_text() == entrant
+    assert all(client("new").list_artifacts(run.info.run_id) for run in client("new").search_runs(["1"]))
+
+
+def test_a_deleted_experiment_gets_the_two_ways_out():
+    crown("outputs", "first")
+    client().delete_experiment("1")
+    with pytest.raises(
+        InputError, match=r"tracking\.experiment: .*another name.*experiments restore --experiment-id 1"
+    ):
+        crown("outputs", "second")
+
+
+def test_every_opponent_has_a_metric_of_its_own():
+    names = ["p>0.5", "p<0.5", "p_0.5", "a b", "a_b", "..", "", "x" * 300, "x" * 301, "y/" * 200, "é", "rock_85"]
+    with open_store(Path("outputs"), "mage") as store, store.track({"mage.key": "any"}) as tracker:
+        tracker.log_metrics(1, {f"reward/{name}/episode_0": number for number, name in enumerate(names)})
+    assert sorted(client().get_run(tracker.run_id).data.metrics.values()) == list(range(len(names)))
+    assert mlflow_name("reward/rock_85/episode_0") == "reward/rock_85/episode_0"
