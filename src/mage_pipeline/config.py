@@ -107,7 +107,7 @@ class PopulationConfig(Section):
     train: tuple[OpponentConfig, ...] | None = None
     """Opponents. By default, the game's."""
     heldout: tuple[OpponentConfig, ...] | None = None
-    """Only evaluated; listing a training opponent is an error. By default the game's, less any that you train on."""
+    """Only evaluated, and [never met in training](evaluation.md#what-counts-as-held-out). By default, the game's."""
     guests: tuple[OpponentConfig, ...] = ()
     """Players for the [league](league.md), and for `eval --agent`."""
 
