@@ -235,6 +235,18 @@ def test_broken_entrants_do_not_stop_the_night_and_catch_up_once_mended(night, e
     assert (table["by_name"]["faulty"]["broken"], len(table["payoffs"])) == (None, 2 * 15)
 
 
+def test_deals_lost_to_a_time_limit_are_counted_and_played_once_it_is_raised(night):
+    def deals(timeout):
+        table = night("game", env={"name": "game.py:Game", "timeout": timeout}, league={"players": ["faulty"]})
+        return len(table["played"]), table["payoffs"][0]["deals"], "Dropped: 1 deals" in table["state"].message
+
+    hang_once = (
+        "if not Path('hung').exists(): Path('hung').touch(); __import__('time').sleep(600)\n        return 'rock'"
+    )
+    Path("game.py").write_text(FAULTY.replace('return Path("throw.txt").read_text()', hang_once))
+    assert [deals(1), deals(1), deals(60), deals(99)] == [(1, 63, True), (0, 63, True), (1, 64, False), (0, 64, False)]
+
+
 def test_a_league_finds_the_checkpoints_of_a_run_that_is_still_going(night, monkeypatch):
     calls, real = [], checkpoints.update
 

@@ -17,7 +17,7 @@ class Likeness:
     def __init__(self, endings: Callable[[], Sequence[Ending]], episodes: int) -> None:
         """`episodes`: those of a held-out trial."""
         self._endings, self._episodes = endings, episodes
-        self._habits: dict[str, Any] = {}
+        self._habits: dict[int, tuple[MixedOpponent, Any]] = {}
 
     def meets(self, trained: Player, heldout: Player) -> bool:
         if isinstance(heldout, Switching):
@@ -43,18 +43,20 @@ class Likeness:
 
     def _habit(self, opponent: MixedOpponent) -> Any:
         """Its odds wherever it may move, after any last episode. None where those cannot be listed."""
-        if (key := repr(opponent)) not in self._habits:
+        if id(opponent) not in self._habits:
             try:
-                endings = self._endings() if len(self._endings()) <= _MOST_ENDINGS else ()
-                pasts = [(), *(ending.moves for ending in endings if opponent.remembers)]
-                odds = [
-                    [_rounded(opponent.odds(game, past)) for ending in endings for game, _ in ending.turns]
-                    for past in pasts
-                ]
-                self._habits[key] = (odds[0] if odds.count(odds[0]) == len(odds) else odds) or None
+                habit = self._list_odds(opponent)
             except Exception:  # As when it can play only one of the seats.
-                self._habits[key] = None
-        return self._habits[key]
+                habit = None
+            self._habits[id(opponent)] = opponent, habit  # Kept alive, so that no other gets its id.
+        return self._habits[id(opponent)][1]
+
+    def _list_odds(self, opponent: MixedOpponent) -> Any:
+        if not 0 < len(endings := self._endings()) <= _MOST_ENDINGS:
+            return None
+        pasts = [(), *(ending.moves for ending in endings if opponent.remembers)]
+        odds = [[_rounded(opponent.odds(game, past)) for each in endings for game, _ in each.turns] for past in pasts]
+        return odds[0] if odds.count(odds[0]) == len(odds) else odds
 
 
 def _members(player: Player, near: Player) -> Sequence[Player]:

@@ -1,6 +1,6 @@
 """One night of the league: who plays, what is missing, and what follows from the results."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from itertools import combinations
 from pathlib import Path
@@ -8,23 +8,36 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mage_pipeline.config import Settings
 from mage_pipeline.errors import InputError
 from mage_pipeline.evaluation.intervals import Estimate, Span, mean_of, span_of, span_of_difference, weighted_sum
 from mage_pipeline.evaluation.results import Values
 from mage_pipeline.experiment import Experiment
-from mage_pipeline.files import FORMAT, write_json
+from mage_pipeline.files import FORMAT, read_record, remove, write_json
 from mage_pipeline.league import entrants
 from mage_pipeline.league.entrants import Entrant
 from mage_pipeline.league.ledger import Ledger, Verdict
 from mage_pipeline.league.matches import digest_rules
 from mage_pipeline.league.ratings import ROUNDING, Ratings, judge
-from mage_pipeline.tables import LEAGUE_GAMES
+from mage_pipeline.tables import LEAGUE_GAMES, LeagueGame
 
 
 class Pairing(NamedTuple):
     first: Entrant
     second: Entrant
     file: Path
+
+    def is_played(self, timeout: float) -> bool:
+        """Not if it lost deals under a shorter time limit."""
+        limit = self.file.with_suffix(".json")
+        return self.file.exists() and not (limit.exists() and read_record(limit)["timeout"] < timeout)
+
+    def store(self, games: Sequence[LeagueGame], settings: Settings) -> None:
+        LEAGUE_GAMES.write(self.file, games)
+        if len({game.deal for game in games}) < settings.league.trials:
+            write_json(self.file.with_suffix(".json"), {"format": FORMAT, "timeout": settings.env.timeout})
+        else:
+            remove(self.file.with_suffix(".json"))
 
 
 class Night:
@@ -53,7 +66,8 @@ class Night:
         """Lazily, so that an entrant that breaks is spared its other matches."""
         for pairing in self._pairings():
             pair = {pairing.first.id, pairing.second.id}
-            if not (pairing.file.exists() or pair & {*self.retired, *self.broken} or pair <= self._overdue):
+            played = pairing.is_played(self.experiment.settings.env.timeout)
+            if not (played or pair & {*self.retired, *self.broken} or pair <= self._overdue):
                 yield pairing
 
     def conclude(self) -> dict[str, Any]:

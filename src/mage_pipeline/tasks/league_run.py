@@ -24,7 +24,6 @@ from mage_pipeline.report.progress import say
 from mage_pipeline.report.standings import standings, warnings_of
 from mage_pipeline.report.text import print_sheet
 from mage_pipeline.rollout.agents import Relay
-from mage_pipeline.tables import LEAGUE_GAMES
 from mage_pipeline.tasks.connection import without_flow_tag
 from mage_pipeline.tasks.remote import Recipe, connect, unpack
 from mage_pipeline.tracking import open_store
@@ -97,8 +96,8 @@ def _match_task(source: Experiment | Recipe, pairing: Pairing, relay: Relay) -> 
     # The ledger is this task's cache.
     @task(task_run_name=f"{pairing.first.id[:6]}-{pairing.second.id[:6]}", persist_result=False)
     def play_match() -> None:
-        games = matches.play_match(unpack(source), pairing.first, pairing.second, relay)
-        LEAGUE_GAMES.write(pairing.file, games)
+        experiment = unpack(source)
+        pairing.store(matches.play_match(experiment, pairing.first, pairing.second, relay), experiment.settings)
 
     return play_match
 
