@@ -14,7 +14,7 @@ export MLFLOW_DISABLE_TELEMETRY ?= true
 
 run: install repository ## Train, evaluate and report, doing only what is out of date
 	@before=$$(cksum dvc.lock 2>/dev/null); \
-	MAGE_MAKE_PID=$$PPID dvc repro && python -m mage_pipeline.stages show && \
+	python -m mage_pipeline.stages resolve && MAGE_MAKE_PID=$$PPID dvc repro && python -m mage_pipeline.stages show && \
 	if [ "$$before" = "$$(cksum dvc.lock)" ]; then printf '\nNothing to do: these results are up to date.\n'; fi
 
 test: lint ## Lint, then run the tests

@@ -1,10 +1,11 @@
 # `resolve` freezes each stage's share of params.yaml, with the digests of its code, prompts and plug-ins.
 # The other stages depend on those files alone, so each one reruns only when its own inputs change.
+# Its `watched` outputs link to the files behind the params, so that an edit to one of those runs it again.
+# Folders of results `persist`, since DVC would otherwise empty them first, with any file of the user's in them.
 # `exec` makes a flow DVC's own child, which lets it notice when DVC is killed.
 stages:
   resolve:
     cmd: python -m mage_pipeline.stages resolve
-    always_changed: true
     params:
       - params.yaml:
     outs:
@@ -12,6 +13,9 @@ stages:
       - outputs/resolved/train
       - outputs/resolved/evaluate
       - outputs/resolved/report
+      - outputs/watched/package: &watched {cache: false, persist: true}
+      - outputs/watched/files: *watched
+      - outputs/watched/league.json: *watched
 
   pin:
     cmd: python -m mage_pipeline.stages pin
@@ -35,9 +39,9 @@ stages:
       - outputs/prepared/model.json
       - outputs/prepared/data
     outs:
-      - outputs/train/checkpoint
-      - outputs/train/start
-      - outputs/train/rollouts
+      - outputs/train/checkpoint: &kept {persist: true}
+      - outputs/train/start: *kept
+      - outputs/train/rollouts: *kept
       - outputs/train/params.yaml
       - outputs/train/run.json
       - outputs/train/curve.json
@@ -58,7 +62,7 @@ stages:
       - outputs/evaluation/bounds.json
       - outputs/evaluation/params.yaml
       - outputs/evaluation/results.parquet
-      - outputs/evaluation/trials
+      - outputs/evaluation/trials: *kept
       - outputs/evaluation/run.json
       - outputs/evaluation/curve.json
     metrics:
@@ -76,7 +80,7 @@ stages:
       - outputs/evaluation/params.yaml
       - outputs/evaluation/trials
     outs:
-      - outputs/report
+      - outputs/report: *kept
 
 plots:
   - outputs/train/curve.json:

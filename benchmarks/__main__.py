@@ -5,9 +5,9 @@ import typer
 
 from benchmarks import environments, layout, matmul, overhead, peer, scaling
 from benchmarks.timing import describe_machine
-from mage_pipeline.config import ModelConfig
+from mage_pipeline.config.sections import ModelConfig
 from mage_pipeline.errors import InputError, exit_on_error, suggest
-from mage_pipeline.report.progress import say
+from mage_pipeline.log import say
 
 PARTS = {
     "layout": layout,

@@ -8,11 +8,12 @@ from typing import Any
 from unittest.mock import patch
 
 from benchmarks.timing import fresh_policy, sample, seconds
-from mage_pipeline.config import ModelConfig, Settings
+from mage_pipeline.config.sections import ModelConfig
+from mage_pipeline.config import Settings
 from mage_pipeline.errors import InputError
-from mage_pipeline.experiment import resolve
-from mage_pipeline.report.progress import say
-from mage_pipeline.rollout.faults import Guard
+from mage_pipeline.rollout.experiment import resolve
+from mage_pipeline.log import say
+from mage_pipeline.envs.guard import Guard
 
 _GROUPS = {
     # A whole iteration, where the model's work is shared most and the game's therefore weighs most.

@@ -11,8 +11,8 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from benchmarks.timing import Iteration, fresh_policy, iterate, kuhn
-from mage_pipeline.config import ModelConfig
-from mage_pipeline.experiment import Experiment, resolve
+from mage_pipeline.config.sections import ModelConfig
+from mage_pipeline.rollout.experiment import Experiment, resolve
 
 
 def measure(model: ModelConfig) -> dict[str, Any]:

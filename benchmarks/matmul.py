@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 from benchmarks.timing import fresh_policy, kuhn, learn, sample, seconds
-from mage_pipeline.config import ModelConfig
-from mage_pipeline.learner.scoring import plan_packs
-from mage_pipeline.learner.team import local_team
+from mage_pipeline.config.sections import ModelConfig
+from mage_pipeline.training.scoring import plan_packs
+from mage_pipeline.training.executor import local_team
 from mage_pipeline.models.policy import Policy
-from mage_pipeline.models.products import onednn_product
+from mage_pipeline.models.cpu import onednn_product
 from mage_pipeline.models.tree import PrefixTree
-from mage_pipeline.tables import CreditedStep
+from mage_pipeline.storage.tables import CreditedStep
 
 _ROUNDS = 5
 

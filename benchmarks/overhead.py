@@ -17,8 +17,8 @@ from tempfile import TemporaryDirectory
 from time import perf_counter
 from typing import Any
 
-from mage_pipeline.config import ModelConfig
-from mage_pipeline.params import read_params, to_yaml
+from mage_pipeline.config.sections import ModelConfig
+from mage_pipeline.config.params import read_params, to_yaml
 
 _METHOD = {
     "models.loading": ["_load_model"],
@@ -65,7 +65,7 @@ def _train_and_time() -> None:
         return call
 
     def load_libraries(workspace: Any) -> None:
-        timed("import torch", import_module)("mage_pipeline.learner.checkpoints")
+        timed("import torch", import_module)("mage_pipeline.training.learner")
         for name, functions in _METHOD.items():
             module = import_module(f"mage_pipeline.{name}")
             for function in functions:
@@ -74,7 +74,7 @@ def _train_and_time() -> None:
 
     started = perf_counter()
     from flows.train import train
-    from mage_pipeline.tasks import launch
+    from mage_pipeline.runtime.launch import launch
 
     load, launch._load_libraries = launch._load_libraries, load_libraries
     try:

@@ -15,14 +15,15 @@ import torch
 import transformers
 
 from benchmarks.timing import fresh_policy, learn, now, seconds
-from mage_pipeline.config import ModelConfig, Settings
+from mage_pipeline.config.sections import ModelConfig
+from mage_pipeline.config import Settings
 from mage_pipeline.engines import Request, Sampling
 from mage_pipeline.engines.transformers_engine import TransformersEngine
 from mage_pipeline.models.families import adapter_targets
-from mage_pipeline.models.loading import choose_device, choose_dtype, load_codec, model_folder
+from mage_pipeline.models.loading import choose_device, choose_dtype, load_tokenizer, model_folder
 from mage_pipeline.models.policy import Policy
 from mage_pipeline.models.source import pin_model
-from mage_pipeline.models.text import Codec, Tokens
+from mage_pipeline.models.tokenizer import Tokenizer, Tokens
 
 PROMPTS, GROUP, PROMPT_TOKENS = 4, 8, 200
 _CONTINUOUS = {"page_size": 32, "num_blocks": 512, "max_batch_tokens": 256}
@@ -69,7 +70,7 @@ def compare(
     settings: Settings, reply_tokens: int, tunings: Sequence[Tuning], prompt_tokens: int = PROMPT_TOKENS
 ) -> tuple[float, dict[str, Any]]:
     """The sides take turns, a step for each of `tunings`. Our mean is set against that of TRL's best tuning."""
-    prompts = _write_prompts(load_codec(pin_model(settings.model)), prompt_tokens)
+    prompts = _write_prompts(load_tokenizer(pin_model(settings.model)), prompt_tokens)
     ours, theirs = [], defaultdict(list)
     for tuning in tunings:
         ours.append(seconds(partial(_our_step, settings, fresh_policy(settings), prompts, reply_tokens)))
@@ -77,10 +78,10 @@ def compare(
     return min(map(fmean, theirs.values())) / fmean(ours), {"seconds": ours, "trl_seconds": dict(theirs)}
 
 
-def _write_prompts(codec: Codec, length: int) -> list[str]:
+def _write_prompts(tokenizer: Tokenizer, length: int) -> list[str]:
     """They differ from the first word on, so that only a group shares anything."""
     texts = (" ".join([_WORDS[seed], *Random(seed).choices(_WORDS, k=length)]) for seed in range(PROMPTS))
-    return [codec.decode(codec.encode(text)[:length]) for text in texts]
+    return [tokenizer.decode(tokenizer.encode(text)[:length]) for text in texts]
 
 
 def _reward(reply: Sequence[int]) -> float:
@@ -89,7 +90,7 @@ def _reward(reply: Sequence[int]) -> float:
 
 def _our_step(settings: Settings, policy: Policy, prompts: Sequence[str], reply_tokens: int) -> None:
     engine = TransformersEngine(policy, settings.rollout.pack_tokens, settings.rollout.cache_tokens)
-    rows = [policy.codec.encode(prompt) for prompt in prompts for _ in range(GROUP)]
+    rows = [policy.tokenizer.encode(prompt) for prompt in prompts for _ in range(GROUP)]
     replies = engine.generate([Request(row, seed, reply_tokens) for seed, row in enumerate(rows)], Sampling())
     rewards = torch.tensor([_reward(reply.tokens) for reply in replies]).view(-1, GROUP)
     advantages = ((rewards - rewards.mean(1, True)) / (rewards.std(1, keepdim=True) + 1e-4)).flatten().tolist()

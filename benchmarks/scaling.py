@@ -8,9 +8,10 @@ import psutil
 import torch
 
 from benchmarks.timing import fresh_policy, iterate, kuhn, learn
-from mage_pipeline.config import ModelConfig, Settings
-from mage_pipeline.experiment import resolve
-from mage_pipeline.tables import CreditedStep
+from mage_pipeline.config.sections import ModelConfig
+from mage_pipeline.config import Settings
+from mage_pipeline.rollout.experiment import resolve
+from mage_pipeline.storage.tables import CreditedStep
 
 
 def measure(model: ModelConfig) -> dict[str, Any]:

@@ -7,22 +7,23 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mage_pipeline.config import ModelConfig, Settings
+from mage_pipeline.config.sections import ModelConfig
+from mage_pipeline.config import Settings
 from mage_pipeline.engines.transformers_engine import TransformersEngine
-from mage_pipeline.experiment import Experiment, resolve
-from mage_pipeline.learner.advantages import credit_steps
-from mage_pipeline.learner.optimizer import Optimizer
-from mage_pipeline.learner.team import local_team
-from mage_pipeline.learner.update import update
+from mage_pipeline.rollout.experiment import Experiment, resolve
+from mage_pipeline.training.advantages import credit_steps
+from mage_pipeline.training.optimizer import Optimizer
+from mage_pipeline.training.executor import local_team
+from mage_pipeline.training.update import update
 from mage_pipeline.models import products
 from mage_pipeline.models.loading import load_policy
 from mage_pipeline.models.policy import Policy
 from mage_pipeline.models.source import pin_model
-from mage_pipeline.population.sampling import sample_matchups
-from mage_pipeline.rollout.agents import seat_model
-from mage_pipeline.rollout.series import play_trials
-from mage_pipeline.rollout.trial import Trials
-from mage_pipeline.tables import CreditedStep
+from mage_pipeline.rollout.matchups import sample_matchups
+from mage_pipeline.rollout.lineup import seat_model
+from mage_pipeline.rollout.trials import play_trials
+from mage_pipeline.rollout.memory import Trials
+from mage_pipeline.storage.tables import CreditedStep
 
 
 class Iteration(NamedTuple):
@@ -66,7 +67,7 @@ def fresh_policy(settings: Settings) -> Policy:
 def sample(experiment: Experiment, policy: Policy) -> list[CreditedStep]:
     settings = experiment.settings
     engine = TransformersEngine(policy, settings.rollout.pack_tokens, settings.rollout.cache_tokens)
-    agent = seat_model(experiment, engine, policy.codec)
+    agent = seat_model(experiment, engine, policy.tokenizer)
     _, steps = play_trials(experiment, agent, Trials(sample_matchups(experiment, 1)), settings.trial.episodes)
     return credit_steps(experiment, steps, {})
 

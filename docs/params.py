@@ -59,12 +59,12 @@ def _default(value: Any) -> str:
 def _takes(field: FieldInfo) -> str:
     if get_origin(field.annotation) is Literal:
         return ", ".join(map(_default, get_args(field.annotation)))
-    kind = next((each for each in get_args(field.annotation) if each is not type(None)), None)
+    kind = next((option for option in get_args(field.annotation) if option is not type(None)), None)
     if tuple in (get_origin(field.annotation), get_origin(kind)):
         return "a list"
     limits = [*field.metadata, *get_args(kind)]
     return ", ".join(
-        f"{sign} {getattr(each, name)}" for each in limits for name, sign in _SIGNS.items() if hasattr(each, name)
+        f"{sign} {getattr(limit, name)}" for limit in limits for name, sign in _SIGNS.items() if hasattr(limit, name)
     )
 
 

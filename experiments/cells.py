@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 from pydantic import Field
 
 from mage_pipeline.config import Section, Settings
+from mage_pipeline.config.params import flatten, read_params, read_yaml, to_yaml, with_overrides
+from mage_pipeline.config.validation import Name, Options, parse
 from mage_pipeline.errors import InputError, exit_on_error, suggest
-from mage_pipeline.experiment import resolve
-from mage_pipeline.files import write_json, write_text
-from mage_pipeline.fingerprint import fingerprint
-from mage_pipeline.params import flatten, read_params, read_yaml, to_yaml, with_overrides
-from mage_pipeline.validation import Name, Options, parse
+from mage_pipeline.rollout.experiment import resolve
+from mage_pipeline.runtime.fingerprint import fingerprint
+from mage_pipeline.storage.files import write_json, write_text
 
 MATRIX, VARIANTS = Path("experiments/matrix.yaml"), Path("experiments/variants.yaml")
 OUT = Path("experiments/outputs")
@@ -69,5 +69,5 @@ def _freeze(cell: Cell) -> None:
 
 if __name__ == "__main__":
     with exit_on_error():
-        for each in read_cells():
-            _freeze(each)
+        for cell in read_cells():
+            _freeze(cell)

@@ -8,11 +8,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from experiments.cells import OUT, Cell, read_cells
-from mage_pipeline.comparison import compare
 from mage_pipeline.errors import exit_on_error
-from mage_pipeline.files import write_json, write_text
 from mage_pipeline.report.findings import YARDSTICK_LABELS, Findings
 from mage_pipeline.report.wording import signed, with_margin
+from mage_pipeline.runtime.comparison import compare
+from mage_pipeline.storage.files import write_json, write_text
 
 _Study = dict[str, Any]
 _LINES = {"uniform": ":", "memoryless": "--", "adaptive": "-"}
@@ -71,13 +71,13 @@ def main() -> None:
     cells: dict[str, list[Cell]] = defaultdict(list)
     for cell in read_cells():
         cells[cell.study].append(cell)
-    studies = {name: summarise(each) for name, each in cells.items()}
-    tables = "\n".join(as_markdown(*each) for each in studies.items())
+    studies = {name: summarise(cell) for name, cell in cells.items()}
+    tables = "\n".join(as_markdown(*study) for study in studies.items())
     write_json(OUT / "report/results.json", studies)
     write_text(OUT / "report/results.md", tables)
     figure = Figure(figsize=(4.2 * len(studies), 3.8), layout="constrained")
-    for axes, each in zip(figure.subplots(1, len(studies), squeeze=False)[0], studies.items(), strict=True):
-        _draw(axes, *each)
+    for axes, study in zip(figure.subplots(1, len(studies), squeeze=False)[0], studies.items(), strict=True):
+        _draw(axes, *study)
     entries = {label: line for line, label in zip(*axes.get_legend_handles_labels(), strict=True)}
     figure.legend(
         entries.values(),

@@ -6,8 +6,8 @@ from pathlib import Path
 from experiments.cells import OUT
 from flows.evaluate import evaluate
 from flows.train import train
-from mage_pipeline.files import replacing
-from mage_pipeline.tasks.launch import launch
+from mage_pipeline.runtime.launch import launch
+from mage_pipeline.storage.files import replacing
 
 
 def run_cell(params: str, out: str) -> None:

@@ -1,17 +1,34 @@
+from functools import partial
+
 from prefect import flow
 
-from mage_pipeline.params import Overrides
+from mage_pipeline.config.params import Overrides
+from mage_pipeline.evaluation.controls import choose_controls
+from mage_pipeline.evaluation.evaluate import Stages, run_evaluation
+from mage_pipeline.log import say
+from mage_pipeline.report.findings import AGENT_LABELS
+from mage_pipeline.report.text import print_findings
+from mage_pipeline.rollout.lineup import Contestant
+from mage_pipeline.runtime.evaluation_run import open_evaluation
+from mage_pipeline.runtime.launch import launch
+from mage_pipeline.storage.files import digest_path
+from mage_pipeline.tasks.caching import RolloutsRef, Shards
 from mage_pipeline.tasks.evaluation import (
     compute_bounds,
     draw_matchups,
     lend_memories,
     measure_exploitability,
+    publish_results,
     score_trials,
 )
-from mage_pipeline.tasks.evaluation_run import open_evaluation
-from mage_pipeline.tasks.launch import launch
+from mage_pipeline.tasks.run import Run, open_run
 
-from .trials import play_trials
+from .trials import roll_out
+
+
+def play(run: Run, name: str, agent: Contestant, matchups: Shards) -> Shards:
+    say(f"Evaluating: {AGENT_LABELS[name]}.")
+    return roll_out(run, agent, matchups[0], name, evaluating=True)
 
 
 @flow
@@ -19,16 +36,22 @@ def evaluate(
     params: str = "params.yaml", out: str = "outputs", overrides: Overrides = None, staged: bool = False
 ) -> None:
     """Play the trained agent and its controls on the same trials, and publish DIR/evaluation/summary.json."""
-    with open_evaluation(params, out, overrides, staged) as run:
-        matchups = run.prepared or draw_matchups(run)
-        played = {name: play_trials(run, agent, matchups) for name, agent in run.announce(run.agents)}
-        for control, agent in run.announce(run.memory_controls):
-            played[control] = play_trials(run, agent, lend_memories(run, control, played["trained"]))
-        scores = {name: score_trials(run, trials, played["trained"]) for name, trials in played.items()}
-        exploits = {
-            name: measure_exploitability(run, agent) for name, agent in (run.agents | run.memory_controls).items()
-        }
-        run.publish(scores, exploits, compute_bounds(run), played["trained"])
+    with (
+        open_evaluation(params, out, overrides, staged) as evaluation,
+        open_run(evaluation.experiment, evaluation.key, evaluation.folder) as run,
+    ):
+        prepared, agent = evaluation.prepared, evaluation.agent
+        matchups: Shards = [RolloutsRef((prepared,), digest_path(prepared)) if prepared else draw_matchups(run)]
+        stages: Stages[Shards] = Stages(
+            play=partial(play, run),
+            lend_memories=lambda control, played: [lend_memories(run, control, played)],
+            score=partial(score_trials, run),
+            exploitability=partial(measure_exploitability, run),
+        )
+        summary, controls, played = run_evaluation(stages, agent, choose_controls(run.experiment, agent), matchups)
+        findings = publish_results(evaluation, summary, controls, compute_bounds(run), played)
+    if not staged:  # Under DVC, the report stage shows them.
+        print_findings(findings)
 
 
 def main() -> None:

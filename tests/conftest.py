@@ -4,6 +4,7 @@ from importlib.metadata import distributions
 from importlib.util import find_spec
 
 import pytest
+from filelock import FileLock
 
 from mage_pipeline.process import take_over
 
@@ -33,7 +34,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def prefect_url(tmp_path_factory):
-    from mage_pipeline.tasks.server import private_server
+    from mage_pipeline.runtime.server import private_server
 
     with private_server(tmp_path_factory.mktemp("prefect")) as url:
         yield url
@@ -54,9 +55,10 @@ def tiny_run(prefect_url, tmp_path_factory):
     from flows.evaluate import evaluate
     from flows.train import train
 
-    out = tmp_path_factory.mktemp("tiny")
-    with temporary_settings({PREFECT_API_URL: prefect_url}):
-        for flow in (train, evaluate):
+    own = tmp_path_factory.getbasetemp()
+    out = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "tiny"  # All test processes share it.
+    with FileLock(out.with_suffix(".lock")), temporary_settings({PREFECT_API_URL: prefect_url}):
+        for flow in () if (out / "evaluation").exists() else (train, evaluate):
             flow(str(TINY_PRESET), str(out), {"evaluate.trials": 256, "league.publish_every": 0})
     return out
 

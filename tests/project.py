@@ -9,7 +9,7 @@ import sys
 
 from support import ROOT, SMALL, merged
 
-from mage_pipeline.files import digest_path
+from mage_pipeline.storage.files import digest_path
 
 PARAMS = merged(
     SMALL,

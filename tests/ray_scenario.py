@@ -10,7 +10,7 @@ from flows.evaluate import evaluate
 from flows.league import league
 from flows.train import train
 from mage_pipeline.tasks import cluster
-from mage_pipeline.tasks.connection import prefect_api
+from mage_pipeline.runtime.connection import prefect_api
 
 SET_FLAGS, UP = 0x8914, 1
 rounds, workers, games, plain_run = [], [], {}, cluster.Cluster.run

@@ -1,7 +1,6 @@
 """Builders that several test files share."""
 
 import json
-from importlib.util import find_spec
 from pathlib import Path
 from random import Random
 
@@ -10,30 +9,34 @@ import torch
 from typer.testing import CliRunner
 
 from mage_pipeline.cli import app
-from mage_pipeline.config import LoraConfig, Settings
-from mage_pipeline.engines import Completion, Sampling
+from mage_pipeline.config.sections import LoraConfig, Settings
+from mage_pipeline.config.validation import parse
+from mage_pipeline.engines import Completion, Engine, Sampling
+from mage_pipeline.engines.auto import AutoEngine
 from mage_pipeline.engines.transformers_engine import TransformersEngine
 from mage_pipeline.envs.registry import BUILT_IN
-from mage_pipeline.experiment import resolve
-from mage_pipeline.learner.advantages import credit_steps
 from mage_pipeline.models import tiny
 from mage_pipeline.models.policy import Policy
-from mage_pipeline.models.source import ModelSource
-from mage_pipeline.models.text import Codec
-from mage_pipeline.population.sampling import sample_matchups
-from mage_pipeline.rollout.agents import seat_model
-from mage_pipeline.rollout.players import ModelPlayer
-from mage_pipeline.rollout.series import play_trials
-from mage_pipeline.rollout.trial import Trials
-from mage_pipeline.validation import parse
+from mage_pipeline.models.source import pin_model
+from mage_pipeline.models.tokenizer import Tokenizer
+from mage_pipeline.rollout.experiment import resolve
+from mage_pipeline.rollout.lineup import against_pool, choose_sampling
+from mage_pipeline.rollout.matchups import sample_matchups
+from mage_pipeline.rollout.speakers import ModelPlayer
+from mage_pipeline.storage.checkpoint import Checkpoint, ModelSource
+from mage_pipeline.storage.rollouts import Rollouts
+from mage_pipeline.training.advantages import add_advantages
+from mage_pipeline.training.iteration import train_iteration
+from mage_pipeline.training.learner import Learner
 
 ROOT = Path(__file__).parent.parent
 NEGOTIATION = f"{ROOT}/examples/negotiation.py:Negotiation"
 GAMES = [*BUILT_IN, "leduc_poker", "connect_four", "liars_dice", "TicTacToe-v0", "GuessTheNumber-v0", NEGOTIATION]
 TINY_PRESET = ROOT / "presets/tiny-rps.yaml"
-TOKENIZER = tiny.build_tokenizer()
-CODEC = Codec(TOKENIZER, context=tiny.CONTEXT)
-CHOICES = tuple(CODEC.encode(text) for text in (" rock", " paper and X", " paper and O", " paper then 1"))
+STORED = ROOT / "tests/data/format-1"
+BACKEND = tiny.build_tokenizer()
+TOKENIZER = Tokenizer(BACKEND, context=tiny.CONTEXT)
+CHOICES = tuple(TOKENIZER.encode(text) for text in (" rock", " paper and X", " paper and O", " paper then 1"))
 SMALL = {
     "model": {"name": "tiny-llama", "device": "cpu"},
     "rollout": {"groups": 3, "group_size": 4, "max_reply_tokens": 4},
@@ -57,11 +60,10 @@ def kuhn_pool(size):
     return {"train": train, "heldout": []}
 
 
-def needs_extra(game):
-    """Skips the test if the game's extra is not installed."""
-    for word, module in {"alfworld": "alfworld", "webshop": "bm25s", "-v0": "textarena"}.items():
-        if word in game and not find_spec(module):
-            pytest.skip("run `make install-games`")
+def case(game, *more):
+    """Parameters for a test of a game or its preset. One that needs an extra is left to `make test-all`."""
+    needs_extra = any(word in game for word in ("alfworld", "webshop", "-v0"))
+    return pytest.param(game, *more, marks=[pytest.mark.extra] * needs_extra, id=game.rpartition(":")[2])
 
 
 def command(*arguments, status=0, typed=None):
@@ -77,8 +79,8 @@ def write_params(base=SMALL, **sections):
 
 def make_policy(architecture="llama", adapter=True, **config):
     """With an adapter that is not zero, so that it matters and all its weights get gradients."""
-    model = tiny.build_model(architecture, TOKENIZER, **config)
-    policy = Policy(model, CODEC, ModelSource(f"tiny-{architecture}", "built-in"))
+    model = tiny.build_model(architecture, BACKEND, **config)
+    policy = Policy(model, TOKENIZER, ModelSource(f"tiny-{architecture}", "built-in"))
     if adapter:
         policy.new_adapter(LoraConfig(rank=4, alpha=8), seed=0)
         shake(policy, seed=1)
@@ -87,8 +89,8 @@ def make_policy(architecture="llama", adapter=True, **config):
 
 def save_tiny_model(folder, architecture="llama"):
     """As a folder, which vLLM needs, and with heads as wide as its kernels need."""
-    tiny.build_model(architecture, TOKENIZER, head_dim=64).save_pretrained(folder)
-    TOKENIZER.save_pretrained(folder)
+    tiny.build_model(architecture, BACKEND, head_dim=64).save_pretrained(folder)
+    BACKEND.save_pretrained(folder)
     return folder
 
 
@@ -100,16 +102,39 @@ def shake(policy, seed):
     policy.mark_changed()
 
 
-def seat_policy(experiment, policy):
-    return seat_model(experiment, TransformersEngine(policy, 1024, 16384), policy.codec)
+def policy_player(experiment, policy, evaluating=False):
+    engine, sampling = TransformersEngine(policy, 1024, 16384), choose_sampling(experiment.settings, evaluating)
+    return ModelPlayer(experiment.spec, engine, policy.tokenizer, sampling)
 
 
 def play(experiment, agent):
-    return play_trials(experiment, agent, Trials(sample_matchups(experiment, 1)), experiment.settings.trial.episodes)
+    """The rollouts of the first iteration's trials, without those that failed."""
+    matchups = Rollouts(sample_matchups(experiment, 1))
+    return against_pool(experiment, agent).play(matchups, experiment.settings.trial.episodes).without_failed()
 
 
 def credited_steps(experiment, policy):
-    return credit_steps(experiment, play(experiment, seat_policy(experiment, policy))[1], {})
+    return add_advantages(experiment, play(experiment, policy_player(experiment, policy)), {}).advantages
+
+
+class PlainRun:
+    """Training with no Prefect. Each iteration's checkpoint is in `folder`, under its number."""
+
+    def __init__(self, experiment, folder="run", member=0):
+        self.engine, self.folder, self.done = AutoEngine(experiment.settings), Path(folder).absolute(), 0
+        self.learner = Learner(experiment, pin_model(experiment.settings.model), [self.engine])
+        self.learner.start(self.checkpoint, member)
+
+    @property
+    def checkpoint(self):
+        return Checkpoint(self.folder / str(self.done))
+
+    def train(self, iterations=1):
+        """Leaves the last iteration's `rollouts` and `metrics`."""
+        for _ in range(iterations):
+            before, self.done = self.checkpoint, self.done + 1
+            self.rollouts, self.metrics = train_iteration(self.learner, self.engine, before, self.checkpoint)
+        return self
 
 
 def plain_logprobs(model, prompt, reply, choices=(), temperature=1.0):
@@ -132,7 +157,7 @@ def assert_replies_end_as_asked(requests, replies):
             assert reply.tokens[-1] in request.stop if reply.stop == "stop" else len(reply.tokens) == request.max_tokens
 
 
-class Puppet:
+class Puppet(Engine):
     """An engine that replies as told: `say(prompt)` gives text, or token ids."""
 
     def __init__(self, say):
@@ -143,8 +168,8 @@ class Puppet:
         return [self._complete(request) for request in requests]
 
     def _complete(self, request):
-        said = self.say(TOKENIZER.decode(request.prompt))
-        tokens = CODEC.encode(said) if isinstance(said, str) else said
+        said = self.say(BACKEND.decode(request.prompt))
+        tokens = TOKENIZER.encode(said) if isinstance(said, str) else said
         if request.choices:
             return Completion(tokens, (-1.0,) * len(tokens), "choice")
         kept = tokens[: request.max_tokens]
@@ -152,4 +177,4 @@ class Puppet:
 
 
 def puppet_player(experiment, say, context=4096):
-    return ModelPlayer(experiment, Puppet(say), Codec(TOKENIZER, context=context), Sampling())
+    return ModelPlayer(experiment.spec, Puppet(say), Tokenizer(BACKEND, context=context), Sampling())

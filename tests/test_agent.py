@@ -13,9 +13,9 @@ from support import ROOT, command, make_policy, save_tiny_model, write_params
 from flows.train import train
 from mage_pipeline import Agent
 from mage_pipeline.errors import InputError
-from mage_pipeline.models.checkpoint import CheckpointState
-from mage_pipeline.rollout.players import ModelPlayer
-from mage_pipeline.tables import ADVANTAGES
+from mage_pipeline.storage.checkpoint import CheckpointState
+from mage_pipeline.rollout.speakers import ModelPlayer
+from mage_pipeline.storage.tables import ADVANTAGES
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("connected")]
 THROWS = ["rock", "paper", "scissors"]
@@ -57,7 +57,7 @@ def test_exploring_tries_each_action_in_turn_and_then_exploits(tiny_run):
 
 def test_it_is_shown_the_prompts_of_its_training_when_game_and_templates_are_gone(monkeypatch):
     Path("game.py").write_text(
-        "from mage_pipeline.envs.rps import RockPaperScissors\nclass Game(RockPaperScissors):\n    title = 'Mine.'"
+        "from mage_pipeline.envs.games.rps import RockPaperScissors\nclass Game(RockPaperScissors):\n    title = 'Mine.'"
     )
     Path("play.j2").write_text("{{ title }}{% for past in memory %} {{ past.note }}{% endfor %} Now I play")
     train_briefly(env={"name": "game.py:Game"}, prompts={"play": "play.j2"})

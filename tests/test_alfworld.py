@@ -7,7 +7,7 @@ import pytest
 from support import command, make_experiment, write_params
 
 from mage_pipeline.errors import InputError
-from mage_pipeline.files import read_json, write_json
+from mage_pipeline.storage.files import read_json, write_json
 
 textworld = pytest.importorskip("textworld", reason="run `make install-games`")
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
@@ -47,7 +47,7 @@ def test_a_solver_wins_every_sample(monkeypatch):
     experiment = make_experiment(env={"name": "alfworld"})
     assert len(games_of(experiment)) == 36
     for entry in games_of(experiment):
-        monkeypatch.setattr("mage_pipeline.envs.alfworld.game._games", lambda *_, file=entry["file"]: [file])
+        monkeypatch.setattr("mage_pipeline.envs.games.alfworld.game._games", lambda *_, file=entry["file"]: [file])
         game = experiment.new_game(0)
         assert (game.score(0), "help" in game.legal_actions()) == (0, False)
         do_chore(game)

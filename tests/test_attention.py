@@ -4,7 +4,7 @@ import pytest
 import torch
 from support import make_policy, shake
 
-from mage_pipeline.config import LoraConfig
+from mage_pipeline.config.sections import LoraConfig
 from mage_pipeline.models import products
 from mage_pipeline.models.attention import TreeCache, split_into_blocks
 from mage_pipeline.models.passes import tree_states

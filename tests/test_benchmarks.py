@@ -10,8 +10,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import environments, layout, matmul, overhead, peer, timing
 from benchmarks.timing import fresh_policy, kuhn, learn, sample
-from mage_pipeline.config import ModelConfig, Settings
-from mage_pipeline.envs.spiel import Mcts
+from mage_pipeline.config.sections import ModelConfig
+from mage_pipeline.config import Settings
+from mage_pipeline.envs.adapters.openspiel import Mcts
 
 TINY = ModelConfig(name="tiny-llama", device="cpu")
 

@@ -6,12 +6,12 @@ from itertools import product
 
 import pytest
 from pytest import approx
-from support import command, kuhn_pool, make_experiment, make_policy, puppet_player, seat_policy, write_params
+from support import command, kuhn_pool, make_experiment, make_policy, puppet_player, policy_player, write_params
 
 from mage_pipeline.errors import InputError
-from mage_pipeline.evaluation import solver
-from mage_pipeline.evaluation.bounds import Yardsticks
-from mage_pipeline.evaluation.exploitability import exploitability
+from mage_pipeline.evaluation.exact import solver
+from mage_pipeline.evaluation.exact.bounds import Yardsticks
+from mage_pipeline.evaluation.exact.exploitability import exploitability
 from mage_pipeline.rollout.players import ScriptedPlayer
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
@@ -121,7 +121,7 @@ def test_a_direct_models_exploitability_is_exact_and_agrees_with_sampling():
             return agent.act(turns)
 
     experiment = make_experiment(env=KUHN, evaluate={"trials": 1500, "top_p": 1})
-    agent = seat_policy(experiment, make_policy())
+    agent = policy_player(experiment, make_policy())
     exact = exploitability(experiment, agent)
     assert exact == approx(exploitability(make_experiment(env=KUHN, evaluate={"seed": 1}), agent), abs=1e-6)
     assert exact == approx(exploitability(experiment, Opaque()), abs=0.03)

@@ -13,12 +13,12 @@ import pytest
 from support import SMALL, make_experiment, merged, play
 
 from flows.train import train
-from mage_pipeline.config import ChatConfig
+from mage_pipeline.config.sections import ChatConfig
 from mage_pipeline.engines.chat import ChatModel
 from mage_pipeline.envs.base import Uniform
 from mage_pipeline.errors import InputError, MageError
-from mage_pipeline.evaluation.agents import evaluate_agent
-from mage_pipeline.files import digest_path, read_json
+from mage_pipeline.evaluation.evaluate import evaluate_agent
+from mage_pipeline.storage.files import digest_path, read_json
 from mage_pipeline.rollout.players import ScriptedPlayer
 
 KEY = "sk-not-for-logs"

@@ -8,9 +8,9 @@ from pytest import approx
 from scipy import stats
 from support import command
 
-from mage_pipeline.files import read_json
-from mage_pipeline.params import read_params, to_yaml
-from mage_pipeline.tables import EPISODES
+from mage_pipeline.storage.files import read_json
+from mage_pipeline.config.params import read_params, to_yaml
+from mage_pipeline.storage.tables import EPISODES
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("in_tmp_path")]
 

@@ -11,11 +11,11 @@ from support import ROOT, SMALL, command, make_experiment, merged, play, puppet_
 from flows.evaluate import evaluate
 from flows.train import train
 from mage_pipeline.errors import InputError, MageError
-from mage_pipeline.files import digest_path, read_json
-from mage_pipeline.history import History
-from mage_pipeline.learner.advantages import credit_steps
-from mage_pipeline.models.checkpoint import OPTIMIZER, CheckpointState, digest_weights
-from mage_pipeline.population.learners import learners_in
+from mage_pipeline.storage.files import digest_path, read_json
+from mage_pipeline.runtime.history import History
+from mage_pipeline.training.advantages import credit_steps
+from mage_pipeline.storage.checkpoint import OPTIMIZER, CheckpointState, digest_weights
+from mage_pipeline.training.population import learners_in
 from mage_pipeline.report.idling import why_idle
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
@@ -123,7 +123,7 @@ def test_before_training_is_the_adapter_that_the_run_started_from():
 SLOW_GAME = """
 import time
 from pathlib import Path
-from mage_pipeline.envs.rps import RockPaperScissors
+from mage_pipeline.envs.games.rps import RockPaperScissors
 
 class Game(RockPaperScissors):
     def reset(self, seed):

@@ -3,11 +3,11 @@ import json
 import pytest
 from support import command, kuhn_pool, make_experiment, puppet_player, write_params
 
-from mage_pipeline.evaluation.bounds import Yardsticks
+from mage_pipeline.evaluation.exact.bounds import Yardsticks
 from mage_pipeline.evaluation.controls import choose_lenders, lend_memories, memory_controls
-from mage_pipeline.population.sampling import evaluation_matchups
-from mage_pipeline.rollout.series import play_trials
-from mage_pipeline.rollout.trial import Trials
+from mage_pipeline.rollout.matchups import evaluation_matchups
+from mage_pipeline.rollout.trials import play_trials
+from mage_pipeline.rollout.memory import Trials
 
 PAPERS_PROTOCOL = {"redeal": False, "stop_on_success": True}
 

@@ -10,12 +10,12 @@ from pathlib import Path
 import pytest
 from support import ROOT, make_experiment
 
-from mage_pipeline.sources import trace
+from mage_pipeline.config.sources import trace
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
 GAME = """
-from mage_pipeline.envs.rps import RockPaperScissors
+from mage_pipeline.envs.games.rps import RockPaperScissors
 {imports}
 class Game(RockPaperScissors):
     def score(self, seat):
@@ -103,8 +103,8 @@ def test_each_flow_depends_on_what_it_imports_and_on_no_more():
 DIGESTS = """
 import json, sys
 from pathlib import Path
-from mage_pipeline.experiment import load_experiment
-from mage_pipeline.fingerprint import fingerprint
+from mage_pipeline.rollout.experiment import load_experiment
+from mage_pipeline.runtime.fingerprint import fingerprint
 
 def digests():
     experiment = load_experiment("params.yaml")

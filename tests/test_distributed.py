@@ -9,15 +9,15 @@ from pytest import approx
 from safetensors.torch import load_file
 from support import make_experiment, play
 
-from mage_pipeline.engines.selection import open_engine
+from mage_pipeline.engines.auto import open_engine
 from mage_pipeline.errors import MageError
-from mage_pipeline.learner.advantages import credit_steps
-from mage_pipeline.learner.checkpoints import first_checkpoint, next_checkpoint
-from mage_pipeline.learner.scoring import plan_packs
-from mage_pipeline.models.checkpoint import OPTIMIZER, CheckpointState
-from mage_pipeline.models.loading import load_codec, load_policy
+from mage_pipeline.training.advantages import credit_steps
+from mage_pipeline.training.learner import first_checkpoint, next_checkpoint
+from mage_pipeline.training.scoring import plan_packs
+from mage_pipeline.storage.checkpoint import OPTIMIZER, CheckpointState
+from mage_pipeline.models.loading import load_tokenizer, load_policy
 from mage_pipeline.models.source import pin_model
-from mage_pipeline.rollout.agents import seat_model
+from mage_pipeline.rollout.lineup import seat_model
 
 pytestmark = pytest.mark.slow
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -31,7 +31,7 @@ def prepare(folder, device, dtype, **train):
     settings, source = experiment.settings, pin_model(experiment.settings.model)
 
     def sample(checkpoint):
-        steps = play(experiment, seat_model(experiment, open_engine(settings, source, checkpoint), load_codec(source)))[
+        steps = play(experiment, seat_model(experiment, open_engine(settings, source, checkpoint), load_tokenizer(source)))[
             1
         ]
         return [replace(step, advantage=rng.gauss(0, 1)) for step in credit_steps(experiment, steps, {})]

@@ -3,17 +3,17 @@ from collections import Counter
 import pytest
 import torch
 from pytest import approx
-from support import CHOICES, CODEC, assert_replies_end_as_asked, make_policy, plain_logprobs, shake
+from support import CHOICES, TOKENIZER, assert_replies_end_as_asked, make_policy, plain_logprobs, shake
 
 from mage_pipeline.config import Settings
 from mage_pipeline.engines import Request, Sampling, selection
 from mage_pipeline.engines.transformers_engine import TransformersEngine
-from mage_pipeline.experiment import resolve
-from mage_pipeline.models.source import ModelSource
+from mage_pipeline.rollout.experiment import resolve
+from mage_pipeline.storage.checkpoint import ModelSource
 
-PROMPTS = [CODEC.encode("Rock, paper, scissors. " * count + "I play") for count in (1, 2, 5)]
+PROMPTS = [TOKENIZER.encode("Rock, paper, scissors. " * count + "I play") for count in (1, 2, 5)]
 REQUESTS = [
-    Request(PROMPTS[seed % 3], seed, 12, frozenset(range(20)) | CODEC.ends, CHOICES if seed % 2 else ())
+    Request(PROMPTS[seed % 3], seed, 12, frozenset(range(20)) | TOKENIZER.ends, CHOICES if seed % 2 else ())
     for seed in range(36)
 ]
 MODELS = {"llama": {}, "qwen3": {}, "mistral": {"sliding_window": 8}, "gemma2": {"final_logit_softcapping": 2.0}}

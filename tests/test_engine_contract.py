@@ -14,7 +14,7 @@ from pytest import approx
 from safetensors.torch import load_file, save_file
 from support import (
     CHOICES,
-    CODEC,
+    TOKENIZER,
     SMALL,
     assert_replies_end_as_asked,
     command,
@@ -32,20 +32,20 @@ from vllm_server import DTYPE, KEY, OPTIONS, VllmServer, free_port
 from flows.evaluate import evaluate
 from flows.train import train
 from mage_pipeline.engines import Request, Sampling, selection
-from mage_pipeline.engines.selection import open_engine, rest_engine
+from mage_pipeline.engines.auto import open_engine, rest_engine
 from mage_pipeline.errors import InputError, MageError
-from mage_pipeline.evaluation.agents import evaluate_agent
-from mage_pipeline.files import read_json
-from mage_pipeline.learner import checkpoints
-from mage_pipeline.models.checkpoint import ADAPTER_WEIGHTS
+from mage_pipeline.evaluation.evaluate import evaluate_agent
+from mage_pipeline.storage.files import read_json
+from mage_pipeline.league.entrants import checkpoints
+from mage_pipeline.storage.checkpoint import ADAPTER_WEIGHTS
 from mage_pipeline.models.source import pin_model
 from mage_pipeline.rollout import episode
-from mage_pipeline.rollout.agents import seat_model
+from mage_pipeline.rollout.lineup import seat_model
 
 CLOSE = 2e-4 if DTYPE == "float32" else 0.25
-PROMPTS = [CODEC.encode("Rock, paper, scissors. " * count + "I play") for count in (1, 2, 40)]
+PROMPTS = [TOKENIZER.encode("Rock, paper, scissors. " * count + "I play") for count in (1, 2, 40)]
 # More stop tokens than vLLM takes in a request.
-STOPS = [frozenset(range(20)) | CODEC.ends, frozenset(range(0, 340, 2))]
+STOPS = [frozenset(range(20)) | TOKENIZER.ends, frozenset(range(0, 340, 2))]
 REQUESTS = [Request(PROMPTS[n % 3], n, 12, STOPS[n % 4 == 0], CHOICES if n % 2 else ()) for n in range(48)]
 ENGINES = ["transformers", pytest.param("vllm", marks=pytest.mark.vllm), pytest.param("server", marks=pytest.mark.vllm)]
 
@@ -165,7 +165,7 @@ class TestContract:
         experiment = bench.experiment(
             env={"name": "tic_tac_toe", "max_turns": 3}, trial={"episodes": 2}, rollout={"style": style, "groups": 1}
         )
-        steps = play(experiment, seat_model(experiment, bench.open(adapters[1]), CODEC))[1]
+        steps = play(experiment, seat_model(experiment, bench.open(adapters[1]), TOKENIZER))[1]
         assert {step.phase for step in steps} == {"play", "reflect"}
         assert all(bool(step.choices) == (style == "direct" and step.phase == "play") for step in steps)
         reference = bench.reference(adapters[1])

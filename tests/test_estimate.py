@@ -7,7 +7,7 @@ from support import SMALL, credited_steps, make_experiment, make_policy, merged
 from typer.testing import CliRunner
 
 from mage_pipeline.cli import app
-from mage_pipeline.report.metrics import rollout_metrics
+from mage_pipeline.training.metrics import rollout_metrics
 from mage_pipeline.report.progress import TrainingProgress
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")

@@ -5,11 +5,11 @@ import pytest
 from pytest import approx
 from support import make_experiment
 
-from mage_pipeline.config import EvaluateConfig
+from mage_pipeline.config.sections import EvaluateConfig
 from mage_pipeline.evaluation.results import Outcomes
-from mage_pipeline.population.sampling import evaluation_matchups, sample_matchups
-from mage_pipeline.seeds import episode_seed
-from mage_pipeline.tables import Episode
+from mage_pipeline.rollout.matchups import evaluation_matchups, sample_matchups
+from mage_pipeline.envs.seeds import episode_seed
+from mage_pipeline.storage.tables import Episode
 
 POOL = [{"name": "rock_85", "weight": 3}, {"name": "paper_85"}]
 SETTINGS = make_experiment(population={"train": POOL, "heldout": []}).settings

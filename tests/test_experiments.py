@@ -8,19 +8,19 @@ import pytest
 import torch
 from project import Project
 from pytest import approx
-from support import ROOT, SMALL, command, make_experiment, make_policy, merged, play, seat_policy, write_params
+from support import ROOT, SMALL, command, make_experiment, make_policy, merged, play, policy_player, write_params
 
 from experiments.cells import read_cells, vary
 from flows.evaluate import evaluate
 from flows.train import train
 from mage_pipeline.config import Settings
-from mage_pipeline.files import read_json
-from mage_pipeline.learner.advantages import credit_steps
-from mage_pipeline.learner.update import Learner
-from mage_pipeline.models.checkpoint import digest_weights
-from mage_pipeline.params import read_yaml
-from mage_pipeline.tables import EPISODES
-from mage_pipeline.validation import parse
+from mage_pipeline.storage.files import read_json
+from mage_pipeline.training.advantages import credit_steps
+from mage_pipeline.training.learner import Learner
+from mage_pipeline.storage.checkpoint import digest_weights
+from mage_pipeline.config.params import read_yaml
+from mage_pipeline.storage.tables import EPISODES
+from mage_pipeline.config.validation import parse
 
 VARIANTS = read_yaml(ROOT / "experiments/variants.yaml")
 
@@ -101,7 +101,7 @@ def test_only_running_statistics_keep_a_scaled_opponents_share_of_the_gradient_l
         train={"entropy": 0},
     )
     policy = make_policy()
-    steps = play(experiment, seat_policy(experiment, policy))[1]
+    steps = play(experiment, policy_player(experiment, policy))[1]
 
     def share_of_rock(scale):
         scaled = [replace(step, reward=step.reward * (scale if step.opponent == "rock_85" else 1)) for step in steps]

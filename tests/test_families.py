@@ -11,24 +11,25 @@ import pytest
 import torch
 import transformers
 from pytest import approx
-from support import CHOICES, CODEC, TOKENIZER, plain_logprobs, shake
+from support import CHOICES, TOKENIZER, BACKEND, plain_logprobs, shake
 
-from mage_pipeline.config import LoraConfig, ModelConfig
+from mage_pipeline.config.sections import LoraConfig
+from mage_pipeline.config.sections import ModelConfig
 from mage_pipeline.engines import Request, Sampling
 from mage_pipeline.engines.transformers_engine import TransformersEngine
 from mage_pipeline.errors import InputError
-from mage_pipeline.export import export_checkpoint
-from mage_pipeline.learner.scoring import Pack
+from mage_pipeline.models.export import export_checkpoint
+from mage_pipeline.training.scoring import Pack
 from mage_pipeline.models import tiny
-from mage_pipeline.models.checkpoint import CheckpointState
+from mage_pipeline.storage.checkpoint import CheckpointState
 from mage_pipeline.models.loading import choose_device, load_policy
 from mage_pipeline.models.source import pin_model
-from mage_pipeline.models.text import Codec
+from mage_pipeline.models.tokenizer import Tokenizer
 from mage_pipeline.rollout.styles import Direct, Reasoning
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
-TOKENS = {"vocab_size": len(TOKENIZER), "bos_token_id": None, "pad_token_id": None, "eos_token_id": CODEC.end}
+TOKENS = {"vocab_size": len(BACKEND), "bos_token_id": None, "pad_token_id": None, "eos_token_id": TOKENIZER.end}
 SIZES = TOKENS | {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "initializer_range": 0.2}
 LLAMA = SIZES | {"intermediate_size": 32, "num_key_value_heads": 2, "head_dim": 16}
 VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -62,7 +63,7 @@ def saved_policy(family, modules=None):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **FAMILIES[family][0])
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained("base")
-    TOKENIZER.save_pretrained("base")
+    BACKEND.save_pretrained("base")
     settings = ModelConfig(name=str(Path("base").absolute()), device="cpu")
     policy = load_policy(pin_model(settings), settings)
     policy.new_adapter(LoraConfig(rank=4, modules=modules), seed=0)
@@ -108,7 +109,7 @@ def test_a_family_samples_scores_and_merges_as_peft_does(family):
         expected = plain_logprobs(reference, request.prompt, reply.tokens, request.choices)
         assert reply.logprobs == approx(expected[range(len(reply.tokens)), reply.tokens].tolist(), abs=2e-4)
     assert all(each.any() for each in torch.autograd.grad(scored.sum(), [*policy.trainable().values()]))
-    assert (policy.codec.context == 40) == (family == "phi3")
+    assert (policy.tokenizer.context == 40) == (family == "phi3")
     assert_merges_to_the_same_model()
 
 
@@ -130,22 +131,22 @@ def sentencepiece(**options):
 
 
 @pytest.mark.parametrize(
-    "tokenizer", [TOKENIZER, sentencepiece(), sentencepiece(legacy=True)], ids=["bytes", "new", "legacy"]
+    "tokenizer", [BACKEND, sentencepiece(), sentencepiece(legacy=True)], ids=["bytes", "new", "legacy"]
 )
 def test_a_reply_continues_its_prompt_space_for_space(tokenizer):
-    codec, opener = Codec(tokenizer), "Note: they like to play"
+    tokenizer, opener = Tokenizer(tokenizer), "Note: they like to play"
     for text in (" rock .", "\nOutcome:", "Outcome:", "s a lot."):
-        prompt = codec.plain_prompt(opener)[1]
-        assert tokenizer.decode([*prompt, *codec.encode(text)], skip_special_tokens=True) == opener + text
-        assert codec.decode(codec.encode(text)) == text
-    for style in (Direct(codec, opener), Reasoning(codec, opener, thinking=False)):
-        assert style.read("reflect", opener, codec.decode(style.note_reply("rock."))) == f"{opener} rock."
+        prompt = tokenizer.plain_prompt(opener)[1]
+        assert tokenizer.decode([*prompt, *tokenizer.encode(text)], skip_special_tokens=True) == opener + text
+        assert tokenizer.decode(tokenizer.encode(text)) == text
+    for style in (Direct(tokenizer, opener), Reasoning(tokenizer, opener, thinking=False)):
+        assert style.read("reflect", opener, tokenizer.decode(style.note_reply("rock."))) == f"{opener} rock."
 
 
 def chat_prompt(template):
     tokenizer = tiny.build_tokenizer()
     tokenizer.chat_template = template
-    return Codec(tokenizer).chat_prompt("Your move.", False)[0]
+    return Tokenizer(tokenizer).chat_prompt("Your move.", False)[0]
 
 
 def test_a_chat_template_is_told_the_same_date_on_any_day():

@@ -10,15 +10,15 @@ from flows.evaluate import evaluate
 from flows.league import league
 from flows.train import train
 from mage_pipeline.errors import MageError
-from mage_pipeline.files import read_json
-from mage_pipeline.tables import ADVANTAGES, FAILURES
+from mage_pipeline.storage.files import read_json
+from mage_pipeline.storage.tables import ADVANTAGES, FAILURES
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 GAME = """
 import sys, time
 from pathlib import Path
 from mage_pipeline.envs import Opponent
-from mage_pipeline.envs.rps import RockPaperScissors
+from mage_pipeline.envs.games.rps import RockPaperScissors
 
 def spin():
     while True:

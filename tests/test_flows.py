@@ -16,14 +16,15 @@ from transformers import AutoModelForCausalLM
 from flows.evaluate import evaluate
 from flows.train import train
 from mage_pipeline.errors import InputError, MageError
-from mage_pipeline.experiment import load_experiment
-from mage_pipeline.files import digest_path, read_json
-from mage_pipeline.learner import checkpoints, update
-from mage_pipeline.params import read_params
+from mage_pipeline.rollout.experiment import load_experiment
+from mage_pipeline.storage.files import digest_path, read_json
+from mage_pipeline.league.entrants import checkpoints
+from mage_pipeline.training.update import update
+from mage_pipeline.config.params import read_params
 from mage_pipeline.rollout import episode
-from mage_pipeline.tables import ADVANTAGES
-from mage_pipeline.tasks.connection import prefect_api
-from mage_pipeline.workspace import claim
+from mage_pipeline.storage.tables import ADVANTAGES
+from mage_pipeline.runtime.connection import prefect_api
+from mage_pipeline.storage.files import claim
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("connected")]
 BASE = merged(

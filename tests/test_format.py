@@ -7,14 +7,14 @@ import pytest
 from pytest import approx
 from support import plain_logprobs
 
-from mage_pipeline.config import ModelConfig
+from mage_pipeline.config.sections import ModelConfig
 from mage_pipeline.errors import InputError
-from mage_pipeline.experiment import load_experiment
-from mage_pipeline.files import read_json, write_json
-from mage_pipeline.learner.optimizer import Optimizer
-from mage_pipeline.models.checkpoint import OPTIMIZER, CheckpointState
+from mage_pipeline.rollout.experiment import load_experiment
+from mage_pipeline.storage.files import read_json, write_json
+from mage_pipeline.training.optimizer import Optimizer
+from mage_pipeline.storage.checkpoint import OPTIMIZER, CheckpointState
 from mage_pipeline.models.loading import load_policy
-from mage_pipeline.tables import ADVANTAGES, EPISODES, MATCHUPS, RESULTS, STEPS
+from mage_pipeline.storage.tables import ADVANTAGES, EPISODES, MATCHUPS, RESULTS, STEPS
 
 STORED = Path(__file__).parent / "data/format-1"
 
@@ -31,7 +31,7 @@ def test_the_checkpoint_opens_whole_and_plays_as_it_did(tmp_path):
     policy.load(STORED / "checkpoint")
 
     step = STEPS.read(STORED / STEPS.file)[0]
-    assert list(policy.codec.plain_prompt(step.prompt)[1]) == step.prompt_ids
+    assert list(policy.tokenizer.plain_prompt(step.prompt)[1]) == step.prompt_ids
     logprobs = plain_logprobs(policy.model, step.prompt_ids, step.reply_ids, step.choices)
     assert logprobs[logprobs.isfinite()].tolist() == approx([-0.84319, -0.84561, -1.96346], abs=1e-4)
 

@@ -10,7 +10,7 @@ from support import ROOT, command, make_experiment, needs_extra, write_params
 from flows.evaluate import evaluate
 from flows.train import train
 from mage_pipeline.errors import InputError
-from mage_pipeline.files import read_json
+from mage_pipeline.storage.files import read_json
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 

@@ -9,10 +9,10 @@ from support import NEGOTIATION, make_experiment, needs_extra, puppet_player
 from mage_pipeline.envs.registry import opponent_kinds
 from mage_pipeline.evaluation.intervals import mean_of
 from mage_pipeline.rollout.players import ScriptedPlayer
-from mage_pipeline.rollout.series import play_trials
-from mage_pipeline.rollout.trial import Trials
-from mage_pipeline.seeds import episode_seed
-from mage_pipeline.tables import Matchup
+from mage_pipeline.rollout.trials import play_trials
+from mage_pipeline.rollout.memory import Trials
+from mage_pipeline.envs.seeds import episode_seed
+from mage_pipeline.storage.tables import Matchup
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 

@@ -11,7 +11,7 @@ import pytest
 from project import Project, iterations_run
 from support import ROOT, TINY_PRESET, command
 
-from mage_pipeline.files import read_json
+from mage_pipeline.storage.files import read_json
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 

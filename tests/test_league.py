@@ -17,15 +17,15 @@ from support import SMALL, command, make_experiment, merged, write_params
 from flows.league import league
 from flows.train import train
 from mage_pipeline.errors import InputError, MageError
-from mage_pipeline.experiment import load_experiment
-from mage_pipeline.files import digest_path, read_json, write_json
+from mage_pipeline.rollout.experiment import load_experiment
+from mage_pipeline.storage.files import digest_path, read_json, write_json
 from mage_pipeline.league import entrants, matches, ratings
 from mage_pipeline.league.ledger import Ledger
-from mage_pipeline.learner import checkpoints
-from mage_pipeline.models.checkpoint import ADAPTER_WEIGHTS
-from mage_pipeline.rollout.manner import manner_of
-from mage_pipeline.rollout.players import ModelPlayer
-from mage_pipeline.workspace import claim
+from mage_pipeline.league.entrants import checkpoints
+from mage_pipeline.storage.checkpoint import ADAPTER_WEIGHTS
+from mage_pipeline.rollout.spec import manner_of
+from mage_pipeline.rollout.speakers import ModelPlayer
+from mage_pipeline.storage.files import claim
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("connected")]
 BASE = merged(SMALL, trial={"memory": "history"}, league={"trials": 64})
@@ -33,7 +33,7 @@ REGULARS = {"random", "rock_85", "paper_85", "scissors_85"}
 FAULTY = """
 from pathlib import Path
 from mage_pipeline.envs import Opponent
-from mage_pipeline.envs.rps import RockPaperScissors
+from mage_pipeline.envs.games.rps import RockPaperScissors
 
 class Faulty(Opponent):
     def act(self, game, rng, earlier):

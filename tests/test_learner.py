@@ -6,25 +6,26 @@ import pytest
 import torch
 from pytest import approx
 from support import (
-    CODEC,
+    TOKENIZER,
     credited_steps,
     make_experiment,
     make_policy,
     plain_logprobs,
     play,
     puppet_player,
-    seat_policy,
+    policy_player,
 )
 
-from mage_pipeline.config import TrainConfig
+from mage_pipeline.config.sections import TrainConfig
 from mage_pipeline.errors import MageError
-from mage_pipeline.learner.advantages import credit_steps
-from mage_pipeline.learner.loss import Logprobs, token_losses
-from mage_pipeline.learner.optimizer import Optimizer
-from mage_pipeline.learner.scoring import Pack, Scores, plan_packs
-from mage_pipeline.learner.team import Pair
-from mage_pipeline.learner.update import Learner, update
-from mage_pipeline.learner.warmup import make_lessons, warm_up
+from mage_pipeline.training.advantages import credit_steps
+from mage_pipeline.training.loss import Logprobs, token_losses
+from mage_pipeline.training.optimizer import Optimizer
+from mage_pipeline.training.scoring import Pack, Scores, plan_packs
+from mage_pipeline.training.executor import Pair
+from mage_pipeline.training.learner import Learner
+from mage_pipeline.training.update import update
+from mage_pipeline.training.imitation import make_lessons, warm_up
 
 SETTINGS = TrainConfig(entropy=0.1, note_entropy=0.02, pull=0.05, kl=0.3)
 # Tic-tac-toe has several turns, and actions of several tokens.
@@ -112,8 +113,8 @@ def test_the_tree_computes_far_fewer_tokens_than_rows():
 
 def test_the_learner_trains_on_the_samplers_own_split_of_a_reply():
     experiment, policy = make_experiment(rollout={"max_reply_tokens": 9}), make_policy()
-    unusual = tuple(token for letter in " rock." for token in CODEC.encode(letter))
-    assert unusual != CODEC.encode(" rock.")
+    unusual = tuple(token for letter in " rock." for token in TOKENIZER.encode(letter))
+    assert unusual != TOKENIZER.encode(" rock.")
     _, steps = play(
         experiment, puppet_player(experiment, lambda prompt: " rock" if prompt.endswith("I play") else unusual)
     )
@@ -155,14 +156,14 @@ def test_a_gradient_that_is_not_finite_is_never_applied():
 @pytest.mark.parametrize("style", ["direct", "reasoning"])
 def test_warm_up_lessons_are_true_notes_that_the_reader_accepts(style):
     experiment = make_experiment(rollout={"style": style}, warmup={"trials": 5})
-    writer = seat_policy(experiment, make_policy())
+    writer = policy_player(experiment, make_policy())
     lessons = list(make_lessons(experiment, writer, step=0))
     assert len(lessons) == 10
     for lesson in lessons:
-        prompt = CODEC.decode(lesson.prompt_ids)
+        prompt = TOKENIZER.decode(lesson.prompt_ids)
         throw = prompt.rpartition("they played ")[2].partition(".")[0]
         assert (
-            writer.style.read("reflect", prompt, CODEC.decode(lesson.reply_ids)) == f"Note: they like to play {throw}."
+            writer.style.read("reflect", prompt, TOKENIZER.decode(lesson.reply_ids)) == f"Note: they like to play {throw}."
         )
 
 

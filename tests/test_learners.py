@@ -9,18 +9,18 @@ from support import SMALL, TINY_PRESET, command, make_experiment, merged, write_
 
 from flows.evaluate import evaluate
 from flows.train import train
-from mage_pipeline.config import LearnersConfig
+from mage_pipeline.config.sections import LearnersConfig
 from mage_pipeline.errors import InputError
-from mage_pipeline.files import digest_path, read_json
-from mage_pipeline.models.checkpoint import CheckpointState, digest_weights
-from mage_pipeline.params import read_params
+from mage_pipeline.storage.files import digest_path, read_json
+from mage_pipeline.storage.checkpoint import CheckpointState, digest_weights
+from mage_pipeline.config.params import read_params
 from mage_pipeline.population import learners
-from mage_pipeline.population.learners import learners_in, select
-from mage_pipeline.report.metrics import by_learner
+from mage_pipeline.training.population import learners_in, select
+from mage_pipeline.training.metrics import by_learner
 from mage_pipeline.report.page import read_history
 from mage_pipeline.report.plot import lineage
-from mage_pipeline.tables import ADVANTAGES, MATCHUPS, STEPS
-from mage_pipeline.tasks import training_run
+from mage_pipeline.storage.tables import ADVANTAGES, MATCHUPS, STEPS
+from mage_pipeline.runtime import training_run
 
 CHECKPOINT = Path("outputs/train/checkpoint")
 THREE = merged(

@@ -6,26 +6,27 @@ from pathlib import Path
 
 import pytest
 from support import (
-    CODEC,
+    TOKENIZER,
     credited_steps,
     make_experiment,
     make_policy,
     play,
     puppet_player,
-    seat_policy,
+    policy_player,
     write_params,
 )
 
 from flows.train import train
 from mage_pipeline.errors import InputError
-from mage_pipeline.files import read_json
-from mage_pipeline.learner.optimizer import Optimizer
-from mage_pipeline.learner.update import update
-from mage_pipeline.models.checkpoint import digest_weights
-from mage_pipeline.prompts import Memory, Situation
+from mage_pipeline.storage.files import read_json
+from mage_pipeline.training.optimizer import Optimizer
+from mage_pipeline.training.update import update
+from mage_pipeline.storage.checkpoint import digest_weights
+from mage_pipeline.rollout.memory import Memory
+from mage_pipeline.rollout.prompts import Situation
 from mage_pipeline.rollout.bank import Bank
 from mage_pipeline.rollout.form import FIELDS
-from mage_pipeline.tables import ADVANTAGES, BANK, EPISODES, Case
+from mage_pipeline.storage.tables import ADVANTAGES, BANK, EPISODES, Case
 
 
 @pytest.mark.parametrize(("style", "replies"), [("direct", 4), ("reasoning", 5)])
@@ -40,7 +41,7 @@ def test_a_random_model_keeps_to_the_form_and_is_trained_on_exactly_what_it_wrot
             assert step.prompt.endswith(f"\n{label}:")
             assert not choices or step.reply.strip(" .") in choices
         for step, following in pairwise(note):
-            written = (*step.prompt_ids, *(token for token in step.reply_ids if token != CODEC.end))
+            written = (*step.prompt_ids, *(token for token in step.reply_ids if token != TOKENIZER.end))
             assert following.prompt_ids[: len(written)] == written
         kept = [step.answer for step in note if step.answer][-1]
         assert re.match(r"Outcome: (won|drew|lost)\. .*Error: ", kept, re.DOTALL)
@@ -66,7 +67,7 @@ def test_thinking_that_is_cut_off_is_closed_before_the_form():
 
 def test_a_form_with_no_room_overflows_without_ending_the_run():
     experiment = make_experiment(trial={"episodes": 2}, rollout={"note_form": True, "max_prompt_tokens": 45})
-    notes = [step for step in play(experiment, seat_policy(experiment, make_policy()))[1] if step.phase == "reflect"]
+    notes = [step for step in play(experiment, policy_player(experiment, make_policy()))[1] if step.phase == "reflect"]
     assert {step.status for step in notes if step.turn == 3} == {"overflow"}
     assert max(len(step.prompt_ids) + len(step.reply_ids) for step in notes if step.reply_ids) <= 49
 

@@ -11,12 +11,13 @@ from support import SMALL, command, make_experiment, merged, play, write_params
 from flows.train import train
 from mage_pipeline.envs.base import Uniform
 from mage_pipeline.errors import InputError
-from mage_pipeline.files import digest_path, read_json
+from mage_pipeline.storage.files import digest_path, read_json
 from mage_pipeline.models import loading
-from mage_pipeline.models.checkpoint import CheckpointState, digest_weights
-from mage_pipeline.population.sampling import sample_matchups
-from mage_pipeline.rollout.players import ModelPlayer, ScriptedPlayer
-from mage_pipeline.tables import ADVANTAGES, EPISODES, MATCHUPS
+from mage_pipeline.storage.checkpoint import CheckpointState, digest_weights
+from mage_pipeline.rollout.matchups import sample_matchups
+from mage_pipeline.rollout.speakers import ModelPlayer
+from mage_pipeline.rollout.players import ScriptedPlayer
+from mage_pipeline.storage.tables import ADVANTAGES, EPISODES, MATCHUPS
 
 ANY_THROW = {"favourite": {"one_of": ["rock", "paper", "scissors"]}, "p": 1}
 

@@ -10,8 +10,8 @@ import pytest
 from project import Project, iterations_run, stages_run
 from support import ROOT, needs_extra
 
-from mage_pipeline.files import read_json
-from mage_pipeline.tables import EPISODES
+from mage_pipeline.storage.files import read_json
+from mage_pipeline.storage.tables import EPISODES
 
 pytestmark = pytest.mark.slow
 

@@ -1,7 +1,7 @@
 import pytest
 from support import command, write_params
 
-from mage_pipeline.interactive import _show
+from mage_pipeline.cli.play import _show
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 

@@ -2,12 +2,13 @@ import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support import TOKENIZER, make_policy
+from support import BACKEND, make_policy
 
-from mage_pipeline.config import LoraConfig, ModelConfig
+from mage_pipeline.config.sections import LoraConfig
+from mage_pipeline.config.sections import ModelConfig
 from mage_pipeline.errors import InputError
 from mage_pipeline.models import tiny
-from mage_pipeline.models.checkpoint import ADAPTER_WEIGHTS
+from mage_pipeline.storage.checkpoint import ADAPTER_WEIGHTS
 from mage_pipeline.models.loading import load_policy, model_folder
 from mage_pipeline.models.passes import tree_states
 from mage_pipeline.models.source import pin_model
@@ -25,7 +26,7 @@ def test_a_saved_adapter_differs_from_the_base_and_opens_in_plain_peft(tmp_path)
     other.load(tmp_path)
     assert not torch.allclose(logits(trained.model), base, atol=1e-2)
     assert torch.equal(logits(other.model), logits(trained.model))
-    plain = peft.PeftModel.from_pretrained(tiny.build_model("llama", TOKENIZER), tmp_path)
+    plain = peft.PeftModel.from_pretrained(tiny.build_model("llama", BACKEND), tmp_path)
     assert torch.allclose(logits(plain), logits(trained.model), atol=1e-6)
 
     with other.as_base():
@@ -51,13 +52,13 @@ def test_a_misspelt_lora_module_is_refused():
 
 
 def test_a_model_folder_is_pinned_by_its_content(tmp_path):
-    model = tiny.build_model("qwen3", TOKENIZER)
+    model = tiny.build_model("qwen3", BACKEND)
     model.save_pretrained(tmp_path)
-    TOKENIZER.save_pretrained(tmp_path)
+    BACKEND.save_pretrained(tmp_path)
     source = pin_model(ModelConfig(name=str(tmp_path)))
     assert torch.allclose(logits(load_policy(source, ModelConfig(device="cpu")).model), logits(model))
 
-    tiny.build_model("llama", TOKENIZER).save_pretrained(tmp_path)
+    tiny.build_model("llama", BACKEND).save_pretrained(tmp_path)
     assert pin_model(ModelConfig(name=str(tmp_path))) != source
     model_folder.cache_clear()
     with pytest.raises(InputError, match="have changed"):
@@ -67,7 +68,7 @@ def test_a_model_folder_is_pinned_by_its_content(tmp_path):
 @pytest.mark.parametrize("options", [{"use_dora": True}, {"use_rslora": True, "lora_dropout": 0.5}])
 def test_an_adapter_made_by_plain_peft_scores_as_it_does_there(tmp_path, options):
     config = peft.LoraConfig(target_modules=["k_proj", "up_proj"], init_lora_weights=False, **options)
-    theirs = peft.get_peft_model(tiny.build_model("llama", TOKENIZER), config).eval()
+    theirs = peft.get_peft_model(tiny.build_model("llama", BACKEND), config).eval()
     theirs.save_pretrained(tmp_path / "theirs")
     policy, tree = make_policy(adapter=False), PrefixTree()
     policy.load(tmp_path / "theirs")
@@ -80,6 +81,6 @@ def test_an_adapter_made_by_plain_peft_scores_as_it_does_there(tmp_path, options
 
 def test_an_adapter_that_needs_another_base_is_refused(tmp_path):
     config = peft.LoraConfig(target_modules=["k_proj"], init_lora_weights="pissa")
-    peft.get_peft_model(tiny.build_model("llama", TOKENIZER), config).save_pretrained(tmp_path)
+    peft.get_peft_model(tiny.build_model("llama", BACKEND), config).save_pretrained(tmp_path)
     with pytest.raises(InputError, match="made with pissa"):
         make_policy(adapter=False).load(tmp_path)

@@ -9,7 +9,7 @@ from mage_pipeline.models import products
 
 MANY_SHAPES = """
 import torch
-from mage_pipeline.models.products import cap_kernel_caches, onednn_product
+from mage_pipeline.models.cpu import cap_kernel_caches, onednn_product
 cap_kernel_caches()
 
 for rows in (*range(1, 300), 1, 299):

@@ -10,17 +10,17 @@ from pathlib import Path
 import pytest
 from support import SMALL, make_experiment, merged
 
-from mage_pipeline.files import digest_path, read_json
-from mage_pipeline.population.sampling import sample_matchups
-from mage_pipeline.tables import ADVANTAGES
-from mage_pipeline.tasks.run import Shard
+from mage_pipeline.storage.files import digest_path, read_json
+from mage_pipeline.rollout.matchups import sample_matchups
+from mage_pipeline.storage.tables import ADVANTAGES
+from mage_pipeline.rollout.matchups import Shard
 
 ISOLATED = ["unshare", "--net", *([] if os.geteuid() == 0 else ["--map-root-user"])]
 # A plug-in, which workers must load for themselves. It can kill the process that plays it, once.
 GAME = """
 import os
 from mage_pipeline.envs import Opponent
-from mage_pipeline.envs.kuhn_poker import KuhnPoker
+from mage_pipeline.envs.games.kuhn_poker import KuhnPoker
 
 class Broken(Opponent):
     def act(self, game, rng, earlier):

@@ -20,8 +20,8 @@ import pytest
 from mlflow import MlflowClient
 from project import Project, iterations_run
 
-from mage_pipeline.files import read_json
-from mage_pipeline.tasks.server import private_server
+from mage_pipeline.storage.files import read_json
+from mage_pipeline.runtime.server import private_server
 
 pytestmark = pytest.mark.slow
 TRAIN = ("python", "-m", "flows.train")

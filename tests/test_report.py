@@ -13,8 +13,8 @@ from support import SMALL, command, write_params
 from flows.evaluate import evaluate
 from flows.league import league
 from flows.train import train
-from mage_pipeline.files import read_json
-from mage_pipeline.tables import ADVANTAGES, STEPS
+from mage_pipeline.storage.files import read_json
+from mage_pipeline.storage.tables import ADVANTAGES, STEPS
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("connected")]
 MARKUP = "</script><img src=x onerror=\"document.title='run'\"><b>&amp; {{ 7 }} $\\frac$ <!--"

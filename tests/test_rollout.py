@@ -4,16 +4,16 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support import CODEC, TOKENIZER, make_experiment, make_policy, play, puppet_player, seat_policy
+from support import TOKENIZER, BACKEND, make_experiment, make_policy, play, puppet_player, policy_player
 
 from mage_pipeline.envs.base import Uniform
-from mage_pipeline.learner.advantages import credit_steps
-from mage_pipeline.population.sampling import sample_matchups
-from mage_pipeline.report.metrics import rollout_metrics
+from mage_pipeline.training.advantages import credit_steps
+from mage_pipeline.rollout.matchups import sample_matchups
+from mage_pipeline.training.metrics import rollout_metrics
 from mage_pipeline.rollout.players import ScriptedPlayer
-from mage_pipeline.rollout.series import play_trials
+from mage_pipeline.rollout.trials import play_trials
 from mage_pipeline.rollout.styles import Direct, Reasoning, last_tag
-from mage_pipeline.rollout.trial import Trials
+from mage_pipeline.rollout.memory import Trials
 
 SCISSORS = {"train": [{"name": "scissors_100"}]}
 REASONING = {"style": "reasoning", "max_reply_tokens": 200}
@@ -51,7 +51,7 @@ def test_a_users_template_replaces_the_prompt(in_tmp_path):
 
 def kuhn(**trial):
     experiment = make_experiment(env={"name": "kuhn_poker"}, trial=trial, rollout={"groups": 12})
-    return play(experiment, seat_policy(experiment, make_policy()))
+    return play(experiment, policy_player(experiment, make_policy()))
 
 
 @pytest.mark.parametrize("redeal", [False, True])
@@ -84,7 +84,7 @@ def test_kuhn_trains_on_five_times_the_chips_and_anchors_hold_no_memory():
 
 def test_members_of_a_group_differ_and_a_rerun_in_any_order_repeats_them():
     experiment = make_experiment()
-    agent, matchups = seat_policy(experiment, make_policy()), sample_matchups(experiment, 1)
+    agent, matchups = policy_player(experiment, make_policy()), sample_matchups(experiment, 1)
 
     def replies(order):
         steps = play_trials(experiment, agent, Trials(order), 3)[1]
@@ -119,7 +119,7 @@ def test_the_action_is_the_last_tag_after_the_thinking(reply, action):
 
 
 def test_thinking_that_the_chat_format_opened_must_be_closed():
-    style = Reasoning(CODEC, "", thinking=True)
+    style = Reasoning(TOKENIZER, "", thinking=True)
     assert style.read("play", "assistant\n<think>\n", "<action>rock</action>") is None
     assert style.read("play", "assistant\n<think>\n", "hm</think><action>rock</action>") == "rock"
 
@@ -141,7 +141,7 @@ def test_over_several_thinking_turns_each_stored_context_is_the_sampled_one(thin
         r.prompt for r in agent.engine.requests
     )
     for step in steps:
-        assert TOKENIZER.decode(step.prompt_ids) == step.prompt
+        assert BACKEND.decode(step.prompt_ids) == step.prompt
         assert step.prompt.endswith("assistant\n" if thinking else "<think></think>")
         assert "secret" not in step.prompt
         assert ("Your note: Take the centre\n" in step.prompt) == (step.phase == "play" and step.episode == 1)
@@ -185,7 +185,7 @@ def test_memory_that_outgrows_the_context_loses_its_oldest_episodes(limit, conte
 
 
 def test_an_action_that_begins_another_can_be_chosen():
-    short, long = Direct(CODEC, "").choices(("bet", "bet big"))
+    short, long = Direct(TOKENIZER, "").choices(("bet", "bet big"))
     assert long[: len(short)] != short
 
 

@@ -12,10 +12,10 @@ import torch
 from support import ROOT, make_policy, save_tiny_model
 
 from mage_pipeline import Agent
-from mage_pipeline.config import ModelConfig
+from mage_pipeline.config.sections import ModelConfig
 from mage_pipeline.errors import InputError
-from mage_pipeline.files import read_json, write_json
-from mage_pipeline.models.checkpoint import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CheckpointState
+from mage_pipeline.storage.files import read_json, write_json
+from mage_pipeline.storage.checkpoint import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CheckpointState
 from mage_pipeline.models.loading import load_policy
 from mage_pipeline.models.source import pin_model
 

@@ -8,7 +8,7 @@ import pytest
 from support import make_experiment, play
 
 from mage_pipeline.envs.base import Uniform
-from mage_pipeline.envs.spiel import best_action
+from mage_pipeline.envs.adapters.openspiel import best_action
 from mage_pipeline.errors import MageError
 from mage_pipeline.rollout import players
 

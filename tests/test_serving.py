@@ -15,7 +15,7 @@ import pytest
 from project import Project
 from support import ROOT, command
 
-from mage_pipeline.files import read_json
+from mage_pipeline.storage.files import read_json
 
 pytestmark = pytest.mark.slow
 

@@ -6,7 +6,7 @@ import pytest
 from support import credited_steps, make_experiment, make_policy
 
 from mage_pipeline.errors import InputError
-from mage_pipeline.tables import ADVANTAGES, EPISODES
+from mage_pipeline.storage.tables import ADVANTAGES, EPISODES
 
 
 @pytest.fixture(scope="module")

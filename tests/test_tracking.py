@@ -10,9 +10,9 @@ from support import write_params
 from flows.evaluate import evaluate
 from flows.train import train
 from mage_pipeline.errors import InputError
-from mage_pipeline.files import digest_path, write_text
-from mage_pipeline.learner import checkpoints
-from mage_pipeline.tracking import local_store, mlflow_name, open_store
+from mage_pipeline.storage.files import digest_path, write_text
+from mage_pipeline.league.entrants import checkpoints
+from mage_pipeline.runtime.tracking import local_store, mlflow_name, open_store
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("in_tmp_path")]
 

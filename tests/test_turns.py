@@ -6,9 +6,10 @@ import pytest
 from support import command, make_experiment, play, puppet_player, write_params
 
 from mage_pipeline.errors import InputError
-from mage_pipeline.evaluation.agents import evaluate_agent
-from mage_pipeline.learner.advantages import credit_steps
-from mage_pipeline.report.metrics import reward_by_episode, rollout_metrics
+from mage_pipeline.evaluation.evaluate import evaluate_agent
+from mage_pipeline.training.advantages import credit_steps
+from mage_pipeline.training.metrics import reward_by_episode
+from mage_pipeline.training.metrics import rollout_metrics
 from mage_pipeline.rollout import match
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")

@@ -5,11 +5,11 @@ import pytest
 from pytest import approx
 from support import command, make_experiment, write_params
 
-from mage_pipeline.envs.webshop.catalogue import Goal, read_products, split_goals
-from mage_pipeline.envs.webshop.samples import sample_files
-from mage_pipeline.files import digest_path, write_json
+from mage_pipeline.envs.games.webshop.catalogue import Goal, read_products, split_goals
+from mage_pipeline.envs.games.webshop.samples import sample_files
+from mage_pipeline.storage.files import digest_path, write_json
 
-search = pytest.importorskip("mage_pipeline.envs.webshop.search", reason="run `make install-games`")
+search = pytest.importorskip("mage_pipeline.envs.games.webshop.search", reason="run `make install-games`")
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 PRODUCTS = read_products(*sample_files())
 

@@ -9,11 +9,11 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from mage_pipeline.config import CreditConfig
+from mage_pipeline.config.plugins import load_plugin
 from mage_pipeline.errors import InputError
-from mage_pipeline.plugins import load_plugin
 
 RunningStats = dict[str, dict[str, dict[str, float]]]
-"""By signal (`episode` or `step`) and opponent: the `mean` and `variance` so far."""
+"""The running `mean` and `variance` of each signal (`episode` or `step`), by opponent."""
 
 _Values = NDArray[np.float64]
 _COLUMNS = ["group", "trial", "opponent", "episode", "phase", "anchor", "reward"]
@@ -85,7 +85,7 @@ def _signals(steps: pd.DataFrame, settings: CreditConfig) -> _Values:
 
 
 def _episode_signals(totals: _Values, settings: CreditConfig) -> _Values:
-    """D(n) from the rewards R(n) of one trial's episodes."""
+    """The signal D(n) of each episode of one trial, from the episodes' rewards R(n)."""
     if settings.reward == "differential":
         return np.diff(totals, prepend=0.0)
     if settings.reward == "final":

@@ -6,10 +6,8 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
-from importlib.util import find_spec
-from pathlib import Path
 
-from mage_pipeline.shipped import SHIPPED
+from mage_pipeline.log import printable
 
 
 class MageError(Exception):
@@ -35,7 +33,7 @@ def advising_on_memory(work: str, advice: str) -> Iterator[None]:
 
 
 def suggest(name: object, valid: Iterable[str], otherwise: str = "") -> str:
-    """The nearest valid name, or when none is near, `otherwise` or all of them."""
+    """A hint for a misspelt name: the nearest valid one, or else `otherwise`, or else the list of valid names."""
     typed, names = str(name).lower(), list(valid)
     swapped = [other for other in names if sorted(other) == sorted(typed)]
     begun = [other for other in names if typed and other.startswith(typed)]
@@ -44,9 +42,13 @@ def suggest(name: object, valid: Iterable[str], otherwise: str = "") -> str:
     return otherwise or (f"Choose from: {', '.join(names)}." if names else "None is accepted here.")
 
 
-def printable(text: str) -> str:
-    """With control characters spelled out, so that a model's text cannot steer the terminal."""
-    return "".join(each if each.isprintable() or each in "\n\t" else repr(each)[1:-1] for each in text)
+@contextmanager
+def blaming(key: str) -> Iterator[None]:
+    """Put the params key at fault before the message of any InputError."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{key}: {error}") from None
 
 
 @contextmanager
@@ -71,23 +73,10 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _lack_of_room(error: Exception) -> str | None:
-    """Python, Arrow, safetensors and SQLite each have their own exceptions for it."""
+    """Recognises a full disk by its message, since Python, Arrow, safetensors and SQLite raise different types."""
     said, limit = " ".join(map(str, causes(error))), resource.getrlimit(resource.RLIMIT_FSIZE)[0]
     if re.search("No space left on device|Disk quota exceeded|disk is full", said):
         return "the disk is full. Free some space"
     if limit != resource.RLIM_INFINITY and re.search("File too large|disk I/O error", said):
         return f"a file has reached this process's file-size limit of {limit >> 10:,} KiB. Raise `ulimit -f`"
     return None
-
-
-def require_extra(extra: str, *modules: str) -> None:
-    for module in modules:
-        if not find_spec(module):
-            raise InputError(f"this game needs the package {module}: {how_to_install(extra)}.")
-
-
-def how_to_install(extra: str, target: str = "install-games") -> str:
-    """`target` is that of the checkout's Makefile, which a project made by `init` does not have."""
-    if SHIPPED.resolve() == Path.cwd():
-        return f"run `make {target}`"
-    return f"install this package again with its extra, as in `pip install './mage-pipeline[{extra}]'`"

@@ -15,11 +15,11 @@ _TELEMETRY_OFF = {
 LOOPBACK = ("127.0.0.1", "localhost", "::1")
 
 is_ours = False
-"""Whether this process is one of the pipeline's own, whose allocator and libraries may be tuned."""
+"""Whether a command or flow runs this process, so that the libraries' global settings may be changed."""
 
 
 def take_over() -> None:
-    """Call it before other libraries are imported, since they read these variables then. A user's own values win."""
+    """Turn telemetry off, and keep loopback away from proxies. Libraries read these variables on import."""
     global is_ours
     is_ours = True
     for name, value in _TELEMETRY_OFF.items():

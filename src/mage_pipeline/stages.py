@@ -5,14 +5,17 @@ import sys
 from pathlib import Path
 
 from mage_pipeline.errors import InputError, exit_on_error
-from mage_pipeline.experiment import Experiment, load_experiment
-from mage_pipeline.files import read_json, write_json
-from mage_pipeline.fingerprint import fingerprint
 from mage_pipeline.league.ledger import Ledger
 from mage_pipeline.models.source import pin_model
 from mage_pipeline.process import take_over
-from mage_pipeline.tracking import DATABASE, describe_store, relocate_artifacts
-from mage_pipeline.workspace import RUN_RECORD, Workspace
+from mage_pipeline.rollout.experiment import Experiment, load_experiment
+from mage_pipeline.rollout.matchups import evaluation_matchups
+from mage_pipeline.runtime import watch
+from mage_pipeline.runtime.fingerprint import fingerprint
+from mage_pipeline.runtime.tracking import DATABASE, describe_store, relocate_artifacts
+from mage_pipeline.runtime.workspace import RUN_RECORD, Workspace
+from mage_pipeline.storage.files import noting_inputs, read_json, remove, write_json
+from mage_pipeline.storage.rollouts import Rollouts
 
 _PARAMS = "params.yaml"
 _STAGES = ("pin", "train", "evaluate", "report")
@@ -21,12 +24,16 @@ _PAGE, _LEAGUE = "report.html", "league.json"
 
 def resolve(workspace: Workspace) -> None:
     """Freeze each stage's inputs. Later stages read these and never params.yaml, which may be edited meanwhile."""
-    experiment = load_experiment(_PARAMS)
+    with noting_inputs() as files:
+        experiment = load_experiment(_PARAMS)
+        inputs = {stage: fingerprint(experiment, stage) for stage in _STAGES}
     workspace.protect_inputs(experiment)
-    workspace.require_own("train", "evaluate", "report", recorded=False)  # DVC would delete what is there.
+    workspace.require_own("train", "evaluate", "report", recorded=False)
     for stage in _STAGES:
-        workspace.write_resolved(stage, fingerprint(experiment, stage))
-    write_json(workspace.resolved("report") / _LEAGUE, Ledger(experiment).read_table())
+        workspace.write_resolved(stage, inputs[stage])
+    ledger = Ledger(experiment)
+    write_json(workspace.resolved("report") / _LEAGUE, ledger.read_table())
+    watch.watch(files - {Path(_PARAMS)}, ledger.table)
     workspace.adopt_published(experiment.settings.env.timeout)
     relocate(workspace)
 
@@ -40,16 +47,13 @@ def pin(workspace: Workspace) -> None:
 
 
 def prepare(workspace: Workspace) -> None:
-    # Imported late here and below: `resolve` runs every time, and must stay quick.
-    from mage_pipeline.population.sampling import evaluation_matchups
-    from mage_pipeline.tables import MATCHUPS
-
     experiment = _frozen(workspace, "evaluate")
-    MATCHUPS.write(workspace.prepared_trials / MATCHUPS.file, evaluation_matchups(experiment))
-    write_json(experiment.prepared / "current.json", {"folder": experiment.prepare_data().name})
+    Rollouts(evaluation_matchups(experiment)).save(workspace.prepared_trials)
+    write_json(experiment.game.data_root / "current.json", {"folder": experiment.game.prepare_data().name})
 
 
 def report(workspace: Workspace) -> None:
+    # These are imported late, here and below, so that `resolve` stays quick.
     from mage_pipeline.report.findings import Findings
     from mage_pipeline.report.page import read_history, write_report
     from mage_pipeline.report.plot import save_overview
@@ -71,6 +75,7 @@ def show(workspace: Workspace) -> None:
     print(f"  Adapter  {workspace.train / 'checkpoint'}")
     print(f"  MLflow   run {record['mlflow_run']}, {describe_store(workspace.out)}")
     if not _is_current(workspace):
+        remove(watch.FOLDER)  # DVC then resolves again, even if it did not see the edit itself.
         print(
             "\nThe settings or their files were edited during this run. These results are for the old ones: run again."
         )
@@ -93,6 +98,5 @@ def _is_current(workspace: Workspace) -> bool:
 if __name__ == "__main__":
     take_over()
     with exit_on_error():
-        {each.__name__: each for each in (resolve, relocate, pin, prepare, report, show)}[sys.argv[1]](
-            Workspace(Path("outputs"))
-        )
+        stages = {stage.__name__: stage for stage in (resolve, relocate, pin, prepare, report, show)}
+        stages[sys.argv[1]](Workspace(Path("outputs")))

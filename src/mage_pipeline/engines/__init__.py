@@ -1,11 +1,12 @@
-"""Samplers: token ids in, token ids and their log-probabilities out."""
+"""Engines sample replies: token ids go in, and token ids with their log-probabilities come out."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
-from mage_pipeline.models.text import Tokens
-from mage_pipeline.tables import Stop
+from mage_pipeline.models.tokenizer import Tokens
+from mage_pipeline.storage.checkpoint import Weights
+from mage_pipeline.storage.tables import Stop
 
 
 @dataclass(frozen=True)
@@ -30,9 +31,21 @@ class Request:
 class Completion:
     tokens: Tokens
     logprobs: tuple[float, ...]
-    """Under the distribution that was sampled: after temperature, constraint and truncation."""
+    """Each token's log-probability after temperature, constraint and truncation."""
     stop: Stop
 
 
-class Engine(Protocol):
+class Engine(ABC):
+    """Samples replies. One that holds no weights or memory of its own need only `generate`."""
+
+    def load(self, weights: Weights, max_tokens: int) -> None:  # noqa: B027
+        """Wake if asleep, and sample with these weights from now on. No prompt and reply will exceed `max_tokens`."""
+
+    @abstractmethod
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]: ...
+
+    def sleep(self) -> None:  # noqa: B027
+        """Give up the GPU's memory until the next `load`."""
+
+    def close(self) -> None:  # noqa: B027
+        """Free all that the engine holds, for good."""

@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 
 from filelock import FileLock
 
-from mage_pipeline.config import ChatConfig
-from mage_pipeline.engines.http import map_patiently
+from mage_pipeline.config.sections import ChatConfig
+from mage_pipeline.engines.http import map_with_retries
 from mage_pipeline.errors import InputError, MageError
-from mage_pipeline.files import FORMAT, check_format, digest_of, read_json, write_json
+from mage_pipeline.storage.files import FORMAT, check_format, digest_of, read_json, write_json
 
 
 class ChatReply(NamedTuple):
     text: str
     cut_off: bool
     tokens: int
-    """Prompt and reply together, as the endpoint counts them."""
+    """The tokens of prompt and reply together, as the endpoint counts them."""
 
 
 class ChatModel:
@@ -28,19 +28,19 @@ class ChatModel:
             raise InputError(f"the player '{name}' needs a key in the environment variable {settings.api_key_env}.")
         from mage_pipeline.engines.chat_api import ChatApi  # Slow to import, and most runs have no chat model.
 
-        self._name, self._settings, self._folder = name, settings, store / digest_of(name)
+        self._name, self.settings, self._folder = name, settings, store / digest_of(name)
         self._api = ChatApi(name, settings)
 
     def ask(self, prompts: Sequence[tuple[str, int]]) -> list[ChatReply]:
-        """Each prompt comes with a seed. Equal pairs get one reply, as the trials of a group should."""
+        """A reply to each pair of prompt and seed. Equal pairs share one, as the trials of a group should."""
         distinct = list(dict.fromkeys(prompts))
-        replies = map_patiently(self._reply, distinct, self._settings.concurrency, self._settings.patience)
+        replies = map_with_retries(self._reply, distinct, self.settings.concurrency, self.settings.patience)
         by_prompt = dict(zip(distinct, replies, strict=True))
         return [by_prompt[prompt] for prompt in prompts]
 
     def _reply(self, prompt: tuple[str, int]) -> ChatReply:
         body = self._body(*prompt)
-        file = self._folder / "replies" / f"{digest_of(self._settings.url, body, prompt[1])}.json"
+        file = self._folder / "replies" / f"{digest_of(self.settings.url, body, prompt[1])}.json"
         with suppress(InputError):
             stored = read_json(file)
             check_format(stored.pop("format"), file)
@@ -54,7 +54,7 @@ class ChatModel:
         return reply
 
     def _body(self, prompt: str, seed: int) -> dict[str, Any]:
-        settings = self._settings
+        settings = self.settings
         messages = [{"role": "system", "content": settings.persona}, {"role": "user", "content": prompt}]
         body = {
             "model": settings.model,
@@ -66,7 +66,7 @@ class ChatModel:
         return {name: value for name, value in (body | settings.body).items() if value is not None}
 
     def _wait_for_turn(self) -> None:
-        budget, rate = self._settings.token_budget, self._settings.requests_per_minute
+        budget, rate = self.settings.token_budget, self.settings.requests_per_minute
         with self._ledger() as ledger:
             if budget and ledger["tokens"] >= budget:
                 raise MageError(
@@ -78,7 +78,7 @@ class ChatModel:
 
     @contextmanager
     def _ledger(self) -> Iterator[dict[str, Any]]:
-        """On disk, so that the budget and the rate limit hold across workers and resumes."""
+        """The tokens spent and the last request's time. They are on disk, to hold across workers and resumes."""
         file = self._folder / "ledger.json"
         self._folder.mkdir(parents=True, exist_ok=True)
         with FileLock(self._folder / ".lock").acquire(poll_interval=0.005):

@@ -2,14 +2,14 @@
 
 import json
 import re
-import sys
 from functools import cache
 from typing import Any
 
 import openai
 
-from mage_pipeline.config import ChatConfig
+from mage_pipeline.config.sections import ChatConfig
 from mage_pipeline.engines.http import Endpoint, Outage, Refusal
+from mage_pipeline.log import warn
 
 _PATH = "chat/completions"
 _REPLACEMENTS = {"max_tokens": "max_completion_tokens", "temperature": None, "seed": None}
@@ -88,6 +88,4 @@ def _blamed(fields: dict[str, Any], complaint: str) -> str | None:
     return next((name for name in _REPLACEMENTS if name in fields and re.search(rf"\b{name}\b", complaint)), None)
 
 
-@cache
-def _warn_once(warning: str) -> None:
-    print(f"Warning: {warning}", file=sys.stderr)
+_warn_once = cache(warn)

@@ -11,14 +11,14 @@ from torch import Tensor
 from mage_pipeline.engines import Completion, Request, Sampling
 from mage_pipeline.errors import MageError
 from mage_pipeline.models.passes import allowed_next, chunks_by_kind, read_logits
-from mage_pipeline.models.text import Tokens
-from mage_pipeline.tables import Stop
+from mage_pipeline.models.tokenizer import Tokens
+from mage_pipeline.storage.tables import Stop
 
 NOT_FINITE = "the model's probabilities are not finite. Lower train.learning_rate."
 
 
 class Draft:
-    """It has a generator of its own, so its neighbours in a batch change none of its draws."""
+    """A reply that is being sampled. It has its own generator, so the rest of its batch changes none of its draws."""
 
     def __init__(self, request: Request) -> None:
         self.request = request
@@ -35,7 +35,7 @@ class Draft:
 
     @property
     def room(self) -> int:
-        """The most tokens that it may still take."""
+        """The most tokens that the reply may still take."""
         return max(map(len, self.request.choices), default=self.request.max_tokens) - len(self.tokens)
 
     def append(self, token: int, logprob: float) -> None:
@@ -65,7 +65,7 @@ class Draft:
 
 
 def unfinished(drafts: Sequence[Draft]) -> list[Draft]:
-    """Those that need a draw."""
+    """The drafts that need another draw, once they have taken their forced tokens."""
     for draft in drafts:
         draft.take_forced()
     return [draft for draft in drafts if draft.stop is None]

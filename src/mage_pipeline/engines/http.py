@@ -28,7 +28,7 @@ class Outage(MageError):
 
 
 class Refusal(MageError):
-    """The same request would fail again."""
+    """A failure that the same request would meet again."""
 
     def __init__(self, message: str, status: int = 0) -> None:
         super().__init__(message)
@@ -44,7 +44,7 @@ class Endpoint:
         if not (self.key.isascii() and self.key.isprintable()):
             raise InputError(f"the key in {key_variable} holds a character that HTTP cannot carry.")
         self.is_local = urlsplit(url).hostname in LOOPBACK
-        """Then no proxy can reach it."""
+        """Whether the API is on this machine, where no proxy can reach it."""
 
     def silence(self, error: BaseException) -> Outage:
         return Outage(f"{self.url} did not answer: {type(error).__name__}: {self.quote(str(error))}")
@@ -61,7 +61,7 @@ class Endpoint:
         return Refusal(message, status)
 
     def quote(self, text: str) -> str:
-        """Without the key, whole or shortened."""
+        """The text, fit for a message: quoted, cut short, and without any part of the key."""
         if self.key:
             start, end = re.escape(self.key[:6]), re.escape(self.key[-4:])
             text = re.sub(rf"{start}[\w*.-]*|[*.]{{3,}}{end}", "[key]", text.replace(self.key, "[key]"))
@@ -69,7 +69,7 @@ class Endpoint:
 
 
 class Api(Endpoint):
-    """For vLLM's servers, whose paths go beyond OpenAI's."""
+    """A client for vLLM's servers, which have paths that the openai client lacks."""
 
     def __init__(self, url: str, key_variable: str | None, timeout: float) -> None:
         super().__init__(url, key_variable)
@@ -91,7 +91,7 @@ class Api(Endpoint):
         return response
 
     def read(self, path: str, body: Any, parse: Callable[[Any], ResultT]) -> ResultT:
-        """An answer that `parse` cannot read counts as an outage."""
+        """Send a request and parse its JSON. An answer that `parse` cannot read counts as an outage."""
         response = self.request(path, body)
         try:
             return parse(response.json())
@@ -99,10 +99,10 @@ class Api(Endpoint):
             raise Outage(f"{self.url}/{path} gave no whole answer: {self.quote(response.text)}") from None
 
 
-def map_patiently(
+def map_with_retries(
     attempt: Callable[[ItemT], ResultT], items: Iterable[ItemT], concurrency: int, patience: float
 ) -> list[ResultT]:
-    """Each item is tried again, with back-off, until its outage has lasted `patience` seconds."""
+    """Call `attempt` on the items in threads. Each is retried until its outage has lasted `patience` seconds."""
     failures: list[BaseException] = []
     given_up = Event()
     back_off = tenacity.wait_random_exponential(multiplier=0.5, max=20)

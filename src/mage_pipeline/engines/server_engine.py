@@ -7,32 +7,35 @@ from threading import Lock
 from time import monotonic
 from typing import Any
 
-from mage_pipeline.config import VllmConfig
-from mage_pipeline.engines.http import Api, Outage, Refusal, map_patiently
+from mage_pipeline.config import Settings
+from mage_pipeline.engines.http import Api, Outage, Refusal, map_with_retries
 from mage_pipeline.engines.vllm_calls import Call, Drawn, VllmCalls, name_adapter
 from mage_pipeline.errors import InputError, MageError
-from mage_pipeline.models.checkpoint import is_full
-from mage_pipeline.models.source import ModelSource
+from mage_pipeline.models.loading import load_tokenizer
+from mage_pipeline.storage.checkpoint import ModelSource, Weights
 
 _SHUN_SECONDS = 30
 _NOT_FOUND = 404
 
 
 class ServerEngine(VllmCalls):
-    def __init__(self, settings: VllmConfig, source: ModelSource, longest: int) -> None:
-        self._settings, self._source = settings, source
-        urls = [f"{url.removesuffix('/v1')}/v1" for url in settings.urls]
-        self._servers = [_Server(Api(url, settings.api_key_env, settings.timeout), source, longest) for url in urls]
+    def __init__(self, settings: Settings, source: ModelSource) -> None:
+        self._settings, self._source = settings.vllm, source
+        urls = [f"{url.removesuffix('/v1')}/v1" for url in settings.vllm.urls]
+        self._servers = [_Server(Api(url, settings.vllm.api_key_env, settings.vllm.timeout), source) for url in urls]
         self._adapter: tuple[str, Path] | None = None
 
-    def load(self, checkpoint: Path | None) -> None:
-        if checkpoint and is_full(checkpoint):
-            raise InputError(f"rollout.engine: a vLLM server takes adapters only, and {checkpoint} is a whole model.")
-        self._adapter = (name_adapter(checkpoint, self._source), checkpoint.absolute()) if checkpoint else None
+    def load(self, weights: Weights, max_tokens: int) -> None:
+        adapter = weights.checkpoint
+        if adapter and adapter.is_full:
+            raise InputError(f"rollout.engine: a vLLM server takes adapters only, and {adapter} is a whole model.")
+        self._adapter = (name_adapter(adapter, self._source), adapter.folder.absolute()) if adapter else None
+        for server in self._servers:
+            server.require_length(min(max_tokens, load_tokenizer(self._source).context))
 
     def _complete(self, calls: Sequence[Call]) -> list[Drawn]:
         concurrency = self._settings.concurrency * len(self._servers)
-        return map_patiently(self._try_each_server, enumerate(calls), concurrency, self._settings.patience)
+        return map_with_retries(self._try_each_server, enumerate(calls), concurrency, self._settings.patience)
 
     def _try_each_server(self, numbered: tuple[int, Call]) -> Drawn:
         """Calls go round the servers that are up. One that has just failed is asked last."""
@@ -47,8 +50,8 @@ class ServerEngine(VllmCalls):
 
 
 class _Server:
-    def __init__(self, api: Api, source: ModelSource, longest: int) -> None:
-        self._api, self._source, self._longest = api, source, longest
+    def __init__(self, api: Api, source: ModelSource) -> None:
+        self._api, self._source, self._longest = api, source, 0
         self._lock = Lock()
         self._checked = False
         self._loaded: str | None = None
@@ -57,6 +60,10 @@ class _Server:
     @property
     def shunned(self) -> bool:
         return monotonic() - self._failed_at < _SHUN_SECONDS
+
+    def require_length(self, tokens: int) -> None:
+        if tokens > self._longest:
+            self._longest, self._checked = tokens, False
 
     def complete(self, call: Call, adapter: tuple[str, Path] | None) -> Drawn:
         try:
@@ -84,7 +91,7 @@ class _Server:
         return self._api.read("completions", completion_body(model, call), _read_completion)
 
     def _check(self) -> None:
-        """A server with other settings would give wrong numbers, and no error."""
+        """Check the server's model, length and log-probability mode. Wrong ones give wrong numbers, and no error."""
         url, name = self._api.url, self._source.name
         lengths = self._api.read("models", None, _read_models)
         if name not in lengths:

@@ -1,23 +1,41 @@
 """Sampling with transformers, on the weights that the learner trains."""
 
 from collections.abc import Sequence
+from typing import Self
 
 import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 
-from mage_pipeline.engines import Completion, Request, Sampling
+from mage_pipeline.config import Settings
+from mage_pipeline.engines import Completion, Engine, Request, Sampling
 from mage_pipeline.engines.drafts import Draft, draw_next, unfinished
 from mage_pipeline.errors import advising_on_memory
 from mage_pipeline.models.attention import TreeCache
+from mage_pipeline.models.loading import load_policy
 from mage_pipeline.models.passes import tree_states
 from mage_pipeline.models.policy import Policy
 from mage_pipeline.models.tree import PrefixTree, split_into_packs
+from mage_pipeline.storage.checkpoint import ModelSource, Weights
 
 
-class TransformersEngine:
+class TransformersEngine(Engine):
     def __init__(self, policy: Policy, pack_tokens: int, cache_tokens: int) -> None:
         self.policy, self.pack_tokens, self.cache_tokens = policy, pack_tokens, cache_tokens
+        self._device = policy.device.type
+
+    @classmethod
+    def start(cls, settings: Settings, model: ModelSource) -> Self:
+        return cls(load_policy(model, settings.model), settings.rollout.pack_tokens, settings.rollout.cache_tokens)
+
+    def load(self, weights: Weights, max_tokens: int) -> None:
+        self.policy.move(self._device)
+        self.policy.load(weights.checkpoint)
+
+    def sleep(self) -> None:
+        self.policy.leave_gpu()
+
+    close = sleep
 
     @torch.no_grad()
     @advising_on_memory("sampling", "Lower rollout.cache_tokens, and then rollout.pack_tokens.")
@@ -53,8 +71,8 @@ class TransformersEngine:
                 reached[draft] = tree.add(draft.tokens[done:], node), len(draft.tokens)
 
     def _advance_rows(self, drafts: list[Draft], sampling: Sampling) -> None:
-        """For any other architecture: `generate` keeps the cache, and we make the draws."""
-        end, width = self.policy.codec.end, max(len(draft.sequence) for draft in drafts)
+        """Decode padded rows, for a model that takes no tree. transformers keeps the cache, and we make the draws."""
+        end, width = self.policy.tokenizer.end, max(len(draft.sequence) for draft in drafts)
         padding = [width - len(draft.sequence) for draft in drafts]
         rows = [[*[end] * pad, *draft.sequence] for pad, draft in zip(padding, drafts, strict=True)]
         longest = max(draft.room for draft in drafts)

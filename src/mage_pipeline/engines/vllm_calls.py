@@ -1,25 +1,22 @@
 """What vLLM in process and vLLM servers share: turning our requests into theirs."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Sequence
 from functools import cache
 from math import isfinite
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from safetensors import safe_open
 from transformers import AutoModelForCausalLM
 
-from mage_pipeline.config import RolloutConfig
-from mage_pipeline.engines import Completion, Request, Sampling
+from mage_pipeline.engines import Completion, Engine, Request, Sampling
 from mage_pipeline.engines.drafts import NOT_FINITE, Draft, unfinished
 from mage_pipeline.errors import InputError, MageError
-from mage_pipeline.files import digest_of
-from mage_pipeline.models.checkpoint import ADAPTER_WEIGHTS, digest_weights
-from mage_pipeline.models.loading import load_codec, load_config
-from mage_pipeline.models.source import ModelSource
-from mage_pipeline.models.text import Tokens
+from mage_pipeline.models.loading import load_config
+from mage_pipeline.models.tokenizer import Tokens
+from mage_pipeline.storage.checkpoint import Checkpoint, ModelSource
+from mage_pipeline.storage.files import digest_of
 
 MAX_STOP_TOKENS, MAX_ALLOWED_TOKENS = 128, 1024
 """vLLM's limits for one request."""
@@ -31,16 +28,16 @@ Drawn = list[tuple[int, float]]
 class Call(NamedTuple):
     prompt: Tokens
     options: dict[str, Any]
-    """Under the names that SamplingParams and the server's completions have in common."""
+    """Sampling options, under the names that SamplingParams and the server's completions have in common."""
 
 
-class VllmCalls(ABC):
+class VllmCalls(Engine):
     """A free reply is one call. A choice is one call for each branch on its way, served from the prefix cache."""
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
         drafts = [Draft(request) for request in requests]
         while live := unfinished(drafts):
-            for draft, drawn in zip(live, self._complete([next_call(each, sampling) for each in live]), strict=True):
+            for draft, drawn in zip(live, self._complete([next_call(draft, sampling) for draft in live]), strict=True):
                 if not drawn:
                     raise MageError("vLLM returned no token. Its max_model_len may be too short.")
                 for token, logprob in drawn:
@@ -71,23 +68,19 @@ def next_call(draft: Draft, sampling: Sampling) -> Call:
 
 @cache
 def _commonest(stop: frozenset[int]) -> list[int]:
-    """BPE numbers common tokens first, and control tokens first or last."""
+    """As many stop tokens as vLLM takes. BPE numbers the common ones first, and control tokens first or last."""
     ordered = sorted(stop)
     return ordered if len(stop) <= MAX_STOP_TOKENS else ordered[: MAX_STOP_TOKENS - 8] + ordered[-8:]
 
 
-def longest_sequence(rollout: RolloutConfig, source: ModelSource) -> int:
-    return min(load_codec(source).context, rollout.max_prompt_tokens + rollout.reply_limit)
-
-
-def name_adapter(folder: Path, source: ModelSource) -> str:
-    """vLLM caches weights and prefixes by name, and may read the folder again later. So the name covers both."""
-    with safe_open(folder / ADAPTER_WEIGHTS, "pt") as file:
+def name_adapter(adapter: Checkpoint, source: ModelSource) -> str:
+    """A name for the adapter's folder and weights. vLLM caches by name, and may read the folder again later."""
+    with safe_open(adapter.adapter_weights, "pt") as file:
         layers = {key.removeprefix("base_model.model.").partition(".lora_")[0] for key in file.keys()}  # noqa: SIM118
     # vLLM skips the names that it does not know, which would silently leave the base model.
     if not layers or not layers <= _layer_names(source):
-        raise InputError(f"the weights in {folder} do not fit {source.name}: their names differ.")
-    return f"mage-{digest_of(str(folder.absolute()), digest_weights(folder))}"
+        raise InputError(f"the weights in {adapter} do not fit {source.name}: their names differ.")
+    return f"mage-{digest_of(str(adapter.folder.absolute()), adapter.digest_weights())}"
 
 
 @cache

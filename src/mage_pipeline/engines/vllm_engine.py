@@ -4,27 +4,28 @@ import gc
 import os
 from collections.abc import Sequence
 from itertools import count
-from pathlib import Path
 from typing import Any
 
 from mage_pipeline.config import Settings
-from mage_pipeline.engines.vllm_calls import Call, Drawn, VllmCalls, longest_sequence, name_adapter
-from mage_pipeline.errors import InputError, MageError, how_to_install
-from mage_pipeline.files import read_json
-from mage_pipeline.models.checkpoint import ADAPTER_CONFIG, WHOLE_MODEL, digest_weights, is_full
-from mage_pipeline.models.loading import choose_device, choose_dtype, load_codec, model_folder
-from mage_pipeline.models.source import ModelSource, runs_own_code
+from mage_pipeline.config.installation import how_to_install
+from mage_pipeline.engines.vllm_calls import Call, Drawn, VllmCalls, name_adapter
+from mage_pipeline.errors import InputError, MageError
+from mage_pipeline.models.loading import choose_device, choose_dtype, load_tokenizer, model_folder
+from mage_pipeline.models.source import runs_own_code
+from mage_pipeline.storage.checkpoint import Checkpoint, ModelSource, Weights
+from mage_pipeline.storage.files import read_json
 
-# The capacities that vLLM offers, from one that holds most adapters, so that it seldom has to restart.
+# These are the capacities that vLLM offers, from one that holds most adapters, so that it seldom has to restart.
 _RANKS = (64, 128, 256, 320, 512)
 _LONGEST_CHOICE = 256
 
 
-def engine_arguments(settings: Settings, source: ModelSource) -> dict[str, Any]:
+def engine_arguments(settings: Settings, source: ModelSource, max_tokens: int, rank: int) -> dict[str, Any]:
+    """The arguments of `vllm.LLM`. `rank` is its capacity for adapters, or 0 for none."""
     return {
         "model": model_folder(source),
         "dtype": str(choose_dtype(settings.model)).removeprefix("torch."),
-        "max_model_len": min(load_codec(source).context, longest_sequence(settings.rollout, source) + _LONGEST_CHOICE),
+        "max_model_len": min(load_tokenizer(source).context, max_tokens + _LONGEST_CHOICE),
         "logprobs_mode": "processed_logprobs",  # After temperature and constraint, as the learner scores them.
         "generation_config": "vllm",
         "enable_prefix_caching": True,
@@ -32,22 +33,57 @@ def engine_arguments(settings: Settings, source: ModelSource) -> dict[str, Any]:
         "gpu_memory_utilization": settings.vllm.gpu_memory,
         "trust_remote_code": runs_own_code(source.name),
         "use_tqdm_on_load": False,
-    } | settings.vllm.options
+        **({"enable_lora": True, "max_lora_rank": rank} if rank else {}),
+        **settings.vllm.options,
+    }
 
 
-def lora_arguments(checkpoint: Path | None) -> dict[str, Any]:
-    if checkpoint and is_full(checkpoint):
-        return {}
-    rank = read_json(checkpoint / ADAPTER_CONFIG)["r"] if checkpoint else 0
+def _capacity_for(checkpoint: Checkpoint | None) -> int:
+    if checkpoint and checkpoint.is_full:
+        return 0
+    rank = read_json(checkpoint.adapter_config)["r"] if checkpoint else 0
     if rank > _RANKS[-1]:
         raise InputError(f"lora.rank: vLLM serves ranks up to {_RANKS[-1]}.")
-    return {"enable_lora": True, "max_lora_rank": next(capacity for capacity in _RANKS if capacity >= rank)}
+    return next(capacity for capacity in _RANKS if capacity >= rank)
 
 
 class VllmEngine(VllmCalls):
-    def __init__(self, source: ModelSource, arguments: dict[str, Any], lora: dict[str, Any]) -> None:
-        self._source, self._arguments = source, arguments
-        self._rank = (lora | arguments).get("max_lora_rank", 0)
+    """vLLM starts at the first `load`, and again if later weights need a higher rank or longer sequences."""
+
+    def __init__(self, settings: Settings, source: ModelSource) -> None:
+        self._settings, self._source = settings, source
+        self.llm: Any = None
+        self._max_tokens, self._rank, self._asleep = 0, 0, False
+        self._whole: str | None = None
+        """The digest of the fully tuned model that has replaced the base."""
+        self._adapter: Any = None
+        self._ids = count(1)
+
+    def load(self, weights: Weights, max_tokens: int) -> None:
+        checkpoint, rank = weights.checkpoint, _capacity_for(weights.checkpoint)
+        if not self.llm or max_tokens > self._max_tokens or rank > self._rank:
+            self.close()
+            self._max_tokens, self._rank = max(max_tokens, self._max_tokens), max(rank, self._rank)
+            self._start()
+        elif self._asleep:
+            self.llm.wake_up()
+        self._asleep = False
+        self._load_whole(checkpoint if checkpoint and checkpoint.is_full else None)
+        self._load_adapter(checkpoint if checkpoint and not checkpoint.is_full else None)
+
+    def sleep(self) -> None:
+        """The weights go to the CPU, and the KV cache is freed."""
+        if self.llm and not self._asleep:
+            self.llm.sleep(level=1)
+            self._asleep = True
+
+    def close(self) -> None:
+        if self.llm:
+            self.llm.llm_engine.engine_core.shutdown()
+            self.llm = self._whole = self._adapter = None
+            gc.collect()
+
+    def _start(self) -> None:
         os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
         os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")  # Commands print their results on stdout.
         os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
@@ -56,8 +92,9 @@ class VllmEngine(VllmCalls):
         except ModuleNotFoundError:
             advice = how_to_install("vllm", "install-gpu")
             raise InputError(f"rollout.engine: vLLM is not installed: {advice}.") from None
+        arguments = engine_arguments(self._settings, self._source, self._max_tokens, self._rank)
         try:
-            self.llm = LLM(**lora | arguments)
+            self.llm = LLM(**arguments)
         except TypeError as error:
             raise InputError(f"vllm.options: {error}") from None
         except (RuntimeError, ValueError) as error:
@@ -65,46 +102,24 @@ class VllmEngine(VllmCalls):
                 f"vLLM did not start: {error!s:.600}\nIf its KV cache has no room, raise vllm.gpu_memory or lower "
                 "rollout.max_prompt_tokens and rollout.max_reply_tokens. If the GPU is full, lower vllm.gpu_memory."
             ) from error
-        self.asleep = False
-        self._weights: str | None = None
-        """The digest of the whole model that has replaced the base."""
-        self._adapter: Any = None
-        self._ids = count(1)
 
-    def serves(self, arguments: dict[str, Any], lora: dict[str, Any]) -> bool:
-        return arguments == self._arguments and lora.get("max_lora_rank", 0) <= self._rank
-
-    def load(self, checkpoint: Path | None) -> None:
-        from vllm.lora.request import LoRARequest
-
-        if self.asleep:
-            self.llm.wake_up()
-            self.asleep = False
-        whole = checkpoint if checkpoint and is_full(checkpoint) else None
-        if (digest := digest_weights(whole) if whole else None) != self._weights:
-            folder = str(whole.absolute() / WHOLE_MODEL) if whole else self._arguments["model"]
-            self._weights = "in doubt"
+    def _load_whole(self, checkpoint: Checkpoint | None) -> None:
+        """Swap in a fully tuned model, or with None, the base model again."""
+        if (digest := checkpoint.digest_weights() if checkpoint else None) != self._whole:
+            folder = str(checkpoint.whole_model.absolute()) if checkpoint else model_folder(self._source)
+            self._whole = "in doubt"
             self.llm.collective_rpc("reload_weights", kwargs={"weights_path": folder})
             if not self.llm.reset_prefix_cache():
                 raise MageError("vLLM kept the prefix cache of its old weights.")
-            self._weights = digest
-        if whole or not checkpoint:
+            self._whole = digest
+
+    def _load_adapter(self, adapter: Checkpoint | None) -> None:
+        from vllm.lora.request import LoRARequest
+
+        if not adapter:
             self._adapter = None
-            return
-        name, path = name_adapter(checkpoint, self._source), str(checkpoint.absolute())
-        if not self._adapter or (self._adapter.lora_name, self._adapter.lora_path) != (name, path):
-            self._adapter = LoRARequest(name, next(self._ids), path)
-
-    def sleep(self) -> None:
-        """Its weights go to the CPU, and its KV cache is freed."""
-        if not self.asleep:
-            self.llm.sleep(level=1)
-            self.asleep = True
-
-    def close(self) -> None:
-        self.llm.llm_engine.engine_core.shutdown()
-        del self.llm
-        gc.collect()
+        elif (name := name_adapter(adapter, self._source)) != getattr(self._adapter, "lora_name", None):
+            self._adapter = LoRARequest(name, next(self._ids), str(adapter.folder.absolute()))
 
     def _complete(self, calls: Sequence[Call]) -> list[Drawn]:
         from vllm import SamplingParams

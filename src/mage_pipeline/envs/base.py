@@ -10,6 +10,9 @@ from mage_pipeline.config import OpponentConfig, Section
 from mage_pipeline.envs.reading import read_choice
 from mage_pipeline.errors import InputError
 
+ENDLESS = 2000
+"""A game with no limit is taken never to end once a seat has had so many turns."""
+
 
 class Move(NamedTuple):
     seat: int
@@ -29,7 +32,7 @@ class Opponent(Section):
 
 
 class MixedOpponent(Opponent):
-    """One that can state its odds, so that the best play against it can be computed."""
+    """An opponent that can state its odds, so that the best play against it can be computed."""
 
     remembers: ClassVar[bool] = False
     """Whether the odds depend on the last episode."""
@@ -76,14 +79,14 @@ class Environment(ABC):
     can_run_out: ClassVar[bool] = False
     """Whether the limit is a part of the task, so that legal play may run out of turns too."""
     forfeit_reward: ClassVar[float] = 0.0
-    """For running out of turns. Without a cost, stalling would be a way out of a lost game."""
+    """The reward for running out of turns. Without a cost, stalling would be a way out of a lost game."""
     reward_scale: ClassVar[float] = 1.0
     """Training multiplies rewards by this. Reports do not."""
     reward_range: ClassVar[tuple[float, float] | None] = None
     """An episode's usual worst and best reward. Intervals allow for both, even where one is too rare to be seen."""
 
     rules: ClassVar[str]
-    """In full, for the `reasoning` style."""
+    """The whole rules, which open a `reasoning` prompt."""
     title: ClassVar[str]
     """The one line that opens a `direct` prompt."""
     lists_actions: ClassVar[bool] = True
@@ -92,14 +95,14 @@ class Environment(ABC):
     note_opener: ClassVar[str] = "Next time I should"
 
     opponents: ClassVar[Mapping[str, type[Opponent] | Opponent]] = {}
-    """By kind: a class, or an instance whose options serve as defaults. `random` is there unless replaced."""
+    """The kinds of opponent. Each is a class, or an instance whose options are defaults. `random` is always there."""
     train_pool: ClassVar[Sequence[OpponentConfig]] = (OpponentConfig(name="random"),)
     heldout_pool: ClassVar[Sequence[OpponentConfig]] = ()
 
     family: Any = None
-    """Set before `reset`, if the trial's opponent is a `Family`."""
+    """The trial's `Family` of tasks, if it has one. It is set before `reset`."""
     data: Path
-    """Set before `reset`: the folder that `prepare` has filled."""
+    """The folder that `prepare` has filled. It is set before `reset`."""
 
     def __init__(self, options: Any = None) -> None:
         self.options: Any = self.Options() if options is None else options
@@ -116,7 +119,7 @@ class Environment(ABC):
         """Start an episode. The same seed gives the same start."""
 
     def every_start(self) -> Sequence[Self]:
-        """For exact yardsticks, in a game small enough to enumerate and with no later chance: equally likely starts."""
+        """All starts, each equally likely. A small game with no later chance lists them to get exact yardsticks."""
         return ()
 
     @abstractmethod
@@ -132,7 +135,7 @@ class Environment(ABC):
         return self.observe(seat)
 
     def legal_actions(self) -> Sequence[str]:
-        """Those of the seat to move; none where they cannot be listed."""
+        """The actions of the seat to move, or none where they cannot be listed."""
         return ()
 
     def read_action(self, text: str) -> str | None:
@@ -150,7 +153,7 @@ class Environment(ABC):
         """The sum of the seat's rewards so far."""
 
     def succeeded(self, seat: int) -> bool:
-        """By default a higher score than the opponent's, or in a game for one, a score above 0."""
+        """Whether the seat won: by default with a higher score than the other's, or if alone, a score above 0."""
         return self.score(seat) > (self.score(1 - seat) if self.seats == 2 else 0)
 
     @abstractmethod
@@ -178,5 +181,5 @@ class Puzzle(Environment):
 
 
 def verdict(lead: float) -> str:
-    """For a game in which one player's gain is the other's loss."""
+    """The result in words, for a game in which one player's gain is the other's loss."""
     return "I won." if lead > 0 else "I lost." if lead < 0 else "We drew."

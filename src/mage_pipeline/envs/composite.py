@@ -11,10 +11,10 @@ from typing import Any, Self
 from pydantic import Field, PositiveInt, model_serializer, model_validator
 
 from mage_pipeline.config import Section
+from mage_pipeline.config.validation import Name, Options, parse
 from mage_pipeline.envs.base import Family, Move, Opponent
+from mage_pipeline.envs.seeds import derive
 from mage_pipeline.errors import InputError
-from mage_pipeline.seeds import derive
-from mage_pipeline.validation import Name, Options, parse
 
 _TRIED_DRAWS = 100
 
@@ -25,7 +25,7 @@ class Composite(Opponent):
         """Who plays that episode of the trial with that seed."""
 
     def act(self, game: Any, rng: Random, earlier: Sequence[Sequence[Move]]) -> str:
-        """Outside a trial, where no seed lasts from move to move."""
+        """Acts outside a trial, where no seed lasts from move to move, so each move picks anew."""
         return self.pick(rng.getrandbits(32), len(earlier)).act(game, rng, earlier)
 
 
@@ -54,9 +54,9 @@ def _fill(value: Any, choose: Callable[[_Range], Any], at: str) -> Any:
     if _is_range(value):
         return choose(parse(_Range, value, at))
     if isinstance(value, Mapping):
-        return {key: _fill(each, choose, f"{at}.{key}") for key, each in value.items()}
+        return {key: _fill(item, choose, f"{at}.{key}") for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_fill(each, choose, f"{at}[{index}]") for index, each in enumerate(value)]
+        return [_fill(item, choose, f"{at}[{index}]") for index, item in enumerate(value)]
     return value
 
 
@@ -68,8 +68,8 @@ def _candidates(pattern: Any, other: Any) -> list[Any]:
             low, high = max(between[0], theirs.between[0]), min(between[1], theirs.between[1])
             is_point = between[0] == between[1] or theirs.between[0] == theirs.between[1]
             return [(low + high) / 2 if low < high or (low == high and is_point) else sum(between) / 2]
-        numbers = (each for each in theirs.one_of if isinstance(each, int | float))
-        return sorted(each for each in numbers if between[0] <= each <= between[1]) or [sum(between) / 2]
+        numbers = (value for value in theirs.one_of if isinstance(value, int | float))
+        return sorted(number for number in numbers if between[0] <= number <= between[1]) or [sum(between) / 2]
     if _is_range(pattern):
 
         def is_shared(value: Any) -> bool:
@@ -78,7 +78,7 @@ def _candidates(pattern: Any, other: Any) -> list[Any]:
         return sorted(_Range(**pattern).one_of, key=lambda value: (not is_shared(value), repr(value)))
     if isinstance(pattern, Mapping):
         parts = (
-            _candidates(each, other.get(key) if isinstance(other, Mapping) else None) for key, each in pattern.items()
+            _candidates(item, other.get(key) if isinstance(other, Mapping) else None) for key, item in pattern.items()
         )
         return [dict(zip(pattern, values, strict=True)) for values in islice(product(*parts), _TRIED_DRAWS)]
     if isinstance(pattern, list | tuple):
@@ -95,7 +95,7 @@ class Drawn(Composite):
 
     @classmethod
     def checked(cls, kind: type[Opponent], options: dict[str, Any], at: str) -> Self:
-        """Tries the ends of all ranges, every listed value, and some draws."""
+        """Build a family, and check it on the ends of all ranges, every listed value, and some draws."""
         if issubclass(kind, Family):
             raise InputError(f"{at}: a family of tasks takes no ranges. List it once for each value.")
         family = cls(kind=kind, options=options)
@@ -107,12 +107,14 @@ class Drawn(Composite):
     def pick(self, seed: int, episode: int, at: str = "options") -> Opponent:
         rng = Random(derive(seed, "family"))
         drawn = _fill(
-            self.options, lambda each: rng.uniform(*each.between) if each.between else rng.choice(each.one_of), at
+            self.options,
+            lambda spread: rng.uniform(*spread.between) if spread.between else rng.choice(spread.one_of),
+            at,
         )
         return parse(self.kind, drawn, at)
 
     def members_near(self, options: Mapping[str, Any]) -> Iterator[Opponent]:
-        """Some that it can draw. If it can draw one that `options` describe, that is among them."""
+        """Some opponents that this family can draw. If `options` describe one of its draws, that is among them."""
         for drawn in _candidates(self.options, options):
             with suppress(InputError):
                 yield parse(self.kind, drawn)
@@ -146,7 +148,7 @@ class Switching(Composite):
     _players: tuple[Opponent, ...] = ()
 
     def parts(self, episodes: int) -> tuple[Opponent, ...]:
-        """Those that get to play in a trial of that length."""
+        """The strategies that get to play in a trial of that length."""
         return self._players[: 1 + (episodes > self.after)]
 
     def seat(self, build: Callable[[Strategy, str], Opponent]) -> Self:

@@ -30,12 +30,12 @@ class Ending(NamedTuple):
         return tuple(Choice(game.observe(seat), move.action) for game, move in self.turns if move.seat == seat)
 
     def likelihood(self, opponent: MixedOpponent, seat: int, last: Sequence[Move]) -> float:
-        """That the opponent of `seat` plays its part."""
+        """The probability that the opponent of `seat` makes its moves of this ending."""
         return prod(opponent.odds(game, last).get(move.action, 0) for game, move in self.turns if move.seat != seat)
 
 
 def every_ending(game: type[Environment], new_game: Callable[[int], Environment]) -> list[Ending]:
-    """None for a game that does not list its starts, or that has too many."""
+    """All endings of the game, or an empty list if it does not list its starts or has too many."""
     if game.every_start is Environment.every_start:
         return []
     starts = enumerate(new_game(0).every_start())

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from itertools import product
 from typing import Any
 
-from mage_pipeline.config import ChatConfig
+from mage_pipeline.config.sections import ChatConfig
 from mage_pipeline.envs.base import MixedOpponent, Opponent
 from mage_pipeline.envs.composite import Drawn, Switching
 from mage_pipeline.envs.endings import Ending
@@ -15,21 +15,21 @@ _MOST_ENDINGS = 100
 
 class Likeness:
     def __init__(self, endings: Callable[[], Sequence[Ending]], episodes: int) -> None:
-        """`episodes`: those of a held-out trial."""
+        """`episodes` is the length of a held-out trial."""
         self._endings, self._episodes = endings, episodes
         self._habits: dict[int, tuple[MixedOpponent, Any]] = {}
 
     def meets(self, trained: Player, heldout: Player) -> bool:
         if isinstance(heldout, Switching):
             first, *later = heldout.parts(self._episodes)
-            if all(self._same(first, each) for each in later):
+            if all(self._same(first, part) for part in later):
                 return self.meets(trained, first)
             # A switch that was never met is new, even between strategies that were.
             return isinstance(trained, Switching) and all(
                 map(self.meets, trained.parts(trained.after + 1), (first, *later))
             )
         if isinstance(trained, Switching):
-            return any(self.meets(each, heldout) for each in trained.parts(trained.after + 1))
+            return any(self.meets(part, heldout) for part in trained.parts(trained.after + 1))
         return any(self._same(*pair) for pair in product(_members(trained, heldout), _members(heldout, trained)))
 
     def _same(self, one: Player, other: Player) -> bool:
@@ -42,7 +42,7 @@ class Likeness:
         return False
 
     def _habit(self, opponent: MixedOpponent) -> Any:
-        """Its odds wherever it may move, after any last episode. None where those cannot be listed."""
+        """The opponent's odds wherever it may move, after any last episode. None if they cannot be listed."""
         if id(opponent) not in self._habits:
             try:
                 habit = self._list_odds(opponent)
@@ -55,7 +55,9 @@ class Likeness:
         if not 0 < len(endings := self._endings()) <= _MOST_ENDINGS:
             return None
         pasts = [(), *(ending.moves for ending in endings if opponent.remembers)]
-        odds = [[_rounded(opponent.odds(game, past)) for each in endings for game, _ in each.turns] for past in pasts]
+        odds = [
+            [_rounded(opponent.odds(game, past)) for ending in endings for game, _ in ending.turns] for past in pasts
+        ]
         return odds[0] if odds.count(odds[0]) == len(odds) else odds
 
 

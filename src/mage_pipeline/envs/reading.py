@@ -1,4 +1,4 @@
-"""Actions as models write them. Whatever could mean two things means nothing."""
+"""Reading an action from a model's text. A text that could name two actions names none."""
 
 import re
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ _CELL = re.compile(r"(?:row\W?\s?)?(\d{1,3})[, ](?:col(?:umn)?\W?\s?)?(\d{1,3})"
 
 
 def plain(text: str) -> str:
-    """Without letter case, quotes, brackets, Markdown emphasis, full stops or spare spaces."""
+    """The text without letter case, quotes, brackets, Markdown emphasis, full stops or spare spaces."""
     return re.sub(" ?, ?", ",", " ".join(_DECORATION.sub(" ", text).casefold().split()))
 
 
@@ -21,7 +21,7 @@ def read_choice(text: str, actions: Sequence[str]) -> str | None:
 
 
 def read_cell(text: str, size: int) -> str | None:
-    """As `row,column` on a square board, counted from 1."""
+    """The cell of a square board that the text names, as `row,column` counted from 1."""
     found = _CELL.fullmatch(plain(text))
-    numbers = [int(each) for each in found.groups()] if found else [0]
-    return ",".join(map(str, numbers)) if all(1 <= each <= size for each in numbers) else None
+    numbers = [int(digits) for digits in found.groups()] if found else [0]
+    return ",".join(map(str, numbers)) if all(1 <= number <= size for number in numbers) else None

@@ -6,28 +6,30 @@ from importlib.metadata import entry_points, version
 from importlib.util import find_spec
 from pathlib import Path
 
-from mage_pipeline.config import ChatConfig, OpponentConfig
+from mage_pipeline.config import OpponentConfig
+from mage_pipeline.config.installation import how_to_install
+from mage_pipeline.config.plugins import load_plugin
+from mage_pipeline.config.sections import ChatConfig
+from mage_pipeline.config.validation import parse
 from mage_pipeline.envs.base import Environment, Opponent, Uniform
 from mage_pipeline.envs.composite import Drawn, Strategy, Switching, has_range
-from mage_pipeline.errors import InputError, how_to_install, suggest
-from mage_pipeline.plugins import load_plugin
-from mage_pipeline.validation import parse
+from mage_pipeline.errors import InputError, suggest
 
 BUILT_IN = {
-    "rps": "mage_pipeline.envs.rps:RockPaperScissors",
-    "doors": "mage_pipeline.envs.doors:Doors",
-    "kuhn_poker": "mage_pipeline.envs.kuhn_poker:KuhnPoker",
-    "tic_tac_toe": "mage_pipeline.envs.tic_tac_toe:TicTacToe",
-    "sokoban": "mage_pipeline.envs.sokoban:Sokoban",
-    "minesweeper": "mage_pipeline.envs.minesweeper:Minesweeper",
-    "alfworld": "mage_pipeline.envs.alfworld.game:AlfWorld",
-    "webshop": "mage_pipeline.envs.webshop.game:WebShop",
+    "rps": "mage_pipeline.envs.games.rps:RockPaperScissors",
+    "doors": "mage_pipeline.envs.games.doors:Doors",
+    "kuhn_poker": "mage_pipeline.envs.games.kuhn_poker:KuhnPoker",
+    "tic_tac_toe": "mage_pipeline.envs.games.tic_tac_toe:TicTacToe",
+    "sokoban": "mage_pipeline.envs.games.sokoban:Sokoban",
+    "minesweeper": "mage_pipeline.envs.games.minesweeper:Minesweeper",
+    "alfworld": "mage_pipeline.envs.games.alfworld.game:AlfWorld",
+    "webshop": "mage_pipeline.envs.games.webshop.game:WebShop",
 }
 
 
 def installed_games() -> dict[str, str]:
-    """Those that other packages offer, by entry point."""
-    return {each.name.lower(): each.value for each in entry_points(group="mage_pipeline.envs")}
+    """The games that other packages offer by entry point."""
+    return {point.name.lower(): point.value for point in entry_points(group="mage_pipeline.envs")}
 
 
 def full_name(name: str) -> str:
@@ -67,13 +69,13 @@ def _load_arena(name: str) -> tuple[type[Environment], str]:
             f"no installed library has a game '{name}', and Gymnasium's are not supported. "
             f"If it is TextArena's, {how_to_install('textarena')}."
         )
-    from mage_pipeline.envs.arena import arena_environment
+    from mage_pipeline.envs.adapters.textarena import arena_environment
 
     return arena_environment(name), f"textarena {version('textarena')}"
 
 
 def _load_spiel(name: str) -> tuple[type[Environment], str]:
-    from mage_pipeline.envs.any_spiel import is_spiel_game, spiel_environment, spiel_names
+    from mage_pipeline.envs.adapters.openspiel_generic import is_spiel_game, spiel_environment, spiel_names
 
     short, bracket, parameters = name.partition("(")
     if not is_spiel_game(short.lower()):
@@ -90,7 +92,7 @@ def opponent_kinds(game: type[Environment]) -> dict[str, type[Opponent | ChatCon
 
 
 def build_opponent(game: type[Environment], config: OpponentConfig, at: str) -> Opponent | ChatConfig:
-    """`at` is the entry's key in params.yaml, for error messages."""
+    """The opponent that an entry of a pool describes. `at` is the entry's key, for error messages."""
     kinds, kind = opponent_kinds(game), config.kind or config.name
     found = kinds.get(kind, kinds.get(kind.lower()))
     if found is None:

@@ -4,65 +4,102 @@ from collections import defaultdict
 from functools import cache
 from itertools import islice
 
-from mage_pipeline.evaluation.bounds import Yardsticks
-from mage_pipeline.experiment import Experiment
-from mage_pipeline.rollout.faults import Guard
-from mage_pipeline.rollout.trial import Trial, Trials
-from mage_pipeline.seeds import derive
-from mage_pipeline.tables import LentMemory
+from mage_pipeline.config.sections import ChatConfig
+from mage_pipeline.envs.game import Game
+from mage_pipeline.envs.guard import Guard
+from mage_pipeline.envs.seeds import derive
+from mage_pipeline.evaluation.exact.bounds import Yardsticks
+from mage_pipeline.rollout.experiment import Experiment
+from mage_pipeline.rollout.lineup import Contestant
+from mage_pipeline.rollout.memory import recall
+from mage_pipeline.rollout.prompts import PastEpisode
+from mage_pipeline.storage.checkpoint import Checkpoint, Weights
+from mage_pipeline.storage.files import digest_path, read_record
+from mage_pipeline.storage.rollouts import Rollouts
+from mage_pipeline.storage.tables import LentMemory
 
+MEMORY_CONTROLS = ("no_memory", "swapped")
 _MOST_LENDERS = 12
 
 
-def can_play_at_random(experiment: Experiment) -> bool:
-    def lists_actions(seed: int) -> bool | None:
-        return Guard(experiment.settings.env.timeout).call(lambda: bool(experiment.new_game(seed).legal_actions()))
-
-    experiment.prepare_data()
-    return "random" in experiment.game.opponents or next(
-        (each for each in map(lists_actions, range(3)) if each is not None), False
-    )
+def choose_controls(experiment: Experiment, agent: Contestant) -> dict[str, Contestant]:
+    """Who plays in each control that applies to the agent."""
+    controls: dict[str, Contestant] = {"random": None} if _can_play_at_random(experiment.game) else {}
+    if isinstance(agent, Weights) and agent.checkpoint:
+        controls |= {name: Weights(agent.model, past) for name, past in _earlier_selves(agent.checkpoint).items()}
+    if isinstance(agent, Weights) or isinstance(agent and experiment.game.opponent(agent, ""), ChatConfig):
+        controls |= dict.fromkeys(memory_controls(experiment), agent)
+    return controls
 
 
 def memory_controls(experiment: Experiment) -> list[str]:
-    settings = experiment.settings
-    if settings.trial.memory == "none" or settings.evaluation_episodes == 1:
+    if experiment.spec.memory == "none" or experiment.settings.evaluation_episodes == 1:
         return []
-    first, *others = (
-        experiment.opponents[each.name] for each in (*experiment.pool("train"), *experiment.pool("heldout"))
-    )
+    entries = (*experiment.pool("train"), *experiment.pool("heldout"))
+    first, *others = (experiment.game.opponents[entry.name] for entry in entries)
     return ["no_memory", "swapped"] if any(other != first for other in others) else ["no_memory"]
 
 
-def lend_memories(experiment: Experiment, control: str, played: Trials) -> list[LentMemory]:
-    """For `swapped`, each trial gets the memory of its counterpart, in the same seat, against another opponent."""
-    if control == "no_memory":
-        return []
-    by_opponent: dict[str, list[Trial]] = defaultdict(list)
-    for trial in played:
-        by_opponent[trial.matchup.opponent].append(trial)
-    lent, uncapped = [], experiment.settings.trial.model_copy(update={"max_memories": None})
-    for name, lenders in choose_lenders(experiment).items():
+def _can_play_at_random(game: Game) -> bool:
+    def lists_actions(seed: int) -> bool | None:
+        return Guard(game.config.timeout).call(lambda: bool(game.start(seed).legal_actions()))
+
+    game.prepare_data()
+    answers = (answer for answer in map(lists_actions, range(3)) if answer is not None)
+    return "random" in game.environment.opponents or next(answers, False)
+
+
+def _earlier_selves(checkpoint: Checkpoint) -> dict[str, Checkpoint | None]:
+    """The agent before training, by the name of each control. None is the base model, and one not kept is left out."""
+    run, adapted = checkpoint.folder.parent, any("init_adapter" in step for step in checkpoint.read_state().origin)
+    record = read_record(run / "run.json") if (run / "start").is_dir() and (run / "run.json").exists() else None
+    if not record or digest_path(checkpoint.folder) not in record["checkpoints"].values():
+        return {} if adapted else {"base": None}
+    start = Checkpoint(run / "start")
+    if "train.resume_from" in record["digests"]:
+        return {"resumed": start} if adapted else {"base": None, "resumed": start}
+    selves: dict[str, Checkpoint | None] = {"base": None}
+    if "train.init_adapter" in record["digests"]:
+        initial = start.initial if record["warmed_up"] else start
+        selves = {"base": initial} if initial.folder.exists() else {}
+    return selves | ({"warmup": start} if record["warmed_up"] else {})
+
+
+def lend_memories(experiment: Experiment, control: str, played: Rollouts) -> Rollouts:
+    """The same matchups, each with the memory that the control gives it.
+
+    `no_memory` gives a blank one. `swapped` gives that of the trial's counterpart, in the same seat, against another
+    opponent.
+    """
+    pasts, lender_of = recall(played.episodes, played.steps), {}
+    by_opponent: dict[str, list[int]] = defaultdict(list)
+    for matchup in played.matchups:
+        by_opponent[matchup.opponent].append(matchup.trial)
+    for name, lenders in choose_lenders(experiment).items() if control == "swapped" else ():
         for index, trial in enumerate(by_opponent[name]):
             # Seats alternate, so the lender changes only after each round of them.
-            lender = by_opponent[lenders[index // len(experiment.seats) % len(lenders)]][index]
-            lent += [LentMemory(trial.matchup.trial, *entry) for entry in lender.memory(uncapped)]
-    return lent
+            lender_of[trial] = by_opponent[lenders[index // len(experiment.game.seats) % len(lenders)]][index]
+    lent = [
+        LentMemory(matchup.trial, *past)
+        for matchup in played.matchups
+        for past in pasts[lender_of.get(matchup.trial, -1)] or [PastEpisode(0, "", "")]
+    ]
+    return Rollouts(played.matchups, lent=lent)
 
 
 def choose_lenders(experiment: Experiment) -> dict[str, list[str]]:
-    """For each opponent, those that call for another answer; where that is unknown, all that are set differently.
+    """For each opponent, the others that call for a different answer, or if that is unknown, all that differ.
 
     Training opponents come first, since the agent has learned to read its notes on those.
     """
     differ = cache(Yardsticks(experiment).call_for_different_answers)
-    train, heldout = ([each.name for each in experiment.pool(split)] for split in ("train", "heldout"))
+    train, heldout = ([entry.name for entry in experiment.pool(split)] for split in ("train", "heldout"))
 
     def candidates(name: str, pool: list[str]) -> list[str]:
-        """Of a large pool, a few that follow one another from a random place."""
+        """The pool's opponents that differ from `name`. Of a large pool, only a few, from a random place on."""
         start = derive("lenders", name) % len(pool) if len(pool) > _MOST_LENDERS else 0
         around = (pool[(start + step) % len(pool)] for step in range(len(pool)))
-        unlike = (each for each in around if experiment.opponents[each] != experiment.opponents[name])
+        unlike = (other for other in around if experiment.game.opponents[other] != experiment.game.opponents[name])
         return list(islice(unlike, _MOST_LENDERS))
 
     def lenders(name: str) -> list[str]:

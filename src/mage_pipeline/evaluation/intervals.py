@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from scipy.special import ndtri, stdtrit
 
 TAIL = 0.025
-"""On each side of a 95% interval."""
+"""The probability on each side of a 95% interval."""
 _IMAGINED = float(ndtri(1 - TAIL)) ** 2 / 2
 """Agresti and Coull's number of imagined trials at each end of the range: about 2."""
 
@@ -26,24 +26,24 @@ class Interval(NamedTuple):
         return {name: self.value, f"{name}_low": self.low, f"{name}_high": self.high}
 
     def within(self, span: Span) -> "Interval":
-        return Interval(*(min(max(each, span[0]), span[1]) for each in self))
+        return Interval(*(min(max(value, span[0]), span[1]) for value in self))
 
 
 class Estimate(NamedTuple):
     mean: float
     variance: float
-    """Of the mean."""
+    """The variance of the mean."""
     freedom: float
     shift: float = 0.0
-    """From the mean to the centre of its interval."""
+    """The distance from the mean to the centre of its interval."""
 
     def interval(self, tail: float = TAIL) -> Interval:
-        """Student's, which always includes the mean itself."""
+        """Student's interval, widened if need be to include the mean itself."""
         centre, margin = self.mean + self.shift, float(stdtrit(self.freedom, 1 - tail)) * sqrt(self.variance)
         return Interval(self.mean, min(centre - margin, self.mean), max(centre + margin, self.mean))
 
     def hedged(self, trials: float, span: Span) -> "Estimate":
-        """As if a few more trials had come out at each end of the span.
+        """The estimate as if a few more trials had come out at each end of the span.
 
         An agent that nearly always wins may show no loss at all, and its sample's variance then says nothing of them.
         """
@@ -71,7 +71,7 @@ def mean_of(sample: ArrayLike) -> Estimate:
 
 
 def weighted_sum(terms: Iterable[tuple[float, Estimate]]) -> Estimate:
-    """Of independent estimates, with Satterthwaite's degrees of freedom."""
+    """A weighted sum of independent estimates, with Satterthwaite's degrees of freedom."""
     mean = variance = doubt = shift = 0.0
     for weight, term in terms:
         mean += weight * term.mean

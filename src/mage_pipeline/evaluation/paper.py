@@ -1,7 +1,7 @@
 """The paper's own figures for MAGE (Yang et al., arXiv 2603.03680), which only its protocol can be set against."""
 
 from mage_pipeline.config import Settings
-from mage_pipeline.pools import ALL
+from mage_pipeline.storage.rollouts import ALL
 
 _PASS_AT_K = {
     "kuhn_poker": {ALL: 0.656, "cfr": 0.508, "cfr_greedy": 0.508},
@@ -18,15 +18,18 @@ def follows_paper(settings: Settings) -> bool:
 
 
 def papers_figures(settings: Settings) -> dict[tuple[str, str], float]:
-    """Its Pass@k, by split and opponent, for the rows of our results that it has a counterpart to."""
+    """The paper's Pass@k, by split and opponent, for the rows of our results that have a counterpart there."""
     known = _PASS_AT_K.get(settings.env.name.lower(), {}) if follows_paper(settings) else {}
     if settings.env.options.get("data", True) is None:  # Generated samples are not the paper's tasks.
         return {}
     figures = {}
     for split in ("train", "heldout"):
         pool = settings.population.pool(split)
-        total = sum(each.weight for each in pool)
-        if ALL in known and {each.kind: round(each.weight / total, 9) for each in pool if each.weight} == _KUHN_POOL:
+        total = sum(entry.weight for entry in pool)
+        if (
+            ALL in known
+            and {entry.kind: round(entry.weight / total, 9) for entry in pool if entry.weight} == _KUHN_POOL
+        ):
             figures[split, ALL] = known[ALL]
-        figures |= {(split, each.name): known[each.name] for each in pool if each.name in known}
+        figures |= {(split, entry.name): known[entry.name] for entry in pool if entry.name in known}
     return figures

@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 
 from mage_pipeline.config import Settings
 from mage_pipeline.evaluation.intervals import Estimate, Span, mean_of, span_of, span_of_difference, weighted_sum
-from mage_pipeline.files import FORMAT
-from mage_pipeline.pools import ALL
-from mage_pipeline.tables import Difference, Episode, Result, Split
+from mage_pipeline.storage.files import FORMAT
+from mage_pipeline.storage.rollouts import ALL, Rollouts, whole_trials
+from mage_pipeline.storage.tables import Episode, Result, Split
 
 Values = NDArray[Any]
 SUBGROUPS = {"others": False, "apart": True}
-"""Each with the `apart` of its opponents."""
+"""The two subgroups of a split, each with the value of `apart` that its opponents have."""
 _SHARE = (0.0, 1.0)
 
 
@@ -34,17 +34,6 @@ class Subset(NamedTuple):
         return plain.hedged(1 / sum(weight**2 / len(trials) for weight, trials in self.strata), span)
 
 
-def whole_trials(episodes: Iterable[Episode], length: int) -> dict[tuple[str, int], list[Episode]]:
-    """By opponent and trial, `length` episodes each.
-
-    A trial that has stopped keeps its last result. Dropping it would leave only the hard ones in later episodes.
-    """
-    by_trial: dict[tuple[str, int], list[Episode]] = defaultdict(list)
-    for episode in sorted(episodes, key=lambda episode: (episode.opponent, episode.trial, episode.episode)):
-        by_trial[episode.opponent, episode.trial].append(episode)
-    return {key: trial + trial[-1:] * (length - len(trial)) for key, trial in by_trial.items()}
-
-
 class Outcomes:
     """An agent's trials, in an order that is the same for every agent that played them."""
 
@@ -56,11 +45,11 @@ class Outcomes:
             return np.array([[read(episode) for episode in trial] for trial in trials]).T
 
         self.rewards = table(lambda episode: float(episode.reward))
-        """[episode, trial]"""
+        """The rewards as [episode, trial]."""
         self.wins, self._draws = table(lambda episode: episode.success), table(lambda episode: episode.drawn)
         self._forfeits = table(lambda episode: episode.out_of_turns is not None)
         # What the opponents earned also shows how far the game's rewards reach.
-        others = [each.other_reward for trial in trials for each in trial if each.other_reward is not None]
+        others = [episode.other_reward for trial in trials for episode in trial if episode.other_reward is not None]
         self.span = span_of([*self.rewards.flat, *others, *(settings.env.reward_range or ())])
         self._seats = np.array([trial[0].seat for trial in trials])
         self._by_opponent: dict[str, list[int]] = defaultdict(list)
@@ -71,19 +60,21 @@ class Outcomes:
         """Each split's `all`, and then its opponents."""
         for split in get_args(Split):
             pool = self.settings.population.pool(split)
-            yield from self._subset(split, ALL, {each.name: each.weight for each in pool}, seat)
-            for each in pool:
-                yield from self._subset(split, each.name, {each.name: 1.0}, seat)
+            yield from self._subset(split, ALL, {entry.name: entry.weight for entry in pool}, seat)
+            for entry in pool:
+                yield from self._subset(split, entry.name, {entry.name: 1.0}, seat)
 
     def subgroups(self) -> Iterator[Subset]:
-        """Of each split that sets some of its opponents apart: the others, and those."""
+        """For each split that sets some opponents apart: the others together, and then those."""
         for split in get_args(Split):
             pool = self.settings.population.pool(split)
-            for name, apart in SUBGROUPS.items() if len({each.apart for each in pool}) == 2 else ():
-                yield from self._subset(split, name, {each.name: each.weight for each in pool if each.apart == apart})
+            for name, apart in SUBGROUPS.items() if len({entry.apart for entry in pool}) == 2 else ():
+                yield from self._subset(
+                    split, name, {entry.name: entry.weight for entry in pool if entry.apart == apart}
+                )
 
     def _subset(self, split: Split, name: str, weights: dict[str, float], seat: int | None = None) -> Iterator[Subset]:
-        """One trial gives no interval, and so no subset."""
+        """Yields the subset of those opponents' trials, unless there are too few for an interval."""
         total = sum(weights.values())
         strata = [
             (weight / total * share, trials)
@@ -130,25 +121,34 @@ class Outcomes:
                 figures |= subset.mean(happened[episode], _SHARE).interval().within(_SHARE).named(name)
             figures["forfeit"] = min(subset.mean(self._forfeits[episode], _SHARE).mean, 1.0)
             count = sum(len(trials) for _, trials in subset.strata)
-            results.append(Result(subset.split, subset.opponent, episode, count, seat=subset.seat, **figures))
+            figures |= {"split": subset.split, "opponent": subset.opponent, "seat": subset.seat}
+            results.append(Result(episode=episode, trials=count, **figures))
         return results
 
-    def lead_over(self, other: "Outcomes") -> list[Difference]:
+    def lead_over(self, other: "Outcomes") -> list[dict[str, Any]]:
+        """This agent's reward less the other's on the same trials, by split, opponent and episode."""
         own, other = in_common([self, other])
         leads, span = own.rewards - other.rewards, span_of_difference(own.span, other.span)
         return [
-            Difference(subset.split, subset.opponent, episode, *subset.mean(lead, span).interval())
+            {"split": subset.split, "opponent": subset.opponent, "episode": episode}
+            | subset.mean(lead, span).interval().named("difference")
             for subset in own.subsets()
             for episode, lead in enumerate(leads)
         ]
 
 
+def score(settings: Settings, rollouts: Rollouts, reference: Rollouts) -> dict[str, Any]:
+    """The summary of an agent's rollouts, with the `lead` that the reference agent has over it."""
+    own, other = (Outcomes(settings, batch.without_failed().episodes) for batch in (rollouts, reference))
+    return own.summary() | {"lead": other.lead_over(own)}
+
+
 def in_common(agents: Sequence[Outcomes]) -> list[Outcomes]:
-    """Without the trials that failed for any of them."""
-    shared = set.intersection(*({*each._trials} for each in agents))
+    """The agents' outcomes without the trials that failed for any of them."""
+    shared = set.intersection(*({*agent._trials} for agent in agents))
     return [
-        each
-        if len(each._trials) == len(shared)
-        else Outcomes(each.settings, chain.from_iterable(each._trials[key] for key in shared))
-        for each in agents
+        agent
+        if len(agent._trials) == len(shared)
+        else Outcomes(agent.settings, chain.from_iterable(agent._trials[key] for key in shared))
+        for agent in agents
     ]

@@ -6,10 +6,12 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal
 
-from mage_pipeline.config import ChatConfig
+from mage_pipeline.config.sections import ChatConfig
 from mage_pipeline.errors import InputError
-from mage_pipeline.experiment import Experiment
-from mage_pipeline.files import (
+from mage_pipeline.league.ledger import Ledger
+from mage_pipeline.rollout.experiment import Experiment
+from mage_pipeline.storage.checkpoint import Checkpoint
+from mage_pipeline.storage.files import (
     FORMAT,
     digest_of,
     digest_path,
@@ -18,9 +20,6 @@ from mage_pipeline.files import (
     replacing,
     write_json,
 )
-from mage_pipeline.league.ledger import Ledger
-from mage_pipeline.models.checkpoint import BANK, STATE, CheckpointState, copy_agent, digest_weights
-from mage_pipeline.rollout.manner import as_learner, manner_of
 
 RECORD = "entrant.json"
 
@@ -37,16 +36,16 @@ class Entrant:
     iteration: int = 0
 
 
-def publish(experiment: Experiment, checkpoint: Path, run: str) -> None:
-    """Leave a copy, without the optimiser, for the next league to find."""
-    settings, ledger, state = experiment.settings, Ledger(experiment), CheckpointState.read(checkpoint)
-    state = replace(state, manner=manner_of(as_learner(experiment, state.traits)))
-    bank = [digest_path(checkpoint / BANK)] if (checkpoint / BANK).exists() else []
-    digest = digest_of(digest_weights(checkpoint), state.model, state.manner, *bank)
+def publish(experiment: Experiment, checkpoint: Checkpoint, run: str) -> None:
+    """Leave a copy of the checkpoint, without its optimiser, for the next league to find."""
+    settings, ledger, state = experiment.settings, Ledger(experiment), checkpoint.read_state()
+    state = replace(state, manner=experiment.spec.with_traits(state.traits).to_record())
+    bank = [digest_path(checkpoint.bank)] if checkpoint.bank.exists() else []
+    digest = digest_of(checkpoint.digest_weights(), state.model, state.manner, *bank)
     if (ledger.entrants / digest).exists() or (ledger.inbox / digest).exists():
         return
     with replacing(ledger.open_inbox() / digest) as draft:
-        copy_agent(checkpoint, draft, state)
+        checkpoint.copy_agent(Checkpoint(draft), state)
         name = f"seed{settings.seed}-it{state.iteration}-{digest[:6]}"
         record = {"name": name, "run": run, "published": datetime.now(UTC).isoformat()}
         write_json(draft / RECORD, {"format": FORMAT, **record})
@@ -54,11 +53,12 @@ def publish(experiment: Experiment, checkpoint: Path, run: str) -> None:
 
 
 def _trim_inbox(ledger: Ledger, run: str, keep: int) -> None:
-    """A run's older copies would retire unplayed. Without a league, they would fill the disk."""
+    """Keep only a run's newest copies. Older ones would retire unplayed, and without a league would fill the disk."""
     own = sorted(
-        (each for each in map(_read, _folders(ledger.inbox)) if each.run == run), key=lambda each: each.iteration
+        (entrant for entrant in map(_read, _folders(ledger.inbox)) if entrant.run == run),
+        key=lambda entrant: entrant.iteration,
     )
-    for folder in (ledger.inbox / each.id for each in own[:-keep]):
+    for folder in (ledger.inbox / entrant.id for entrant in own[:-keep]):
         with suppress(FileNotFoundError):  # A league has just taken it.
             remove(folder.rename(folder.with_name(f".{folder.name}.old")))
 
@@ -74,13 +74,15 @@ def admit(ledger: Ledger) -> None:
 
 
 def checkpoints(ledger: Ledger) -> list[Entrant]:
-    """Newest first."""
-    return sorted(map(_read, _folders(ledger.entrants)), key=lambda each: (each.published, each.id), reverse=True)
+    """The checkpoints that have entered the league, newest first."""
+    return sorted(
+        map(_read, _folders(ledger.entrants)), key=lambda entrant: (entrant.published, entrant.id), reverse=True
+    )
 
 
 def _read(folder: Path) -> Entrant:
     try:
-        record, iteration = read_record(folder / RECORD), read_record(folder / STATE)["iteration"]
+        record, iteration = read_record(folder / RECORD), Checkpoint(folder).peek()["iteration"]
         return Entrant(folder.name, record["name"], "checkpoint", folder, record["published"], record["run"], iteration)
     except (InputError, KeyError):  # Seating it will fail, and say why.
         return Entrant(folder.name, folder.name, "checkpoint", folder)
@@ -91,16 +93,16 @@ def _folders(parent: Path) -> list[Path]:
 
 
 def regulars(experiment: Experiment) -> list[Entrant]:
-    """The anchor first. Held-out opponents stay out unless named, since they would help to choose the champion."""
+    """The scripts and chat models, anchor first. Held-out opponents stay out unless named, to choose no champion."""
     league = experiment.settings.league
-    usual = [each.name for each in (*experiment.pool("train"), *experiment.pool("guests"))]
+    usual = [entry.name for entry in (*experiment.pool("train"), *experiment.pool("guests"))]
     entrants = []
     for name in dict.fromkeys([league.anchor, *(usual if league.players is None else league.players)]):
-        player = experiment.player(name, "league.players")
+        player = experiment.game.opponent(name, "league.players")
         is_chat = isinstance(player, ChatConfig)
         options = player.model_dump(mode="json", exclude=ChatConfig.limits if is_chat else None)
-        manner = [experiment.settings.trial.memory] if is_chat else []
+        memory = [experiment.spec.memory] if is_chat else []
         entrants.append(
-            Entrant(digest_of(name, type(player).__name__, options, *manner), name, "chat" if is_chat else "script")
+            Entrant(digest_of(name, type(player).__name__, options, *memory), name, "chat" if is_chat else "script")
         )
     return entrants

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 from mage_pipeline.envs.registry import BUILT_IN, full_name
 from mage_pipeline.errors import InputError
-from mage_pipeline.experiment import Experiment
-from mage_pipeline.files import FORMAT, copy_folder, digest_of, digest_path, read_json, read_record, write_json
-from mage_pipeline.models.checkpoint import STATE
-from mage_pipeline.ownership import CHECKPOINT, is_record, require_own_file, require_own_folder
+from mage_pipeline.rollout.experiment import Experiment
+from mage_pipeline.storage.checkpoint import LAYOUT, Checkpoint
+from mage_pipeline.storage.files import FORMAT, copy_folder, digest_of, digest_path, read_record, write_json
+from mage_pipeline.storage.ownership import is_record, require_own_file, require_own_folder
 
 _GAME = "game.json"
-"""In a ledger and its inbox: the game that they belong to."""
+"""This file in a ledger and in its inbox names the game that they belong to."""
 
 
 class Verdict(NamedTuple):
@@ -48,9 +48,9 @@ class Ledger:
         return self.inbox
 
     def open(self) -> None:
-        """For a night, which will replace the table and the champion."""
+        """Get ready for a night, which will replace the table and the champion."""
         require_own_file(self.table, is_record)
-        require_own_folder(self.champion, CHECKPOINT, STATE)
+        require_own_folder(self.champion, LAYOUT, Checkpoint(self.champion).state_file.name)
         self._sign(self.folder)
 
     def _sign(self, folder: Path) -> None:
@@ -62,15 +62,18 @@ class Ledger:
         return self.folder / "matches" / rules / f"{first}-{second}.parquet"
 
     def verdicts(self) -> list[Verdict]:
-        return [Verdict(**each) for each in read_record(self._verdicts)["verdicts"]] if self._verdicts.exists() else []
+        return (
+            [Verdict(**record) for record in read_record(self._verdicts)["verdicts"]] if self._verdicts.exists() else []
+        )
 
     def add_verdicts(self, verdicts: Iterable[Verdict]) -> None:
         write_json(
-            self._verdicts, {"format": FORMAT, "verdicts": [each._asdict() for each in (*self.verdicts(), *verdicts)]}
+            self._verdicts,
+            {"format": FORMAT, "verdicts": [verdict._asdict() for verdict in (*self.verdicts(), *verdicts)]},
         )
 
     def champion_id(self) -> str | None:
-        return next((each.challenger for each in reversed(self.verdicts()) if each.promoted), None)
+        return next((verdict.challenger for verdict in reversed(self.verdicts()) if verdict.promoted), None)
 
     def copy_champion(self, entrant: Path) -> None:
         if not self.champion.exists() or digest_path(self.champion) != digest_path(entrant):
@@ -83,7 +86,7 @@ class Ledger:
 def _choose_name(experiment: Experiment, identity: str) -> str:
     """The game's short name, or a longer one where another game has that."""
     root, words = Path(experiment.settings.league.folder), re.sub(r"\W+", "_", identity).strip("_").lower()[-100:]
-    short = identity if identity in BUILT_IN else re.sub(r"\W", "_", experiment.game.__name__).lower()
+    short = identity if identity in BUILT_IN else re.sub(r"\W", "_", experiment.game.environment.__name__).lower()
     names = [short, words, f"{words}_{digest_of(identity)[:8]}"]
 
     def owner(name: str) -> str | None:
@@ -94,12 +97,12 @@ def _choose_name(experiment: Experiment, identity: str) -> str:
             return None
         # A ledger that names no game tells it by the title in its entrants' prompts.
         titles = set()
-        for file in (file for folder in folders for file in folder.glob(f"*/{STATE}")):
+        for entrant in (entrant for folder in folders for entrant in folder.glob("*/")):
             with suppress(InputError, KeyError):
-                titles.add(read_json(file)["manner"]["texts"]["title"])
+                titles.add(Checkpoint(entrant).peek()["manner"]["texts"]["title"])
         if identity == name:
-            return name if experiment.game.title in titles or not titles else "another game"
-        return identity if titles == {experiment.game.title} else name
+            return name if experiment.game.environment.title in titles or not titles else "another game"
+        return identity if titles == {experiment.game.environment.title} else name
 
     owners = {name: owner(name) for name in names}
     return next(name for wanted in (identity, None) for name in names if owners[name] == wanted)

@@ -2,102 +2,98 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 
+from mage_pipeline.engines import Engine
 from mage_pipeline.envs.registry import BUILT_IN
+from mage_pipeline.envs.seeds import derive, world_seed
 from mage_pipeline.errors import MageError
-from mage_pipeline.experiment import Experiment
-from mage_pipeline.files import digest_of, read_record
 from mage_pipeline.league.entrants import RECORD, Entrant
-from mage_pipeline.models.checkpoint import CheckpointState
-from mage_pipeline.rollout.agents import Relay, seat_checkpoint
-from mage_pipeline.rollout.chat_player import seat_opponent
-from mage_pipeline.rollout.duel import Duel, Side, from_the_other_seat
-from mage_pipeline.rollout.faults import TooManyFailures, check_failures, review_failures
-from mage_pipeline.rollout.manner import in_manner
-from mage_pipeline.rollout.players import Player
-from mage_pipeline.seeds import derive, world_seed
-from mage_pipeline.tables import LeagueGame, Matchup
+from mage_pipeline.rollout.experiment import Experiment
+from mage_pipeline.rollout.failures import TooManyFailures, check_failures, review_failures
+from mage_pipeline.rollout.lineup import choose_sampling, load_model_player, load_player
+from mage_pipeline.rollout.players import Decision, Player, Turn
+from mage_pipeline.rollout.prompts import Situation
+from mage_pipeline.rollout.spec import AgentSpec
+from mage_pipeline.rollout.trials import Referee, head_to_head, play_trials
+from mage_pipeline.storage.checkpoint import Checkpoint, Weights
+from mage_pipeline.storage.files import digest_of, read_record
+from mage_pipeline.storage.rollouts import Rollouts
+from mage_pipeline.storage.tables import LeagueGame, Matchup, Reply
+
+_RULES = {
+    "env": {"options", "max_turns"},
+    "trial": {"redeal"},
+    "league": {"trials"},
+    "evaluate": {"temperature", "top_p", "top_k", "seed"},
+}
 
 
 class BrokenEntrant(MageError):
-    """Its arguments are the entrant's id and what went wrong."""
+    """An entrant has failed. The arguments are its id and what went wrong."""
 
 
 def digest_rules(experiment: Experiment) -> str:
-    """Matches count only under the rules that they were played by."""
+    """A digest of the rules of a match. Matches count only under the rules that they were played by."""
     settings = experiment.settings
-    rules = settings.model_dump(
-        mode="json",
-        include={
-            "env": {"options", "max_turns"},
-            "trial": {"redeal"},
-            "league": {"trials"},
-            "evaluate": {"temperature", "top_p", "top_k", "seed"},
-        },
-    )
-    own_game = None if settings.env.name.lower() in BUILT_IN else experiment.digests["env.name"]
-    return digest_of(rules, settings.evaluation_episodes, own_game)
+    own_game = None if settings.env.name.lower() in BUILT_IN else experiment.game.digest
+    return digest_of(settings.model_dump(mode="json", include=_RULES), settings.evaluation_episodes, own_game)
 
 
-def play_match(experiment: Experiment, first: Entrant, second: Entrant, relay: Relay = None) -> list[LeagueGame]:
+def play_match(experiment: Experiment, engine: Engine, first: Entrant, second: Entrant) -> list[LeagueGame]:
     # Each pairing has seeds of its own, so that the ratings may treat matches as independent.
-    place = ("league", digest_rules(experiment), first.id, second.id)
+    settings, place = experiment.settings, ("league", digest_rules(experiment), first.id, second.id)
     matchups = [
-        Matchup(
-            deal,
-            2 * deal + seat,
-            "train",
-            second.name,
-            seat,
-            world_seed(*place, deal, evaluation=True),
-            derive(*place, deal, seat),
-        )
-        for deal in range(experiment.settings.league.trials)
+        Matchup(deal, 2 * deal + seat, "train", second.name, seat, world, derive(*place, deal, seat), settings.env.name)
+        for deal in range(settings.league.trials)
+        for world in [world_seed(*place, deal, evaluation=True)]
         for seat in (0, 1)
     ]
-    duel = Duel(
-        experiment,
-        _side(experiment, first, matchups, relay),
-        _side(experiment, second, from_the_other_seat(matchups), relay),
-    )
-    games = []
+    own, other = (_EntrantPlayer(experiment, engine, entrant) for entrant in (first, second))
+    referee = Referee(experiment.game, own, lambda _: other, opponent_seed=head_to_head)
     try:
-        for number in range(experiment.settings.evaluation_episodes):
-            for side in (duel.first, duel.second) if number else ():
-                side.reflect()
-            games += [
-                LeagueGame(own.group, own.seat, own.episode, own.reward, other.reward, own.movers, own.actions)
-                for own, other in zip(*duel.play(), strict=True)
-            ]
-        lost = {failure.trial // 2 for failure in duel.first.trials.failures}  # A deal counts in both seats or in none.
-        check_failures(duel.first.trials.failures, len(matchups), experiment.settings.env, len(matchups) // 2 + 2)
-    except TooManyFailures:
-        failure = duel.first.trials.failures[-1]
-        if failure.culprit is None:
+        rollouts = play_trials(referee, Rollouts(matchups), settings.evaluation_episodes)
+        check_failures(rollouts.failures, len(matchups), settings.env, least_left=len(matchups) // 2 + 2)
+    except TooManyFailures as error:
+        if error.last.culprit is None:
             raise
-        culprit = first if failure.culprit == matchups[failure.trial].seat else second
-        raise BrokenEntrant(culprit.id, failure.traceback[-500:]) from None
-    review_failures(duel.first.trials.failures, matchups, experiment.settings.env, by_opponent=False)
-    return [game for game in games if game.deal not in lost]
+        culprit = first if error.last.culprit == matchups[error.last.trial].seat else second
+        raise BrokenEntrant(culprit.id, error.last.traceback[-500:]) from None
+    review_failures(rollouts, settings.env)
+    lost = {failure.trial // 2 for failure in rollouts.failures}  # A deal counts in both seats or in none.
+    return [
+        LeagueGame(row.group, row.seat, row.episode, row.reward, row.other_reward or 0.0, row.movers, row.actions)
+        for row in rollouts.episodes
+        if row.group not in lost
+    ]
 
 
-def _side(experiment: Experiment, entrant: Entrant, matchups: Sequence[Matchup], relay: Relay) -> Side:
-    with _blaming(entrant):
-        if entrant.folder:
-            read_record(entrant.folder / RECORD)  # It raises if that is damaged, or of a newer format.
-            state = CheckpointState.read(entrant.folder)
-            experiment = in_manner(experiment, state.manner)
-            player: Player = seat_checkpoint(experiment, state.model, entrant.folder, relay=relay)
-        else:
-            player = seat_opponent(experiment, entrant.name, experiment.player(entrant.name, "league.players"))
-    return Side(player, experiment.settings.trial, matchups, partial(_blaming, entrant))
+class _EntrantPlayer(Player):
+    """An entrant's player, whose errors are blamed on that entrant. A checkpoint plays by the spec that it stores."""
 
+    def __init__(self, experiment: Experiment, engine: Engine, entrant: Entrant) -> None:
+        self._id = entrant.id
+        with self._blamed():
+            if entrant.folder:
+                read_record(entrant.folder / RECORD)  # It raises if that is damaged, or of a newer format.
+                state = (checkpoint := Checkpoint(entrant.folder)).read_state()
+                spec, sampling = AgentSpec.from_record(state.manner), choose_sampling(experiment.settings, True)
+                self._player: Player = load_model_player(spec, engine, Weights(state.model, checkpoint), sampling)
+            else:
+                self._player = load_player(experiment, engine, entrant.name)
+        self.spec = self._player.spec
 
-@contextmanager
-def _blaming(entrant: Entrant) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        reason = str(error) if isinstance(error, MageError) else f"{type(error).__name__}: {error}"
-        raise BrokenEntrant(entrant.id, reason[:500]) from error
+    def act(self, turns: Sequence[Turn]) -> Iterator[Decision]:
+        with self._blamed():
+            yield from self._player.act(turns)
+
+    def write_notes(self, situations: Sequence[Situation], seeds: Sequence[int]) -> list[list[Reply]]:
+        with self._blamed():
+            return self._player.write_notes(situations, seeds)
+
+    @contextmanager
+    def _blamed(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            reason = str(error) if isinstance(error, MageError) else f"{type(error).__name__}: {error}"
+            raise BrokenEntrant(self._id, reason[:500]) from error

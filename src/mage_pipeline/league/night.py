@@ -12,14 +12,14 @@ from mage_pipeline.config import Settings
 from mage_pipeline.errors import InputError
 from mage_pipeline.evaluation.intervals import Estimate, Span, mean_of, span_of, span_of_difference, weighted_sum
 from mage_pipeline.evaluation.results import Values
-from mage_pipeline.experiment import Experiment
-from mage_pipeline.files import FORMAT, read_record, remove, write_json
 from mage_pipeline.league import entrants
 from mage_pipeline.league.entrants import Entrant
 from mage_pipeline.league.ledger import Ledger, Verdict
 from mage_pipeline.league.matches import digest_rules
 from mage_pipeline.league.ratings import ROUNDING, Ratings, judge
-from mage_pipeline.tables import LEAGUE_GAMES, LeagueGame
+from mage_pipeline.rollout.experiment import Experiment
+from mage_pipeline.storage.files import FORMAT, read_record, remove, write_json
+from mage_pipeline.storage.tables import LEAGUE_GAMES, LeagueGame
 
 
 class Pairing(NamedTuple):
@@ -28,7 +28,7 @@ class Pairing(NamedTuple):
     file: Path
 
     def is_played(self, timeout: float) -> bool:
-        """Not if it lost deals under a shorter time limit."""
+        """Whether the match is stored, and did not lose deals under a shorter time limit."""
         limit = self.file.with_suffix(".json")
         return self.file.exists() and not (limit.exists() and read_record(limit)["timeout"] < timeout)
 
@@ -42,28 +42,32 @@ class Pairing(NamedTuple):
 
 class Night:
     def __init__(self, experiment: Experiment, ledger: Ledger) -> None:
-        if experiment.game.seats != 2:
+        if experiment.game.environment.seats != 2:
             raise InputError("env.name: a league needs a game for two.")
         self.experiment, self.ledger, self.rules = experiment, ledger, digest_rules(experiment)
         entrants.admit(ledger)
         regulars, self.checkpoints = entrants.regulars(experiment), entrants.checkpoints(ledger)
-        self.anchor, self.entrants = regulars[0], {each.id: each for each in (*regulars, *self.checkpoints)}
+        self.anchor, self.entrants = regulars[0], {entrant.id: entrant for entrant in (*regulars, *self.checkpoints)}
         self.champion = ledger.champion_id()
         if self.champion and self.champion not in self.entrants:
             raise InputError(
                 f"the champion's folder {ledger.entrants / self.champion} is gone. Restore it: dvc checkout."
             )
         older = self.checkpoints[experiment.settings.league.max_checkpoints :]
-        finals = {each.run: each.id for each in sorted(self.checkpoints, key=lambda each: each.iteration) if each.run}
-        unjudged = {*finals.values()} - {each.challenger for each in ledger.verdicts()}
-        self._overdue = {each.id for each in older} & unjudged
+        finals = {
+            entrant.run: entrant.id
+            for entrant in sorted(self.checkpoints, key=lambda entrant: entrant.iteration)
+            if entrant.run
+        }
+        unjudged = {*finals.values()} - {verdict.challenger for verdict in ledger.verdicts()}
+        self._overdue = {entrant.id for entrant in older} & unjudged
         """The last checkpoints of runs that newer ones have passed. Each gets its challenge before it retires."""
-        self.retired = {each.id for each in older} - {self.champion, *self._overdue}
+        self.retired = {entrant.id for entrant in older} - {self.champion, *self._overdue}
         self.broken: dict[str, str] = {}
-        """What went wrong tonight, by entrant."""
+        """What went wrong tonight, by the entrant's id."""
 
     def missing(self) -> Iterator[Pairing]:
-        """Lazily, so that an entrant that breaks is spared its other matches."""
+        """Yields the pairings to play one by one, so that an entrant that breaks is spared its other matches."""
         for pairing in self._pairings():
             pair = {pairing.first.id, pairing.second.id}
             played = pairing.is_played(self.experiment.settings.env.timeout)
@@ -83,7 +87,7 @@ class Night:
         self._judge_challengers(ratings)
         if self.champion and self.champion not in self.broken:
             self.ledger.copy_champion(self.ledger.entrants / self.champion)
-        rows = [self._row(each, ratings) for each in self.entrants.values()]
+        rows = [self._row(entrant, ratings) for entrant in self.entrants.values()]
         table = {
             "format": FORMAT,
             "game": self.ledger.game,
@@ -97,7 +101,7 @@ class Night:
                 for (first, second), (own, other) in rewards.items()
                 for player, opponent, reward in ((first, second, own), (second, first, other[:, ::-1]))
             ],
-            "verdicts": [self._with_names(each) for each in self.ledger.verdicts()],
+            "verdicts": [self._with_names(verdict) for verdict in self.ledger.verdicts()],
         }
         write_json(self.ledger.table, table)
         return table
@@ -107,16 +111,19 @@ class Night:
             yield Pairing(self.entrants[first], self.entrants[second], self.ledger.match(self.rules, first, second))
 
     def _judge_challengers(self, ratings: Ratings) -> None:
-        """Each gets one verdict. Trying again every night would promote an equal sooner or later."""
+        """Give each new checkpoint its one verdict. Trying again every night would promote an equal in the end."""
         incumbent = self.champion or self.anchor.id
-        judged = {each.challenger for each in self.ledger.verdicts() if each.rules == self.rules}
+        judged = {verdict.challenger for verdict in self.ledger.verdicts() if verdict.rules == self.rules}
         excused = {*judged, *self.retired, *self.broken, incumbent}
-        challengers = [each.id for each in self.checkpoints if each.id in ratings and each.id not in excused]
+        challengers = [
+            entrant.id for entrant in self.checkpoints if entrant.id in ratings and entrant.id not in excused
+        ]
         if challengers and incumbent in ratings:
             leads, winner = judge(ratings, incumbent, challengers)
             today = datetime.now(UTC).date().isoformat()
             self.ledger.add_verdicts(
-                Verdict(today, self.rules, each, incumbent, *lead, each == winner) for each, lead in leads.items()
+                Verdict(today, self.rules, challenger, incumbent, *lead, challenger == winner)
+                for challenger, lead in leads.items()
             )
             self.champion = winner or self.champion
 
@@ -151,7 +158,7 @@ class Night:
     def _with_names(self, verdict: Verdict) -> dict[str, Any]:
         ids = {"challenger": verdict.challenger, "incumbent": verdict.incumbent}
         return verdict._asdict() | {
-            role: self.entrants[each].name for role, each in ids.items() if each in self.entrants
+            role: self.entrants[entrant].name for role, entrant in ids.items() if entrant in self.entrants
         }
 
 
@@ -161,7 +168,7 @@ def _by_deal(values: Values, span: Span) -> Estimate:
 
 
 def _last_rewards(file: Path) -> Values:
-    """[entrant, deal, the first entrant's seat], in the last episode: the one that MAGE trains for."""
+    """A match's rewards in the last episode, which MAGE trains for, as [entrant, deal, the first entrant's seat]."""
     games = LEAGUE_GAMES.read(file)
     last = max(game.episode for game in games)
     ordered = sorted((game for game in games if game.episode == last), key=lambda game: (game.deal, game.seat))

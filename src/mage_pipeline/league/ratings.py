@@ -16,16 +16,18 @@ ROUNDING = 1e-9
 
 class Ratings:
     def __init__(self, margins: Mapping[tuple[str, str], Estimate], anchor: str) -> None:
-        """`margins`: by how much the first of each pair beat the second."""
+        """`margins` says by how much the first of each pair beat the second."""
         pairs, players = sorted(margins), sorted({anchor, *(player for pair in margins for player in pair)})
-        design = np.array([[(each == first) - (each == second) for each in players] for first, second in pairs], float)
+        design = np.array(
+            [[(player == first) - (player == second) for player in players] for first, second in pairs], float
+        )
         design = design.reshape(len(pairs), len(players))
         groups = dict(zip(players, connected_components(design.T @ design != 0)[1], strict=True))
         self.anchor, self._margins = anchor, [margins[pair] for pair in pairs]
         self._weights = {
-            each: row for each, row in zip(players, pinv(design), strict=True) if groups[each] == groups[anchor]
+            player: row for player, row in zip(players, pinv(design), strict=True) if groups[player] == groups[anchor]
         }
-        """A rating is a weighted sum of the margins. Only those linked to the anchor by matches have one."""
+        """A rating is a weighted sum of the margins. Only players that matches link to the anchor have one."""
 
     def __contains__(self, player: object) -> bool:
         return player in self._weights
@@ -40,6 +42,6 @@ class Ratings:
 
 def judge(ratings: Ratings, incumbent: str, challengers: Sequence[str]) -> tuple[dict[str, Interval], str | None]:
     """Each challenger's lead, and the best of those whose lead is certain. The intervals widen with their number."""
-    leads = {each: ratings.lead(each, incumbent).interval(TAIL / len(challengers)) for each in challengers}
-    ahead = [each for each in challengers if leads[each].low > ROUNDING]
-    return leads, max(ahead, key=lambda each: leads[each].value, default=None)
+    leads = {name: ratings.lead(name, incumbent).interval(TAIL / len(challengers)) for name in challengers}
+    ahead = [name for name in challengers if leads[name].low > ROUNDING]
+    return leads, max(ahead, key=lambda name: leads[name].value, default=None)

@@ -4,7 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from mage_pipeline.config import LeagueConfig
+from mage_pipeline.config.sections import LeagueConfig
 from mage_pipeline.errors import InputError, MageError
 
 _PATIENCE = 3600
@@ -15,13 +15,13 @@ def pointer_of(ledger: Path) -> Path:
 
 
 def require_pulled(ledger: Path) -> None:
-    """A league that began afresh would replace the pointer to the real one."""
+    """Refuse a ledger that DVC versions but has not pulled. A fresh one would replace the pointer to it."""
     if pointer_of(ledger).exists() and not ledger.exists():
         raise InputError(f"{ledger} is versioned, but not here. Run: dvc pull {pointer_of(ledger)}")
 
 
 def version(ledger: Path, settings: LeagueConfig) -> bool:
-    """Returns whether it is in a DVC project at all."""
+    """Add the ledger to DVC, and push it if asked to. Returns False outside a DVC project."""
     if not any((folder / ".dvc").is_dir() for folder in ledger.resolve().parents):
         if settings.push:
             raise InputError(f"league.push: {ledger} is not in a DVC project.")

@@ -1,1 +1,1 @@
-"""Language models: loading, adapters, checkpoints and prefix-tree passes."""
+"""Language models: loading, adapters, tokens, and passes over prefix trees."""

@@ -17,11 +17,11 @@ from mage_pipeline.models.tree import PrefixTree
 
 IMPLEMENTATION = "mage_tree"
 _MIN_BLOCK = {"cpu": 32, "cuda": 512}
-"""Larger blocks mask more pairs, and take fewer calls."""
+"""The fewest nodes in a block. Larger blocks mask more pairs, and take fewer calls."""
 _FEW_KEYS = 320
-"""With no more, plain products are faster than torch's CPU kernel, and the weights that they keep take little room."""
+"""Up to so many keys, plain matrix products are faster than torch's attention kernel for CPUs."""
 _SHALLOW_BLOCK = 64
-"""Near the root there is little to copy, and products over such blocks skip more pairs than the causal kernel does."""
+"""The size of a block near the root, where small blocks skip more pairs than the causal kernel does."""
 
 
 class Block(NamedTuple):
@@ -29,11 +29,11 @@ class Block(NamedTuple):
 
     size: int
     keys: NDArray[np.intp]
-    """The nodes that any of them sees."""
+    """The nodes that any node of the block sees."""
     visible: NDArray[np.bool_] | None
-    """[node, key]. None for an unbranched run, which the causal kernels serve with no mask."""
+    """The mask, [node, key]. None for an unbranched run, which the causal kernels serve without one."""
     plain: bool = False
-    """Whether it attends by plain products."""
+    """Whether the block attends by plain matrix products."""
 
 
 def split_into_blocks(
@@ -92,7 +92,7 @@ class TreeAttention:
         self._keys = None if np.array_equal(keys, np.arange(nodes.stop)) else torch.from_numpy(keys).to(device)
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        """From [head, node, width] to [node, head, width]."""
+        """One layer's attention. Its inputs are [head, node, width], and its output is [node, head, width]."""
         if self._cache:
             key, value = self._cache.extend(layer, self._start, key, value)
         if self._keys is not None:
@@ -107,7 +107,7 @@ def additive(allowed: Tensor) -> Tensor:
 
 
 def _choose_kernel(block: Block, group: int, device: torch.device, dtype: torch.dtype) -> Callable[..., Tensor]:
-    """It takes a query of [key head, node, group, width], keys and values of [key head, key, width], and the scale."""
+    """A function of the query [key head, node, group, width], keys and values [key head, key, width], and scale."""
     if block.visible is None:
         return partial(_attend_by_torch, None)
     mask = additive(torch.from_numpy(block.visible).to(device)).to(dtype)
@@ -123,7 +123,7 @@ def _attend_by_products(mask: Tensor, query: Tensor, key: Tensor, value: Tensor,
 
 def _attend_by_torch(mask: Tensor | None, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
     query = query.transpose(1, 2)
-    key, value = (each[:, None].expand(-1, query.shape[1], -1, -1) for each in (key, value))
+    key, value = (tensor[:, None].expand(-1, query.shape[1], -1, -1) for tensor in (key, value))
     if mask is None:
         past = key.shape[2] - query.shape[2]  # The causal kernels want a query for every key.
         padded = pad(query, (0, 0, past, 0))

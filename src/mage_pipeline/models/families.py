@@ -33,21 +33,21 @@ def adapter_targets(model: Any, wanted: Sequence[str] | None) -> list[str] | str
 
 
 def context_of(config: Any) -> int | None:
-    """With longrope, only as far as the short table reaches. A longer text would change what came before it."""
+    """The model's context length. With longrope it ends with the short table: a longer text changes earlier scores."""
     rope = getattr(config, "rope_parameters", None) or {}
     short = rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
     return short or getattr(config, "max_position_embeddings", None)
 
 
 def fix_rotary_tables(model: Any) -> None:
-    """transformers would choose a table by the batch's longest row, and so score a row by its neighbours."""
+    """Keep one rotary table. transformers would choose by the batch's longest row, so rows would affect each other."""
     for module in model.modules():
         if hasattr(module, "inv_freq") and getattr(module, "rope_type", None) in ("longrope", "dynamic"):
             module.rope_type = "default"
 
 
 def untie_adapted_embeddings(model: Any) -> None:
-    """An adapter on the embeddings leaves a tied output layer as it was, and so must merging it."""
+    """Untie the output layer from adapted embeddings, since merging the adapter must leave that layer as it was."""
     embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
     if hasattr(embeddings, "base_layer") and head.weight is embeddings.base_layer.weight:
         head.weight = torch.nn.Parameter(head.weight.detach().clone())

@@ -1,10 +1,9 @@
 """Each process loads a model once. Playing through vLLM needs only its tokenizer."""
 
-import gc
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -12,19 +11,16 @@ import torch
 import transformers
 
 from mage_pipeline import process
-from mage_pipeline.config import ModelConfig, Settings
-from mage_pipeline.errors import InputError, advising_on_memory, how_to_install
-from mage_pipeline.files import read_json
+from mage_pipeline.config.installation import how_to_install
+from mage_pipeline.config.sections import TINY_MODELS, ModelConfig, Settings
+from mage_pipeline.errors import InputError, advising_on_memory
 from mage_pipeline.models import tiny
 from mage_pipeline.models.families import context_of
-from mage_pipeline.models.heap import keep_freed_memory
 from mage_pipeline.models.policy import Policy
-from mage_pipeline.models.products import cap_kernel_caches
-from mage_pipeline.models.source import TINY_MODELS, ModelSource, download, local_revision, runs_own_code
-from mage_pipeline.models.text import Codec
-
-_policies: dict[tuple[ModelSource, torch.dtype], Policy] = {}
-"""At most one."""
+from mage_pipeline.models.source import download, local_revision, runs_own_code
+from mage_pipeline.models.tokenizer import Tokenizer
+from mage_pipeline.storage.checkpoint import ModelSource
+from mage_pipeline.storage.files import read_json
 
 
 def choose_device(settings: ModelConfig) -> str:
@@ -49,7 +45,7 @@ def _why_no_cuda() -> str:
 
 
 def check_learners(settings: Settings) -> None:
-    """That this machine has the devices for training, before any time is spent on it."""
+    """Refuse more training processes than this machine has devices for, before any time is spent."""
     wanted, on_gpus = settings.train.processes, choose_device(settings.model) == "cuda"
     unit, count = ("GPU", torch.cuda.device_count()) if on_gpus else ("core", max(os.cpu_count() or 1, 2))
     if wanted > count:
@@ -70,9 +66,9 @@ def model_folder(source: ModelSource) -> str:
 
 
 @cache
-def load_codec(source: ModelSource) -> Codec:
+def load_tokenizer(source: ModelSource) -> Tokenizer:
     if source.name in TINY_MODELS:
-        return Codec(tiny.build_tokenizer(), context=tiny.CONTEXT)
+        return Tokenizer(tiny.build_tokenizer(), context=tiny.CONTEXT)
     folder, config = model_folder(source), load_config(source).get_text_config()
     with _reading(source):
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=runs_own_code(source.name))
@@ -81,7 +77,7 @@ def load_codec(source: ModelSource) -> Codec:
         ends = transformers.GenerationConfig.from_pretrained(folder).eos_token_id
     if not tokenizer.chat_template and (file := Path(folder, "chat_template.json")).is_file():
         tokenizer.chat_template = read_json(file)["chat_template"]  # A vision model may keep it for its processor.
-    return Codec(tokenizer, [ends] if isinstance(ends, int) else ends or (), context_of(config))
+    return Tokenizer(tokenizer, [ends] if isinstance(ends, int) else ends or (), context_of(config))
 
 
 def load_config(source: ModelSource) -> Any:
@@ -91,32 +87,24 @@ def load_config(source: ModelSource) -> Any:
 
 
 def load_policy(source: ModelSource, settings: ModelConfig) -> Policy:
-    """Shared by all callers, so each must load the weights that it wants."""
-    dtype = choose_dtype(settings)
+    """The process's one copy of the model, on its device. All callers share it, so each loads its own weights."""
     with advising_on_memory("loading the model", "Set model.dtype to bfloat16, or choose a smaller model.name."):
-        if (source, dtype) not in _policies:
-            _policies.clear()
-            if process.is_ours:
-                keep_freed_memory()
-                cap_kernel_caches()
-                transformers.logging.disable_progress_bar()
-            _policies[source, dtype] = Policy(_load_model(source, dtype), load_codec(source), source)
-        _policies[source, dtype].move(choose_device(settings))
-    return _policies[source, dtype]
+        policy = _shared_policy(source, choose_dtype(settings))
+        policy.move(choose_device(settings))
+    return policy
 
 
-def park_policy() -> None:
-    """Leave the GPU to vLLM or to other processes, until the next `load_policy`."""
-    for policy in _policies.values():
-        if policy.device.type == "cuda":
-            policy.move("cpu")
-            gc.collect()
-            torch.cuda.empty_cache()
+@lru_cache(maxsize=1)
+def _shared_policy(source: ModelSource, dtype: torch.dtype) -> Policy:
+    _shared_policy.cache_clear()  # The last model must go before the next is loaded.
+    if process.is_ours:
+        transformers.logging.disable_progress_bar()
+    return Policy(_load_model(source, dtype), load_tokenizer(source), source)
 
 
 def _load_model(source: ModelSource, dtype: torch.dtype) -> Any:
     if source.name in TINY_MODELS:
-        model = tiny.build_model(source.name.removeprefix("tiny-"), load_codec(source).tokenizer)
+        model = tiny.build_model(source.name.removeprefix("tiny-"), load_tokenizer(source).backend)
         for weight in model.parameters():  # Not the buffers: rotary frequencies need float32.
             weight.data = weight.data.to(dtype)
         return model

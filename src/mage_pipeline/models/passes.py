@@ -5,15 +5,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from mage_pipeline.models import cpu
 from mage_pipeline.models.attention import TreeAttention, TreeCache, additive
-from mage_pipeline.models.fused import fused_states
 from mage_pipeline.models.policy import Policy
-from mage_pipeline.models.products import tracked_product
-from mage_pipeline.models.text import Tokens
+from mage_pipeline.models.tokenizer import Tokens
 from mage_pipeline.models.tree import PrefixTree
 
 CHUNK = 128
-"""Positions whose logits are held at once."""
+"""How many positions' logits are held at once."""
 
 
 def allowed_next(choices: Sequence[Sequence[int]], reply: Sequence[int]) -> Tokens:
@@ -25,14 +24,12 @@ def allowed_next(choices: Sequence[Sequence[int]], reply: Sequence[int]) -> Toke
 def tree_states(
     policy: Policy, tree: PrefixTree, nodes: range, wanted: Sequence[int], cache: TreeCache | None = None
 ) -> Tensor:
-    """[wanted node, width]: last hidden states, from a pass over `nodes`. `cache` holds the earlier ones."""
+    """The last hidden states, [wanted node, width], from a pass over `nodes`. `cache` holds the earlier nodes."""
     span = slice(nodes.start, nodes.stop)
     tokens, positions = torch.tensor([tree.tokens[span], tree.depths[span]], device=policy.device)
     group = policy.model.config.num_attention_heads // policy.model.config.num_key_value_heads
     attention = TreeAttention(tree, nodes, cache, group, policy.device, policy.dtype)
     places = torch.tensor(wanted, dtype=torch.long, device=policy.device) - nodes.start
-    if policy.fuses:
-        return fused_states(policy.model, tokens, positions, attention, places)
     with policy.autocast():
         states: Tensor = policy.model.base_model(
             input_ids=tokens[None],
@@ -46,9 +43,9 @@ def tree_states(
 
 
 def row_logits(policy: Policy, rows: Sequence[Tokens], keep: int) -> Tensor:
-    """[row, last `keep` positions, vocabulary], by the model's own forward pass. Padding comes last, unseen."""
+    """Logits, [row, last `keep` positions, vocabulary], from the model's own pass over rows padded at the end."""
     width = max(map(len, rows))
-    tokens = torch.tensor([[*row, *[policy.codec.end] * (width - len(row))] for row in rows], device=policy.device)
+    tokens = torch.tensor([[*row, *[policy.tokenizer.end] * (width - len(row))] for row in rows], device=policy.device)
     present = torch.tensor([[place < len(row) for place in range(width)] for row in rows], device=policy.device)
     with policy.autocast():
         logits: Tensor = policy.model(
@@ -58,12 +55,12 @@ def row_logits(policy: Policy, rows: Sequence[Tokens], keep: int) -> Tensor:
 
 
 def read_logits(states: Tensor, head: Tensor | None, allowed: Sequence[Tokens]) -> Tensor:
-    """[position, option] in float32. Either all are free, or the options are each one's allowed tokens, then -inf.
+    """Logits in float32, [position, option]: the whole vocabulary, or a position's allowed tokens and then -inf.
 
     `head` is the output layer's weight, or None where `states` are logits already.
     """
     if not allowed[0]:
-        return (states if head is None else tracked_product(states, head)).float()
+        return (states if head is None else cpu.linear(states, head)).float()
     width = max(map(len, allowed))
     options = torch.tensor([[*tokens, *[-1] * (width - len(tokens))] for tokens in allowed], device=states.device)
     ids = options.clamp(min=0)

@@ -1,10 +1,10 @@
 """A frozen base model and what is trained on it: a LoRA adapter, or a copy of the whole model."""
 
+import gc
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from copy import deepcopy
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import peft
@@ -16,43 +16,30 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from mage_pipeline.config import LoraConfig
+from mage_pipeline.config.sections import LoraConfig
 from mage_pipeline.errors import InputError
-from mage_pipeline.files import read_json, write_json
-from mage_pipeline.models import attention
-from mage_pipeline.models.checkpoint import (
-    ADAPTER_CONFIG,
-    ADAPTER_WEIGHTS,
-    WHOLE_MODEL,
-    digest_weights,
-    is_full,
-    write_met,
-)
+from mage_pipeline.models import attention, cpu
 from mage_pipeline.models.families import adapter_targets, fix_rotary_tables, untie_adapted_embeddings
-from mage_pipeline.models.fused import can_fuse
-from mage_pipeline.models.source import ModelSource
-from mage_pipeline.models.text import Codec
+from mage_pipeline.models.tokenizer import Tokenizer
+from mage_pipeline.storage.checkpoint import Checkpoint, ModelSource
+from mage_pipeline.storage.files import read_json, write_json
 
 # Known to take any attention function and positions, and to make logits with a bare linear head.
 _TREE_ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3")
 
 
 class Policy:
-    fuses: bool
-    """Whether the fused kernels stand in for the model's own layers."""
-
-    def __init__(self, model: Any, codec: Codec, source: ModelSource) -> None:
-        self.codec, self.source = codec, source
+    def __init__(self, model: Any, tokenizer: Tokenizer, source: ModelSource) -> None:
+        self.tokenizer, self.source = tokenizer, source
         self.dtype: torch.dtype = model.dtype
-        """Of the base weights and the arithmetic. What is trained stays in float32, or small steps would be lost."""
+        """The type of the base weights and the arithmetic. Trained weights stay in float32, to keep small steps."""
         config = model.config
         self.packs = config.model_type in _TREE_ARCHITECTURES and not getattr(config, "sliding_window", None)
         """Whether a prefix tree can stand in for plain rows."""
         self.model = self._base = self._adopt(model).requires_grad_(False)
         self._lora: Any = None
         self.digest: str | None = None
-        """Of the files that hold the present weights, if any do."""
-        self._choose_kernels()
+        """The digest of the files that hold the present weights, if any do."""
 
     @property
     def device(self) -> torch.device:
@@ -73,7 +60,13 @@ class Policy:
         if self.device.type != device:
             self._base.to(device)
             self.model.to(device)
-            self._choose_kernels()
+
+    def leave_gpu(self) -> None:
+        """Move to the CPU, so that vLLM or other processes can have the GPU's memory."""
+        if self.device.type == "cuda":
+            self.move("cpu")
+            gc.collect()
+            torch.cuda.empty_cache()
 
     def new_adapter(self, lora: LoraConfig, seed: int) -> None:
         self.load(None)
@@ -89,50 +82,50 @@ class Policy:
         whole = whole.merge_and_unload() if self._lora else whole
         self.load(None)
         self.model = whole.requires_grad_(True)
-        self._choose_kernels()
 
-    def load(self, folder: Path | None) -> None:
-        """The weights of a checkpoint or a peft adapter. None leaves the base model."""
-        digest = digest_weights(folder) if folder else None
+    def load(self, checkpoint: Checkpoint | None) -> None:
+        """Take the weights of a checkpoint or a peft adapter. None leaves the base model."""
+        digest = checkpoint.digest_weights() if checkpoint else None
         if digest and digest == self.digest:
             return
         if self._lora is not None:
             self._base = self._lora.unload()
         self.model, self._lora, self.digest = self._base, None, None
-        if folder and is_full(folder):
+        if checkpoint and checkpoint.is_full:
             whole = transformers.AutoModelForCausalLM.from_pretrained(
-                folder / WHOLE_MODEL, dtype=torch.float32, use_safetensors=True, trust_remote_code=False
+                checkpoint.whole_model, dtype=torch.float32, use_safetensors=True, trust_remote_code=False
             )
             self.model = self._adopt(whole).to(self.device)
-        elif folder:
-            self._load_adapter(folder)
+        elif checkpoint:
+            self._load_adapter(checkpoint)
         self.digest = digest
-        self._choose_kernels()
 
     def weights(self) -> dict[str, Tensor]:
-        """What `save` stores."""
+        """The tensors that `save` stores, by their stored names."""
         if self._lora is None:
             return dict(self.model.state_dict())
         weights = self.trainable()
         return {stored: weights[name].detach() for stored, name in self._stored_names.items()}
 
-    def save(self, folder: Path, weights: dict[str, Tensor] | None = None, met: Sequence[Any] = ()) -> None:
-        """For peft or transformers, with the same bytes for the same weights. `weights`: gathered from shards."""
+    def save(self, checkpoint: Checkpoint, weights: dict[str, Tensor] | None = None, met: Sequence[Any] = ()) -> None:
+        """Write the weights for peft or transformers. A sharded model passes its gathered `weights`."""
         weights = weights or self.weights()
         if self._lora is None:
-            self.model.save_pretrained(folder / WHOLE_MODEL, state_dict=weights)
-            transformers.GenerationConfig(eos_token_id=sorted(self.codec.ends)).save_pretrained(folder / WHOLE_MODEL)
-            self.codec.tokenizer.save_pretrained(folder / WHOLE_MODEL)
-            write_met(folder / WHOLE_MODEL, list(met))
+            folder = checkpoint.whole_model
+            self.model.save_pretrained(folder, state_dict=weights)
+            transformers.GenerationConfig(eos_token_id=sorted(self.tokenizer.ends)).save_pretrained(folder)
+            self.tokenizer.backend.save_pretrained(folder)
+            checkpoint.mark_model(met)
         else:
             config = self._lora.peft_config["default"].to_dict()
+            # Sorted, so that the same weights give the same bytes.
             config = {name: sorted(value) if isinstance(value, set) else value for name, value in config.items()}
-            write_json(folder / ADAPTER_CONFIG, config | {"base_model_name_or_path": self.source.name})
-            save_file(weights, folder / ADAPTER_WEIGHTS, {"format": "pt"})
-        self.digest = digest_weights(folder)
+            write_json(checkpoint.adapter_config, config | {"base_model_name_or_path": self.source.name})
+            save_file(weights, checkpoint.adapter_weights, {"format": "pt"})
+        self.digest = checkpoint.digest_weights()
 
     def mark_changed(self) -> None:
-        """The weights no longer equal the files that they came from."""
+        """Note that the weights no longer equal the files that they came from."""
         self.digest = None
 
     def autocast(self) -> AbstractContextManager[Any]:
@@ -151,42 +144,37 @@ class Policy:
             self.model = trained
 
     @contextmanager
-    def recomputing(self, enabled: bool | None) -> Iterator[None]:
-        """Gradient checkpointing, by default on a GPU. That of transformers needs training mode, and so dropout."""
+    def gradient_checkpointing(self, enabled: bool | None) -> Iterator[None]:
+        """Recompute layers in the backward pass, by default on a GPU. transformers' own switch would need dropout."""
         layers = self.layers() if enabled or (enabled is None and self.device.type == "cuda") else []
-        fused, self.fuses = self.fuses, self.fuses and not layers
         for layer in layers:
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
         try:
             yield
         finally:
-            self.fuses = fused
             for layer in layers:
                 del layer.forward
-
-    def _choose_kernels(self) -> None:
-        plain = self.model is self._base and self.device.type == "cpu" and self.dtype == torch.float32
-        self.fuses = self.packs and plain and can_fuse(self.model)
 
     def _adopt(self, model: Any) -> Any:
         model.generation_config = transformers.GenerationConfig()  # The publisher's sampling defaults must not apply.
         fix_rotary_tables(model)
+        cpu.speed_up(model)
         if self.packs:
             model.set_attn_implementation(attention.IMPLEMENTATION)
         return model.eval()  # No dropout: the learner must see what the sampler saw.
 
-    def _load_adapter(self, folder: Path) -> None:
+    def _load_adapter(self, adapter: Checkpoint) -> None:
         try:
-            weights = load_file(folder / ADAPTER_WEIGHTS)
+            weights = load_file(adapter.adapter_weights)
         except SafetensorError as error:
-            raise InputError(f"{folder / ADAPTER_WEIGHTS} is damaged: {error}") from None
-        misfit = InputError(f"the weights in {folder} do not fit {self.source.name}: their names or shapes differ.")
-        config = read_json(folder / ADAPTER_CONFIG) | {"inference_mode": False, "base_model_name_or_path": None}
+            raise InputError(f"{adapter.adapter_weights} is damaged: {error}") from None
+        misfit = InputError(f"the weights in {adapter} do not fit {self.source.name}: their names or shapes differ.")
+        config = read_json(adapter.adapter_config) | {"inference_mode": False, "base_model_name_or_path": None}
         # PiSSA and its kin rewrite the base weights, which the KL term and vLLM take as published.
         if config.get("init_lora_weights", True) not in (True, False, "gaussian"):
-            raise InputError(f"{folder} was made with {config['init_lora_weights']}. Convert it to plain LoRA first.")
+            raise InputError(f"{adapter} was made with {config['init_lora_weights']}. Convert it to plain LoRA first.")
         if config.get("megatron_config"):  # peft would import whatever module the file names.
-            raise InputError(f"{folder} is an adapter for Megatron. Convert it to plain LoRA first.")
+            raise InputError(f"{adapter} is an adapter for Megatron. Convert it to plain LoRA first.")
         try:
             self._attach(peft.LoraConfig.from_peft_type(**config))
         except peft.NoMatchingPeftModuleError:
@@ -211,7 +199,6 @@ class Policy:
         names = {weight.data_ptr(): name for name, weight in self.trainable().items()}
         stored = peft.get_peft_model_state_dict(self._lora, save_embedding_layers=False)
         self._stored_names = {key: names[weight.data_ptr()] for key, weight in stored.items()}
-        self._choose_kernels()
 
 
 def _shapes(weights: dict[str, Tensor]) -> dict[str, torch.Size]:

@@ -2,28 +2,20 @@
 
 import os
 from pathlib import Path
-from typing import NamedTuple
 
-from mage_pipeline.config import ModelConfig
+from mage_pipeline.config.sections import TINY_MODELS, ModelConfig
 from mage_pipeline.errors import InputError, causes, suggest
-from mage_pipeline.files import digest_path
-
-TINY_MODELS = ("tiny-llama", "tiny-qwen3")
-
-
-class ModelSource(NamedTuple):
-    name: str
-    revision: str
-    """A commit on the hub, the digest of a folder, or `built-in`."""
+from mage_pipeline.storage.checkpoint import ModelSource
+from mage_pipeline.storage.files import digest_path
 
 
 def runs_own_code(name: str) -> bool:
-    """Asked for in the environment, where no shared checkpoint or params file can ask."""
+    """Whether the user trusts the model's own code. Only the environment can say so, and no shared file."""
     return name in os.environ.get("MAGE_TRUST_REMOTE_CODE", "").split(",")
 
 
 def check_model_name(name: str) -> None:
-    """Catches what can be caught without the hub, and reads no weights."""
+    """Refuse a name that cannot be right, without asking the hub or reading any weights."""
     if name in TINY_MODELS:
         return
     if Path(name).is_dir():
@@ -56,7 +48,7 @@ def download(name: str, revision: str | None) -> Path:
         patterns = ["*.json", "*.safetensors", "*.txt", "*.jinja", "*.model", *["*.py"] * runs_own_code(name)]
         return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
     except (OSError, ValueError) as error:
-        if gated := next((each for each in causes(error) if isinstance(each, GatedRepoError)), None):
+        if gated := next((cause for cause in causes(error) if isinstance(cause, GatedRepoError)), None):
             raise InputError(
                 f"model.name: {name} is gated. Ask for access on its Hugging Face page, and log in with "
                 f"`hf auth login` or HF_TOKEN. {' '.join(str(gated).split()):.600}"

@@ -7,7 +7,7 @@ from operator import ne
 import numpy as np
 from numpy.typing import NDArray
 
-from mage_pipeline.models.text import Tokens
+from mage_pipeline.models.tokenizer import Tokens
 
 ROOT = -1
 
@@ -35,7 +35,7 @@ class PrefixTree:
         return node
 
     def path(self, node: int) -> list[int]:
-        """From the root down to `node`."""
+        """The nodes from the root down to `node`."""
         nodes = []
         while node != ROOT:
             nodes.append(node)

@@ -1,1 +1,1 @@
-"""What a person sees: metrics, progress lines, tables, plots and the HTML report."""
+"""What a person sees: progress lines, tables, plots and the HTML report."""

@@ -9,10 +9,10 @@ from statistics import fmean
 from typing import Any, Self
 
 from mage_pipeline.config import Settings
+from mage_pipeline.config.params import read_params
 from mage_pipeline.evaluation.paper import follows_paper
-from mage_pipeline.files import FORMAT, read_json, read_record, write_json
-from mage_pipeline.params import read_params
-from mage_pipeline.pools import ALL
+from mage_pipeline.storage.files import FORMAT, read_json, read_record, write_json
+from mage_pipeline.storage.rollouts import ALL
 
 Row = Mapping[str, Any]
 
@@ -40,7 +40,7 @@ class Findings:
     summary: Row
     controls: Mapping[str, Row]
     bounds: Mapping[str, Row]
-    """By split, where they are known."""
+    """The exact yardsticks of each split that has them."""
     label: str = AGENT_LABELS["trained"]
 
     def write(self, folder: Path) -> None:
@@ -66,10 +66,10 @@ class Findings:
         return self.label if agent == "trained" else AGENT_LABELS[agent]
 
     def opponents(self, split: str) -> list[str]:
-        return [each.name for each in self.settings.population.pool(split)]
+        return [entry.name for entry in self.settings.population.pool(split)]
 
     def rows(self, agent: str, split: str, opponent: str = ALL, table: str = "results") -> Sequence[Row]:
-        """By episode."""
+        """An agent's rows of results against one opponent, or all, in the order of the episodes."""
         return self._rows.get((agent, table, split, opponent), [])
 
     @cached_property
@@ -81,7 +81,7 @@ class Findings:
         return rows
 
     def yardsticks(self, split: str) -> dict[str, float]:
-        """Of the last episode's reward, over the seats. They do not apply where trials stop early."""
+        """The exact yardsticks for the last episode, as means over the seats. There are none if trials stop early."""
         if split not in self.bounds or self.settings.trial.stop_on_success:
             return {}
         return {name: fmean(seat[name] for seat in self.bounds[split]["seats"]) for name in YARDSTICK_LABELS}

@@ -11,7 +11,7 @@ class Cell(NamedTuple):
     text: str
     hint: str
     heat: float
-    """From -1 to 1."""
+    """The strength of the cell's colour, from -1 to 1."""
 
 
 class Grid(NamedTuple):
@@ -31,7 +31,7 @@ def opponent_grid(findings: Findings, split: str) -> Grid:
 
 
 def payoff_grid(table: Row) -> Grid:
-    names = [each["name"] for each in table["entrants"] if not each["retired"]]
+    names = [entrant["name"] for entrant in table["entrants"] if not entrant["retired"]]
     scale, cells = _scale(table["payoffs"]), {}
     for row in table["payoffs"]:
         seats = "".join(f", seat {seat} {signed(value)}" for seat, value in enumerate(row["by_seat"]))

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from mage_pipeline.config import Settings
 from mage_pipeline.errors import MageError
-from mage_pipeline.report.progress import say
-from mage_pipeline.tables import CreditedStep
+from mage_pipeline.log import warn
+from mage_pipeline.storage.tables import CreditedStep
 
 _CAUSES = {
     "overflow": "The prompts did not fit: raise rollout.max_prompt_tokens.",
@@ -16,7 +16,7 @@ _CAUSES = {
 
 
 def why_idle(steps: Sequence[CreditedStep], settings: Settings) -> str | None:
-    """What was wrong with an iteration's steps, and the likely cause."""
+    """Why an iteration's steps teach nothing, with the likely cause. None if they do teach."""
     moves = [step for step in steps if step.phase == "play"]
     if not moves:
         return "the agent had no turn. Check trial.seats."
@@ -48,4 +48,4 @@ class IdleWatch:
                 f"{iteration} to publish it, or raise train.max_idle_iterations to go on."
             )
         if reason:
-            say(f"Warning: in iteration {iteration}, {reason}")
+            warn(f"in iteration {iteration}, {reason}")

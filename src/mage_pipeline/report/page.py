@@ -11,11 +11,11 @@ import matplotlib
 from matplotlib.figure import Figure
 
 from mage_pipeline.errors import InputError
-from mage_pipeline.files import read_json, read_text, write_text
-from mage_pipeline.ownership import require_own_file
 from mage_pipeline.report import grids, plot, standings, wording
 from mage_pipeline.report.findings import Findings, Row
 from mage_pipeline.report.trials import sample_trials
+from mage_pipeline.storage.files import read_json, read_text, write_text
+from mage_pipeline.storage.ownership import require_own_file
 
 TRIALS = 32
 _JINJA = jinja2.Environment(
@@ -39,7 +39,7 @@ def write_report(
     league: Row | None = None,
     trials: int = TRIALS,
 ) -> None:
-    """With a section for each part that is given."""
+    """Write the page, with a section for each part that is given."""
     script = read_text(Path(__file__).with_name("page.js"))
     history = read_history(train) if train else []
     page = _JINJA.get_template("page.html.j2").render(

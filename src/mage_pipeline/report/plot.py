@@ -7,12 +7,13 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from mage_pipeline.config.sections import TUNED
+from mage_pipeline.envs.pools import SNAPSHOT
 from mage_pipeline.evaluation.paper import follows_paper, papers_figures
-from mage_pipeline.experiment import TUNED
-from mage_pipeline.files import replacing
-from mage_pipeline.pools import ALL, SNAPSHOT
 from mage_pipeline.report.findings import SPLIT_LABELS, YARDSTICK_LABELS, Findings, Row
-from mage_pipeline.report.metrics import by_learner, reward_by_episode
+from mage_pipeline.storage.files import replacing
+from mage_pipeline.storage.rollouts import ALL
+from mage_pipeline.training.metrics import by_learner, reward_by_episode
 
 # Okabe and Ito's palette, which suits colour-blind readers.
 _COLOURS = {
@@ -74,7 +75,7 @@ def diagnostics(history: Sequence[Row]) -> Figure:
 
 
 def lineage(history: Sequence[Row]) -> Figure | None:
-    """Of a population: who copied whom, their scores and traits, and how differently they play."""
+    """A population's figure: who copied whom, their scores and traits, and how differently they play."""
     if not (count := len(by_learner(history[0], "reward"))):
         return None
     traits = [name for name in TUNED if by_learner(history[0], name)]

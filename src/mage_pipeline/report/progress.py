@@ -1,22 +1,17 @@
 """Progress as plain lines, which read the same in a terminal and in a log."""
 
-import sys
 from collections.abc import Sequence
 from time import monotonic
 
-from mage_pipeline.errors import printable
-from mage_pipeline.report.metrics import by_learner, reward_by_episode
-from mage_pipeline.tables import Step
+from mage_pipeline.log import say, warn
+from mage_pipeline.storage.tables import Step
+from mage_pipeline.training.metrics import by_learner, reward_by_episode
 
 _WARNINGS = {
     "overflow_share": "had a prompt that did not fit. Raise rollout.max_prompt_tokens",
     "cut_off_share": "were cut off. Raise rollout.max_reply_tokens",
 }
 _SAMPLER_GAP = 0.05
-
-
-def say(line: str) -> None:
-    print(printable(line), file=sys.stderr, flush=True)
 
 
 def step_warnings(metrics: dict[str, float], tolerated: float = 0.2) -> dict[str, str]:
@@ -46,11 +41,11 @@ class TrainingProgress:
         for name, warning in step_warnings(metrics).items():
             if name not in self._warned:
                 self._warned.add(name)
-                say(f"Warning: {warning}")
+                warn(warning)
         if metrics.get("sampler_gap", 0) > self._tolerated_gap:
             self._tolerated_gap = 2 * metrics["sampler_gap"]
-            say(
-                f"Warning: the sampler's log-probabilities are now {metrics['sampler_gap']:.3f} from the learner's, "
+            warn(
+                f"the sampler's log-probabilities are now {metrics['sampler_gap']:.3f} from the learner's, "
                 "on average. Check that both run the same model, revision and dtype, without quantisation."
             )
 

@@ -21,20 +21,22 @@ def standings(table: Row) -> Sheet:
 def verdicts(table: Row) -> Sheet:
     rows = [
         [
-            each["challenger"],
-            each["incumbent"],
-            each["date"],
-            with_margin(each, "lead"),
-            "yes" if each["promoted"] else "no",
+            verdict["challenger"],
+            verdict["incumbent"],
+            verdict["date"],
+            with_margin(verdict, "lead"),
+            "yes" if verdict["promoted"] else "no",
         ]
-        for each in reversed(table["verdicts"])
+        for verdict in reversed(table["verdicts"])
     ]
     return Sheet(["challenger", "incumbent", "date", "lead", "promoted"], rows)
 
 
 def warnings_of(table: Row) -> list[str]:
-    warnings = [f"{each['name']} is broken: {each['broken']}" for each in table["entrants"] if each["broken"]]
-    if dropped := sum(table["trials"] - each.get("deals", table["trials"]) for each in table["payoffs"]) // 2:
+    warnings = [
+        f"{entrant['name']} is broken: {entrant['broken']}" for entrant in table["entrants"] if entrant["broken"]
+    ]
+    if dropped := sum(table["trials"] - payoff.get("deals", table["trials"]) for payoff in table["payoffs"]) // 2:
         warnings.append(f"Dropped: {dropped} deals failed, and are left out of their matches.")
     if worse := table["regression"]:
         lead = with_margin(worse, "lead")

@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from mage_pipeline.errors import printable
+from mage_pipeline.log import printable
 from mage_pipeline.report.findings import YARDSTICK_LABELS, Findings, Row
 from mage_pipeline.report.wording import Sheet, exploitability_note, pass_sheet, reward_sheet, signed
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from mage_pipeline.evaluation.paper import follows_paper, papers_figures
-from mage_pipeline.pools import ALL
 from mage_pipeline.report.findings import SPLIT_LABELS, YARDSTICK_LABELS, Findings, Row
+from mage_pipeline.storage.rollouts import ALL
 
 
 class Sheet(NamedTuple):
@@ -13,18 +13,21 @@ class Sheet(NamedTuple):
     rows: Sequence[Sequence[str]]
     notes: Sequence[str] = ()
 
+    def records(self) -> list[dict[str, str]]:
+        return [dict(zip(self.header, row, strict=True)) for row in self.rows]
+
 
 def signed(value: float, digits: int = 2) -> str:
     return f"{round(value, digits) + 0.0:+.{digits}f}"  # Adding 0 turns -0 into 0.
 
 
 def with_margin(row: Row, name: str) -> str:
-    """An interval can be lopsided, and the margin is its longer side."""
+    """A value with its margin. An interval can be lopsided, and the margin is its longer side."""
     return f"{signed(row[name])} ±{max(row[f'{name}_high'] - row[name], row[name] - row[f'{name}_low']):.2f}"
 
 
 def with_range(row: Row, name: str) -> str:
-    """For a share, whose interval is lopsided."""
+    """A share with both ends of its interval."""
     return f"{row[name]:.2f} ({row[f'{name}_low']:.2f}-{row[f'{name}_high']:.2f})"
 
 
@@ -43,7 +46,7 @@ def reward_sheet(findings: Findings, split: str) -> Sheet:
 
 
 def pass_sheet(findings: Findings, split: str) -> Sheet | None:
-    """Under the paper's protocol, its measure, with its own figures beside ours."""
+    """The table of Pass@k, with the paper's figures beside ours. None except under the paper's protocol."""
     if not follows_paper(findings.settings):
         return None
     paper, lines = papers_figures(findings.settings), []
@@ -71,7 +74,9 @@ def headlines(findings: Findings) -> dict[str, str]:
 
 def exploitability_note(findings: Findings) -> str | None:
     known = {
-        name: each["exploitability"] for name, each in findings.agents.items() if each["exploitability"] is not None
+        name: summary["exploitability"]
+        for name, summary in findings.agents.items()
+        if summary["exploitability"] is not None
     }
     # Memory plays no part in the first episode.
     figures = [
@@ -89,19 +94,19 @@ def _lines(findings: Findings, split: str) -> Iterator[tuple[str, str, str, str]
     for name, label in {"others": "the unmarked together", "apart": "those marked * together"}.items():
         if findings.rows("trained", split, name, "subgroups"):
             yield f"  {label}", "trained", name, "subgroups"
-    for each in findings.settings.population.pool(split):
-        yield f"  {each.name}{' *' * each.apart}", "trained", each.name, "results"
+    for entry in findings.settings.population.pool(split):
+        yield f"  {entry.name}{' *' * entry.apart}", "trained", entry.name, "results"
 
 
 def _caveats(findings: Findings, split: str) -> Iterator[str]:
     """What the means leave out, and the games that did not end by their own rules."""
     pool, each_got = findings.settings.population.pool(split), findings.settings.evaluate.trials
-    if unweighted := [each.name for each in pool if not each.weight]:
+    if unweighted := [entry.name for entry in pool if not entry.weight]:
         yield f"With a weight of 0, and so no part of 'all': {', '.join(unweighted)}."
-    if "subgroups" not in findings.summary and any(each.apart for each in pool):
+    if "subgroups" not in findings.summary and any(entry.apart for entry in pool):
         yield "The release that made these results left those marked * out of 'all'. Evaluate again to include them."
     for agent in findings.agents:
-        played = sum(findings.rows(agent, split, each.name)[0]["trials"] for each in pool)
+        played = sum(findings.rows(agent, split, entry.name)[0]["trials"] for entry in pool)
         if dropped := each_got * len(pool) - played:
             label = findings.label_of(agent)
             yield f"Dropped, {label}: {dropped} of {dropped + played} trials failed, and are left out."

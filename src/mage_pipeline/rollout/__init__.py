@@ -1,1 +1,1 @@
-"""Playing trials: episodes, reflections and the memory between them."""
+"""Playing trials: the loop of episodes and reflections, the players, and what they remember."""

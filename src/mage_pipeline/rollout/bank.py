@@ -1,15 +1,14 @@
 """An external memory: episodes of past trials, recalled by how like the present their start was."""
 
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 
 import numpy as np
 
-from mage_pipeline.config import Settings
-from mage_pipeline.models import checkpoint
-from mage_pipeline.prompts import Memory, Situation
-from mage_pipeline.rollout.trial import Trials
-from mage_pipeline.tables import BANK, Case, Step
+from mage_pipeline.rollout.memory import Memory, recall
+from mage_pipeline.rollout.prompts import PastEpisode, Situation
+from mage_pipeline.rollout.spec import AgentSpec
+from mage_pipeline.storage.rollouts import Rollouts
+from mage_pipeline.storage.tables import Case
 
 
 class Bank:
@@ -28,27 +27,20 @@ class Bank:
         return tuple(dict.fromkeys(self._cases[index].recap for index in nearest))[: self._shown]
 
 
-def open_bank(folder: Path | None, shown: int) -> Bank | None:
-    cases = _read(folder) if folder else []
-    return Bank(cases, shown) if cases else None
-
-
-def grow_bank(settings: Settings, before: Path, after: Path, trials: Trials, steps: Iterable[Step]) -> None:
-    """The checkpoint `after` gets the bank of the one before it, and the episodes between them. The oldest give way."""
-    openings = {(step.trial, step.episode): step.anchor for step in steps if step.phase == "play" and step.turn == 0}
+def grow_bank(cases: Sequence[Case], rollouts: Rollouts, spec: AgentSpec, size: int) -> list[Case]:
+    """The newest `size` distinct cases, once those of the rollouts' episodes have joined. The oldest come first."""
+    pasts = recall(rollouts.episodes, rollouts.steps)
+    openings = {
+        (step.trial, step.episode): step.anchor for step in rollouts.steps if (step.phase, step.turn) == ("play", 0)
+    }
     added = [
-        Case(_known(trial.memory(settings.trial, before=each.episode), opening), each.recap, each.reward)
-        for trial in trials
-        for each in trial.episodes
-        if (opening := openings.get((each.trial, each.episode))) is not None
+        Case(_known(Memory(spec, pasts[row.trial]).shown(row.episode), opening), row.recap, row.reward)
+        for row in sorted(rollouts.episodes, key=lambda row: row.trial)
+        if (opening := openings.get((row.trial, row.episode))) is not None
     ]
-    newest_first = {(case.known, case.recap): case for case in reversed([*_read(before), *added])}
-    BANK.write(after / checkpoint.BANK, reversed([*newest_first.values()][: settings.bank.size]))
+    newest_first = {(case.known, case.recap): case for case in reversed([*cases, *added])}
+    return [*newest_first.values()][:size][::-1]
 
 
-def _read(folder: Path) -> list[Case]:
-    return BANK.recall(file) if (file := folder / checkpoint.BANK).exists() else []
-
-
-def _known(memory: Sequence[Memory], observation: str) -> str:
+def _known(memory: Sequence[PastEpisode], observation: str) -> str:
     return " ".join(filter(None, [*(text for past in memory for text in (past.recap, past.note)), observation]))

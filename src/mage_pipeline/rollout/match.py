@@ -1,37 +1,34 @@
 """One game in progress, and what each seat keeps of it."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from math import isfinite
 from typing import NamedTuple
 
-from mage_pipeline.config import EnvConfig
 from mage_pipeline.envs import Move, Puzzle
+from mage_pipeline.envs.base import ENDLESS
+from mage_pipeline.envs.game import Game
+from mage_pipeline.envs.guard import Guard
+from mage_pipeline.envs.seeds import derive, episode_seed
 from mage_pipeline.errors import InputError
-from mage_pipeline.experiment import Experiment
-from mage_pipeline.prompts import Memory, Situation
-from mage_pipeline.rollout.faults import Guard, check_failures
 from mage_pipeline.rollout.players import Decision, Player, Turn
-from mage_pipeline.rollout.trial import Trial, Trials
-from mage_pipeline.seeds import derive, episode_seed
-from mage_pipeline.tables import Episode, Failure, Matchup, Reply, Step
+from mage_pipeline.rollout.prompts import PastEpisode, Situation
+from mage_pipeline.storage.tables import Episode, Failure, Matchup, Reply, Step
 
-ENDLESS = 2000
-"""Turns of one seat, after which a game with no limit is taken never to end."""
 _MOST_INVALID = 10
-"""Invalid replies in a row that forfeit a game with no limit."""
+"""So many invalid replies in a row forfeit a game that has no limit on turns."""
 
 
 @dataclass
 class Seat:
     player: Player
     seed: int
-    memory: tuple[Memory, ...] = ()
+    memory: tuple[PastEpisode, ...] = ()
     turns: int = 0
     invalid_in_a_row: int = 0
     replies: list[tuple[Reply, str, float]] = field(default_factory=list)
-    """Each with what the seat saw, and its score, before it."""
+    """The seat's replies, each with the anchor and the score from just before it."""
 
 
 class _Ending(NamedTuple):
@@ -41,42 +38,18 @@ class _Ending(NamedTuple):
     fact: str
 
 
-def play_out(
-    matches: Iterable["Match"], players: Sequence[Player], trials: Trials, settings: EnvConfig
-) -> list["Match"]:
-    """Returns those that finished, and records the others in `trials`. A player's waiting turns make one batch."""
-
-    def settle(match: Match) -> None:
-        if failure := match.failure:
-            trials.record(failures=[failure])
-            check_failures(trials.failures, trials.out_of, settings)  # At once, since each hang takes long.
-
-    started = []
-    for match in matches:
-        settle(match)
-        started.append(match)
-    live = started
-    while live := [match for match in live if match.mover is not None]:
-        for player in players:
-            if waiting := [match for match in live if match.mover is player]:
-                for match, decision in zip(waiting, player.act([match.turn for match in waiting]), strict=True):
-                    match.apply(decision)
-                    settle(match)
-    return [match for match in started if not match.failure]
-
-
 class Match:
-    """The next episode of a trial. `own` sits in the trial's seat. All calls into the game are guarded."""
+    """The next episode of a trial. `own` sits in the matchup's seat. All calls into the game are guarded."""
 
-    def __init__(self, experiment: Experiment, trial: Trial, own: Seat, other: Seat) -> None:
-        self.settings, self.matchup, self.number = experiment.settings, trial.matchup, len(trial.episodes)
-        self.earlier = [list(map(Move, past.movers, past.actions)) for past in trial.episodes]
-        self.seats = [own if seat == trial.matchup.seat else other for seat in range(experiment.game.seats)]
+    def __init__(self, game: Game, matchup: Matchup, earlier: Sequence[Episode], own: Seat, other: Seat) -> None:
+        self.config, self.matchup, self.number = game.config, matchup, len(earlier)
+        self.earlier = [list(map(Move, past.movers, past.actions)) for past in earlier]
+        self.seats = [own if seat == matchup.seat else other for seat in range(game.environment.seats)]
         self.moves: list[Move] = []
         self._endings: list[_Ending] = []
-        self._guard = Guard(self.settings.env.timeout)
-        experiment.prepare_data()  # It may take longer than a move is allowed to.
-        self._guard.call(partial(self._start, experiment))
+        self._guard = Guard(game.config.timeout)
+        game.prepare_data()  # It may take longer than a move is allowed to.
+        self._guard.call(partial(self._start, game))
 
     @property
     def mover(self) -> Player | None:
@@ -92,9 +65,9 @@ class Match:
     def apply(self, decision: Decision) -> None:
         self._guard.call(partial(self._apply, decision))
 
-    def _start(self, experiment: Experiment) -> None:
-        seed = episode_seed(self.matchup.world_seed, self.number if self.settings.trial.redeal else 0)
-        self.game = experiment.new_game(seed, self.matchup.opponent if experiment.game.seats == 1 else None)
+    def _start(self, game: Game) -> None:
+        seed = episode_seed(self.matchup.world_seed, self.number if game.redeal else 0)
+        self.game = game.start(seed, self.matchup.opponent if len(self.seats) == 1 else None)
         self._advance(retry=False)
 
     def _apply(self, decision: Decision) -> None:
@@ -121,8 +94,8 @@ class Match:
         self.turn = Turn(self.game, situation, self.earlier, seed, self._guard, seat.seed)
 
     def _has_run_out(self, seat: Seat) -> bool:
-        if self.settings.env.max_turns:
-            return seat.turns == self.settings.env.max_turns
+        if self.config.max_turns:
+            return seat.turns == self.config.max_turns
         if seat.turns - seat.invalid_in_a_row >= ENDLESS:
             raise InputError(f"env.max_turns: the game had not ended after {ENDLESS:,} turns. Give it a limit.")
         return seat.invalid_in_a_row == _MOST_INVALID
@@ -140,9 +113,10 @@ class Match:
             raise ValueError(f"the game's score is {score}.")
         return score
 
-    def steps(self, matchup: Matchup) -> list[Step]:
-        """Each is paid what came in before the next one, so that together they hold the episode's reward."""
-        replies, scale = self.seats[matchup.seat].replies, self.settings.env.reward_scale or 1.0
+    def steps(self) -> list[Step]:
+        """The agent's steps. Each is paid what came in before the next, so they add up to the episode's reward."""
+        matchup = self.matchup
+        replies, scale = self.seats[matchup.seat].replies, self.config.reward_scale or 1.0
         marks = [0.0, *(score for _, _, score in replies[1:]), self._endings[matchup.seat].reward]
         return [
             Step(
@@ -157,14 +131,15 @@ class Match:
             for turn, (reply, seen, _) in enumerate(replies)
         ]
 
-    def episode(self, matchup: Matchup) -> Episode:
+    def episode(self, seat: int) -> Episode:
+        """The finished episode, as that seat saw it."""
         return Episode(
-            **matchup.place,
+            **replace(self.matchup, seat=seat).place,
             episode=self.number,
-            **self._endings[matchup.seat]._asdict(),
+            **self._endings[seat]._asdict(),
             movers=[move.seat for move in self.moves],
             actions=[move.action for move in self.moves],
-            other_reward=self._endings[1 - matchup.seat].reward if len(self.seats) == 2 else None,
+            other_reward=self._endings[1 - seat].reward if len(self.seats) == 2 else None,
             out_of_turns=self._out_of_turns,
         )
 

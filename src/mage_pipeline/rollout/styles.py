@@ -3,13 +3,21 @@
 import re
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-from mage_pipeline.config import RolloutConfig
-from mage_pipeline.models.text import THINK_CLOSE, THINK_OPEN, Codec, Tokens
-from mage_pipeline.tables import Phase
+from mage_pipeline.models.tokenizer import THINK_CLOSE, THINK_OPEN, Tokenizer, Tokens
+from mage_pipeline.rollout.spec import AgentSpec
+from mage_pipeline.storage.tables import Phase
 
 TAGS = {"play": "action", "reflect": "note"}
+
+
+class Prompt(NamedTuple):
+    text: str
+    tokens: Tokens = ()
+    trimmed: int = 0
+    choices: tuple[Tokens, ...] = ()
+    fits: bool = True
 
 
 class Style(Protocol):
@@ -31,17 +39,17 @@ class Style(Protocol):
 class Direct:
     """The model continues plain text: with a legal action, or with the rest of a note's sentence."""
 
-    def __init__(self, codec: Codec, note_opener: str) -> None:
-        self.codec, self.note_opener = codec, note_opener
+    def __init__(self, tokenizer: Tokenizer, note_opener: str) -> None:
+        self.tokenizer, self.note_opener = tokenizer, note_opener
 
     def frame(self, text: str) -> tuple[str, Tokens]:
-        return self.codec.plain_prompt(text)
+        return self.tokenizer.plain_prompt(text)
 
     def choices(self, actions: tuple[str, ...]) -> tuple[Tokens, ...]:
-        return _spell_choices(self.codec, actions)
+        return _spell_choices(self.tokenizer, actions)
 
     def stop_tokens(self, phase: Phase) -> frozenset[int]:
-        return self.codec.line_ends if phase == "play" else self.codec.sentence_ends
+        return self.tokenizer.line_ends if phase == "play" else self.tokenizer.sentence_ends
 
     def read(self, phase: Phase, prompt: str, reply: str) -> str | None:
         line = reply.split("\n")[0].rstrip()
@@ -50,23 +58,23 @@ class Direct:
         return line.strip() if phase == "play" else self.note_opener + line
 
     def note_reply(self, ending: str) -> Tokens:
-        return self.codec.encode(f" {ending}")
+        return self.tokenizer.encode(f" {ending}")
 
 
 class Reasoning:
     """The model answers a chat message freely, and puts its action or note in a tag."""
 
-    def __init__(self, codec: Codec, note_opener: str, thinking: bool) -> None:
-        self.codec, self.note_opener, self.thinking = codec, note_opener, thinking
+    def __init__(self, tokenizer: Tokenizer, note_opener: str, thinking: bool) -> None:
+        self.tokenizer, self.note_opener, self.thinking = tokenizer, note_opener, thinking
 
     def frame(self, text: str) -> tuple[str, Tokens]:
-        return self.codec.chat_prompt(text, self.thinking)
+        return self.tokenizer.chat_prompt(text, self.thinking)
 
     def choices(self, actions: tuple[str, ...]) -> tuple[Tokens, ...]:
         return ()
 
     def stop_tokens(self, phase: Phase) -> frozenset[int]:
-        return self.codec.ends
+        return self.tokenizer.ends
 
     def read(self, phase: Phase, prompt: str, reply: str) -> str | None:
         # Some chat formats open the thinking for the model.
@@ -74,11 +82,12 @@ class Reasoning:
         return last_tag(opened + reply, TAGS[phase])
 
     def note_reply(self, ending: str) -> Tokens:
-        return (*self.codec.encode(f"<note>{self.note_opener} {ending}</note>"), self.codec.end)
+        return (*self.tokenizer.encode(f"<note>{self.note_opener} {ending}</note>"), self.tokenizer.end)
 
 
-def style_for(rollout: RolloutConfig, opener: str, codec: Codec) -> Style:
-    return Direct(codec, opener) if rollout.style == "direct" else Reasoning(codec, opener, rollout.thinking)
+def style_for(spec: AgentSpec, tokenizer: Tokenizer) -> Style:
+    opener = spec.templates["reflect"].texts["note_opener"]
+    return Direct(tokenizer, opener) if spec.style == "direct" else Reasoning(tokenizer, opener, spec.thinking)
 
 
 def last_tag(reply: str, tag: str) -> str | None:
@@ -89,8 +98,8 @@ def last_tag(reply: str, tag: str) -> str | None:
 
 
 @lru_cache(maxsize=4096)
-def _spell_choices(codec: Codec, actions: tuple[str, ...]) -> tuple[Tokens, ...]:
-    spelled = [codec.encode(f" {action}") for action in actions]
+def _spell_choices(tokenizer: Tokenizer, actions: tuple[str, ...]) -> tuple[Tokens, ...]:
+    spelled = [tokenizer.encode(f" {action}") for action in actions]
     prefixes = {tokens[:length] for tokens in spelled for length in range(len(tokens))}
     # "bet" beside "bet big" needs a token that says it is complete.
-    return tuple((*tokens, codec.end) if tokens in prefixes else tokens for tokens in spelled)
+    return tuple((*tokens, tokenizer.end) if tokens in prefixes else tokens for tokens in spelled)

@@ -1,4 +1,4 @@
-"""The cached Prefect tasks and the runs that they belong to: the only use of Prefect, and private to `flows`."""
+"""One Prefect task for each step of the method. Only `flows` calls them."""
 
 from mage_pipeline.process import take_over
 

@@ -1,98 +1,128 @@
-"""Tasks that write a folder and return a reference to it, cached by the content of their inputs."""
+"""How tasks are cached and retried, and the folders in which they pass rollouts to each other."""
 
+import errno
 from collections.abc import Callable, Sequence
-from functools import wraps
+from dataclasses import dataclass, field
+from functools import reduce
+from itertools import chain
+from operator import add
 from pathlib import Path
-from time import perf_counter
-from typing import Any, TypeVarTuple
+from time import time
+from typing import Any
 
-from prefect import Task, task
-from prefect.context import FlowRunContext
+from prefect.cache_policies import NO_CACHE, CachePolicy
+from prefect.context import TaskRunContext
+from prefect.transactions import get_transaction
 
-from mage_pipeline.errors import InputError
-from mage_pipeline.files import digest_of, digest_path, read_json, remove, replacing
-from mage_pipeline.tasks.connection import without_flow_tag
-from mage_pipeline.tasks.run import WHOLE, Agent, Ref, Run, Shard
+from mage_pipeline.storage.checkpoint import Checkpoint
+from mage_pipeline.storage.files import digest_of, digest_path, is_intact, remove, replacing, seal
+from mage_pipeline.storage.rollouts import Rollouts
+from mage_pipeline.tasks.run import Run
 
-Arguments = TypeVarTuple("Arguments")
-_Playing = Callable[[Run, Path, Agent, Sequence[Ref]], None]
-
-
-def cached(work: Callable[[Run, Path, *Arguments], None]) -> Callable[[Run, *Arguments], Ref]:
-    """Turn `work(run, into, ...)`, which fills the folder `into`, into a Prefect task that is called without it."""
-
-    @wraps(work)
-    def call(run: Run, /, *args: *Arguments) -> Ref:
-        return _fill(run, [_as_task(work, run, args)], _run_here)[0]
-
-    return call
+_NOT_CONTENT = ("run", "learner", "label")
+_PASSING = (errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EBUSY, errno.ETIMEDOUT)
+"""The errors of a disk or of shared storage that another try may not meet."""
+_recent: dict[Any, Rollouts] = {}
+"""The rollouts that this process handled last, by their references. The next task need not read them again."""
 
 
-def sharded(work: _Playing) -> Callable[[Run, Agent, Sequence[Ref]], list[Ref]]:
-    """Like `cached`, with a task for each shard of the trials. Each sees only its own part of what was played."""
+@dataclass
+class ByContent(CachePolicy):
+    """Keys a task by its run and by the content of its arguments. Prefect's own policy would key a file by its name."""
 
-    @wraps(work)
-    def call(run: Run, agent: Agent, played: Sequence[Ref]) -> list[Ref]:
-        tasks = [
-            _as_task(work, part, (agent, [ref for ref in played if ref.shard in (WHOLE, part.shard)]))
-            for part in run.shards()
-        ]
-        return _fill(run, tasks, run.cluster.run if run.cluster else _run_here)
+    writes_folder: bool = False
 
-    return call
-
-
-def _as_task(work: Callable[..., None], run: Run, args: Sequence[Any]) -> Task[[], dict[str, Any]]:
-    key = f"{work.__name__}-{digest_of(run.key, run.shard, _content(args))}"
-    records = run.scratch / "records"
-    try:
-        read_json(records / key)
-    except InputError:  # Prefect does not write its records by rename, so a kill can leave half of one.
-        remove(records / key)
-
-    @task(
-        name=work.__name__,
-        cache_key_fn=lambda *_: key,
-        result_storage=records,
-        result_serializer="json",
-        persist_result=True,
-    )
-    def fill() -> dict[str, Any]:
-        started = perf_counter()
-        with replacing(run.scratch / key) as draft:
-            draft.mkdir()
-            work(run, draft, *args)
-        return vars(run.refer(run.scratch / key, work.__name__, perf_counter() - started))
-
-    return fill
+    def compute_key(
+        self, task_ctx: TaskRunContext, inputs: dict[str, Any], flow_parameters: dict[str, Any], **_: Any
+    ) -> str:
+        run: Run = inputs["run"]
+        contents = {name: _content(value) for name, value in inputs.items() if name not in _NOT_CONTENT}
+        key = f"{task_ctx.task.name}-{digest_of(run.key, str(run.folder), run.shard, contents)}"
+        if self.writes_folder and not is_intact(run.folder / key):
+            remove(run.records / key)  # Prefect would report a hit, although the files are gone or damaged.
+        return key
 
 
-def _run_here(tasks: Sequence[Task[[], Any]]) -> list[Any]:
-    return [each() for each in tasks]
+def _may_pass(task: object, task_run: object, state: Any) -> bool:
+    return isinstance(state.data, OSError) and state.data.errno in _PASSING
 
 
-@without_flow_tag()
-def _fill(
-    run: Run, tasks: Sequence[Task[[], Any]], execute: Callable[[Sequence[Task[[], Any]]], list[Any]]
-) -> list[Ref]:
-    results = execute(tasks)
-    for index, result in enumerate(results):
-        # Prefect reports a hit even when the files are gone or damaged.
-        folder = run.path(Ref(**result))
-        if not folder.is_dir() or digest_path(folder) != result["digest"]:
-            [results[index]] = execute([tasks[index].with_options(refresh_cache=True)])
-    _forget_lineage()
-    return [Ref(**result | {"shard": Shard(*result["shard"])}) for result in results]
+RETRIED: dict[str, Any] = {"retries": 2, "retry_delay_seconds": [1, 10], "retry_condition_fn": _may_pass}
+CACHED: dict[str, Any] = RETRIED | {"cache_policy": ByContent(), "persist_result": True, "result_serializer": "json"}
+CACHED_FOLDER: dict[str, Any] = CACHED | {"cache_policy": ByContent(writes_folder=True)}
+"""The options of a task that calls `write_folder`."""
+UNCACHED: dict[str, Any] = {"cache_policy": NO_CACHE, "persist_result": False}
 
 
-def _forget_lineage() -> None:
-    """Prefect keeps every task's state until the flow ends, to link it to later tasks' arguments. Ours take none."""
-    if context := FlowRunContext.get():
-        context.run_results.clear()
-        context.task_run_assets.clear()
+@dataclass(frozen=True)
+class RolloutsRef:
+    """Rollouts on disk. Each task adds a folder with its own rows."""
+
+    folders: tuple[Path, ...] = ()
+    digest: str = ""
+    seconds: dict[str, float] = field(default_factory=dict)
+    """The time that went into them, by task."""
+
+
+Shards = Sequence[RolloutsRef]
+"""One batch of rollouts, as each worker has played its part. All begin with the same folder of matchups."""
+
+
+def write_folder(run: Run, fill: Callable[[Path], object]) -> Path:
+    """Make the running task's own folder, whole or not at all. `fill` is given the place to write to."""
+    transaction = get_transaction()
+    assert transaction and transaction.key
+    with replacing(folder := run.folder / transaction.key) as draft:
+        draft.mkdir()
+        fill(draft)
+        seal(draft)
+    return folder
+
+
+def task_seconds() -> dict[str, float]:
+    """How long the running task has taken, as a metric."""
+    context = TaskRunContext.get()
+    assert context
+    return {f"seconds/{context.task.name}": time() - context.start_time.timestamp()}
+
+
+def store(run: Run, rollouts: Rollouts, earlier: Shards = ()) -> RolloutsRef:
+    """Save the rows that have been added to the `earlier` rollouts, and refer to them all."""
+    before = load(earlier)
+    folder, seconds = write_folder(run, rollouts.since(before).save), task_seconds()
+    for ref in earlier:
+        seconds |= {name: seconds.get(name, 0) + spent / len(earlier) for name, spent in ref.seconds.items()}
+    digest = digest_of([ref.digest for ref in earlier], digest_path(folder))
+    ref = RolloutsRef((*_folders(earlier), folder), digest, seconds)
+    _recent.pop(_name(earlier), None)
+    _remember([ref], rollouts)
+    return ref
+
+
+def load(shards: Shards) -> Rollouts:
+    known = _recent.pop(_name(shards), None)
+    return _remember(shards, known or reduce(add, map(Rollouts.load, _folders(shards)), Rollouts()))
+
+
+def _folders(shards: Shards) -> list[Path]:
+    """The shards' folders task by task, so that their rows are in the order in which one worker would make them."""
+    return list(dict.fromkeys(chain.from_iterable(zip(*(ref.folders for ref in shards), strict=True))))
+
+
+def _name(shards: Shards) -> tuple[Any, ...]:
+    return tuple((ref.folders, ref.digest) for ref in shards)
+
+
+def _remember(shards: Shards, rollouts: Rollouts) -> Rollouts:
+    _recent[_name(shards)] = rollouts
+    for name in list(_recent)[:-4]:
+        del _recent[name]
+    return rollouts
 
 
 def _content(value: Any) -> Any:
-    if isinstance(value, Ref):
-        return value.digest
+    if isinstance(value, Checkpoint):
+        return digest_path(value.folder)
+    if isinstance(value, RolloutsRef):
+        return value.digest, [folder.name for folder in value.folders]
     return [_content(item) for item in value] if isinstance(value, list | tuple) else value

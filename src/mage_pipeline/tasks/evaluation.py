@@ -1,46 +1,57 @@
 """The tasks of evaluation."""
 
-from collections.abc import Sequence
-from pathlib import Path
+from typing import Any
+
+from prefect import task
+from prefect.artifacts import create_table_artifact
 
 from mage_pipeline.evaluation import controls
-from mage_pipeline.evaluation.bounds import Yardsticks
-from mage_pipeline.evaluation.exploitability import exploitability
-from mage_pipeline.evaluation.results import Outcomes
-from mage_pipeline.files import FORMAT, write_json
-from mage_pipeline.population.sampling import evaluation_matchups
-from mage_pipeline.tables import DIFFERENCES, EPISODES, MATCHUPS, MEMORIES
-from mage_pipeline.tasks.caching import cached
-from mage_pipeline.tasks.playing import kept_rows, rows, trials_so_far
-from mage_pipeline.tasks.run import Agent, Ref, Run
+from mage_pipeline.evaluation.evaluate import Summary
+from mage_pipeline.evaluation.exact.bounds import Yardsticks
+from mage_pipeline.evaluation.exact.exploitability import exploitability
+from mage_pipeline.evaluation.results import score
+from mage_pipeline.report.findings import Findings
+from mage_pipeline.report.wording import reward_sheet
+from mage_pipeline.rollout.lineup import Contestant, load_player
+from mage_pipeline.rollout.matchups import evaluation_matchups
+from mage_pipeline.runtime.evaluation_run import EvaluationRun
+from mage_pipeline.storage.rollouts import Rollouts
+from mage_pipeline.tasks.caching import CACHED, CACHED_FOLDER, UNCACHED, RolloutsRef, Shards, load, store
+from mage_pipeline.tasks.run import Run
 
 
-@cached
-def draw_matchups(run: Run, into: Path) -> None:
-    MATCHUPS.write(into / MATCHUPS.file, evaluation_matchups(run.experiment))
+@task(task_run_name="draw the matchups", **CACHED_FOLDER)
+def draw_matchups(run: Run) -> RolloutsRef:
+    return store(run, Rollouts(evaluation_matchups(run.experiment)))
 
 
-@cached
-def lend_memories(run: Run, into: Path, control: str, played: Sequence[Ref]) -> None:
-    """The same matchups, each with the memory that the control gives it."""
-    MATCHUPS.write(into / MATCHUPS.file, rows(run, MATCHUPS, played))
-    MEMORIES.write(into / MEMORIES.file, controls.lend_memories(run.experiment, control, trials_so_far(run, played)))
+@task(task_run_name="{control}: lend memories", **CACHED_FOLDER)
+def lend_memories(run: Run, control: str, played: Shards) -> RolloutsRef:
+    return store(run, controls.lend_memories(run.experiment, control, load(played)))
 
 
-@cached
-def score_trials(run: Run, into: Path, played: Sequence[Ref], trained: Sequence[Ref]) -> None:
-    """An agent's results, and the trained agent's lead over it."""
-    own, best = (Outcomes(run.experiment.settings, kept_rows(run, EPISODES, refs)) for refs in (played, trained))
-    write_json(into / "summary.json", own.summary())
-    DIFFERENCES.write(into / DIFFERENCES.file, best.lead_over(own))
+@task(task_run_name="{label}: score", **CACHED)
+def score_trials(run: Run, label: str, rollouts: Shards, trained: Shards) -> Summary:
+    return score(run.experiment.settings, load(rollouts), load(trained))
 
 
-@cached
-def measure_exploitability(run: Run, into: Path, agent: Agent) -> None:
-    player = run.shards()[0].seat(agent)  # On Ray, the workers hold the GPUs.
-    write_json(into / "exploitability.json", exploitability(run.experiment, player))
+@task(task_run_name="{label}: measure exploitability", **CACHED)
+def measure_exploitability(run: Run, label: str, agent: Contestant) -> float | None:
+    return exploitability(run.experiment, load_player(run.experiment, run.engine, agent))
 
 
-@cached
-def compute_bounds(run: Run, into: Path) -> None:
-    write_json(into / "bounds.json", {"format": FORMAT, "splits": Yardsticks(run.experiment).where_known()})
+@task(task_run_name="compute the exact yardsticks", **CACHED)
+def compute_bounds(run: Run) -> dict[str, Any]:
+    return Yardsticks(run.experiment).where_known()
+
+
+@task(task_run_name="publish the results", **UNCACHED)
+def publish_results(
+    evaluation: EvaluationRun, summary: Summary, by_control: dict[str, Summary], bounds: dict[str, Any], played: Shards
+) -> Findings:
+    findings = Findings(evaluation.experiment.settings, summary, by_control, bounds)
+    evaluation.publish(findings, load(played))
+    for split in findings.splits:
+        sheet = reward_sheet(findings, split)
+        create_table_artifact(sheet.records(), key=f"evaluation-{split}", description=" ".join(sheet.notes))
+    return findings

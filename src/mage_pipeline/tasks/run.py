@@ -1,102 +1,71 @@
-"""What the tasks of one flow share."""
+"""What the tasks of one flow run share: the experiment, an engine, and a folder for their outputs."""
 
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, NamedTuple, Self
 
-from mage_pipeline.envs.registry import random_player
-from mage_pipeline.experiment import Experiment
-from mage_pipeline.files import digest_path
-from mage_pipeline.models.source import ModelSource
-from mage_pipeline.population.opponents import snapshots_in
-from mage_pipeline.rollout.agents import Relay, seat_checkpoint
-from mage_pipeline.rollout.players import Player, ScriptedPlayer
-from mage_pipeline.tables import Matchup
-from mage_pipeline.tasks.remote import Recipe, connect, unpack
+from prefect.context import FlowRunContext
+from prefect.filesystems import LocalFileSystem
+from prefect.logging.handlers import APILogHandler
 
-if TYPE_CHECKING:
-    from mage_pipeline.tasks.cluster import Cluster
+from mage_pipeline.engines import Engine
+from mage_pipeline.log import logger
+from mage_pipeline.rollout.experiment import Experiment
+from mage_pipeline.rollout.matchups import Shard
+from mage_pipeline.runtime.connection import without_flow_tag
+from mage_pipeline.runtime.recipe import Recipe, unpack
+from mage_pipeline.runtime.workers import Workers, open_workers
+from mage_pipeline.storage.files import remove
+from mage_pipeline.storage.tables import FAILURES
 
-
-class Shard(NamedTuple):
-    number: int = 0
-    of: int = 1
-
-    def take(self, matchups: Sequence[Matchup]) -> list[Matchup]:
-        """A run of whole groups, so that the shards' rows, one after another, are in the order of the whole."""
-        groups = 1 + max(matchup.group for matchup in matchups)
-        return [matchup for matchup in matchups if matchup.group * self.of // groups == self.number]
-
-
-WHOLE = Shard()
-
-
-@dataclass(frozen=True)
-class Ref:
-    path: str
-    """Of a folder, relative to the run's own."""
-    digest: str
-    task: str = ""
-    seconds: float = 0.0
-    shard: Shard = WHOLE
-
-
-Agent = Ref | Literal["base", "random"]
-"""Who plays: a checkpoint, the base model, or chance."""
+_to_prefect = APILogHandler()
+_to_prefect.addFilter(lambda _: FlowRunContext.get() is not None)
+logger.addHandler(_to_prefect)
 
 
 class Run:
-    """Its key stands for all that the tasks depend on besides their arguments."""
+    """A task's first argument. Its `key` stands for all that a task depends on besides its other arguments."""
 
-    evaluating: bool
-    episodes: int
-    cluster: "Cluster | None" = None
-    shard = WHOLE
-    relay: Relay = None
-    """To the Ray actor that samples for this shard."""
+    workers: Workers
+    """Only the flow's own `Run` has these. A shard's is sent to a worker."""
 
-    def __init__(self, source: Experiment | Recipe, model: ModelSource, key: str, folder: Path) -> None:
-        self._source, self.model, self.key, self.folder = source, model, key, folder
-        self.scratch = folder / "tasks"
+    def __init__(self, source: Experiment | Recipe, engine: Engine, key: str, folder: Path, shard: Shard) -> None:
+        self._source, self.engine, self.key, self.folder, self.shard = source, engine, key, folder, shard
 
     @property
     def experiment(self) -> Experiment:
         return unpack(self._source)
 
-    def path(self, ref: Ref) -> Path:
-        return Path(os.path.normpath(self.folder / ref.path))
+    @property
+    def records(self) -> Path:
+        """Where Prefect keeps the tasks' results."""
+        return self.folder / "records"
 
-    def refer(self, folder: Path, task: str = "", seconds: float = 0.0) -> Ref:
-        return Ref(os.path.relpath(folder, self.folder), digest_path(folder), task, seconds, self.shard)
+    def shards(self) -> list["Run"]:
+        """A run for each worker, with its engine and its part of the trials."""
+        source, engines, _ = self.workers
+        return [Run(source, engine, self.key, self.folder, Shard(n, len(engines))) for n, engine in enumerate(engines)]
 
-    def seat(self, agent: Agent) -> Player:
-        if agent == "random":
-            return ScriptedPlayer(random_player(self.experiment.game))
-        folder = self.path(agent) if isinstance(agent, Ref) else None
-        return seat_checkpoint(self.experiment, self.model, folder, self.evaluating, self.relay)
+    def forget(self) -> None:
+        """Drop all outputs so far, and Prefect's links to them, which it would hold until the flow ends."""
+        remove(self.folder)
+        if context := FlowRunContext.get():
+            context.run_results.clear()
+            context.task_run_assets.clear()
 
-    def seat_snapshots(self, agent: Agent) -> dict[str, Player]:
-        folders = snapshots_in(self.path(agent)) if isinstance(agent, Ref) and not self.evaluating else {}
-        return {
-            name: seat_checkpoint(self.experiment, self.model, folder, False, self.relay)
-            for name, folder in folders.items()
-        }
 
-    @contextmanager
-    def connected(self) -> Iterator[Self]:
-        """To Ray, if the settings name a cluster."""
-        with connect(self.experiment) as self.cluster:
-            yield self
-
-    def shards(self) -> Sequence["Run"]:
-        if self.cluster is None:
-            return [self]
-        parts, relays = [], self.cluster.relays
-        for number, relay in enumerate(relays):
-            part = Run(self.cluster.recipe, self.model, self.key, self.folder)
-            part.evaluating, part.shard, part.relay = self.evaluating, Shard(number, len(relays)), relay
-            parts.append(part)
-        return parts
+@contextmanager
+def open_run(experiment: Experiment, key: str, folder: Path) -> Iterator[Run]:
+    """Start the workers, and have Prefect keep the results of this flow run's tasks under `folder`."""
+    # The cause of a failed trial may have passed, or a time limit been raised, so a new flow run plays it again.
+    for file in list(folder.glob(f"tasks/*/{FAILURES.file}")):
+        remove(file.parent)
+    context = FlowRunContext.get()
+    assert context, "tasks need a flow run"
+    with open_workers(experiment) as workers:
+        run = Run(experiment, workers.engines[0], key, folder / "tasks", Shard())
+        run.workers = workers
+        # `@flow` takes its result storage only in advance, and ours depends on the params.
+        store = context.result_store.model_copy(update={"result_storage": LocalFileSystem(basepath=str(run.records))})
+        with context.model_copy(update={"result_store": store}), without_flow_tag():
+            yield run

@@ -14,12 +14,12 @@ from pathlib import Path
 import psutil
 
 from mage_pipeline.errors import InputError, MageError
-from mage_pipeline.experiment import load_experiment
+from mage_pipeline.log import say
 from mage_pipeline.process import uses_proxy
-from mage_pipeline.report.progress import say
-from mage_pipeline.tasks.server import private_server
-from mage_pipeline.tracking import local_store
-from mage_pipeline.workspace import claim
+from mage_pipeline.rollout.experiment import load_experiment
+from mage_pipeline.runtime.server import private_server
+from mage_pipeline.runtime.tracking import local_store
+from mage_pipeline.storage.files import claim
 
 _POOL, _STOP_SECONDS = "mage", 15
 _PREFECT = (sys.executable, "-m", "prefect", "--no-prompt")
@@ -32,7 +32,7 @@ def describe_project(params: str) -> dict[str, str]:
 
 
 def serve(port: int, api: str | None) -> None:
-    """Until interrupted. With `api`, that server takes the place of our own."""
+    """Serve until interrupted. With `api`, the server at that URL takes the place of our own."""
     if not Path("prefect.yaml").is_file():
         raise InputError("there is no prefect.yaml here. Run this in the project's folder.")
     load_experiment("params.yaml")  # Bad input should not wait for a server.
@@ -72,8 +72,8 @@ def _work() -> None:
     while worker.poll() is None and not select.select([sys.stdin], [], [], 1)[0]:
         pass
     with suppress(psutil.Error):
-        for each in (runs := worker.children()):
-            each.terminate()
+        for run in (runs := worker.children()):
+            run.terminate()
         psutil.wait_procs(runs, _STOP_SECONDS)
         time.sleep(3 if runs else 0)  # For the worker to mark them as crashed.
         worker.send_signal(signal.SIGINT)

@@ -1,62 +1,102 @@
-"""The tasks of training. They import torch late, so that a flow can start its server first."""
+"""The tasks of training."""
 
 from collections.abc import Sequence
-from pathlib import Path
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+from uuid import UUID
 
-from mage_pipeline.files import read_json, write_json
-from mage_pipeline.learner.advantages import credit_steps
-from mage_pipeline.models.checkpoint import CheckpointState, read_traits
-from mage_pipeline.population.learners import validate
-from mage_pipeline.population.opponents import advance_pool, current_weights
-from mage_pipeline.population.sampling import sample_matchups
-from mage_pipeline.report.progress import say
-from mage_pipeline.rollout.agents import seat_checkpoint
-from mage_pipeline.rollout.bank import grow_bank
-from mage_pipeline.rollout.manner import as_learner
-from mage_pipeline.tables import ADVANTAGES, EPISODES, MATCHUPS, STEPS
-from mage_pipeline.tasks.caching import cached
-from mage_pipeline.tasks.playing import kept_rows, rows, trials_so_far
-from mage_pipeline.tasks.run import Ref, Run
+from prefect import task
+from prefect.artifacts import update_progress_artifact
 
+from mage_pipeline.runtime.training_run import Outcome, TrainingRun
+from mage_pipeline.storage.checkpoint import Checkpoint
+from mage_pipeline.tasks.caching import (
+    CACHED_FOLDER,
+    UNCACHED,
+    RolloutsRef,
+    Shards,
+    load,
+    store,
+    task_seconds,
+    write_folder,
+)
+from mage_pipeline.tasks.run import Run
+from mage_pipeline.training import opponents, population
+from mage_pipeline.training.advantages import add_advantages
 
-@cached
-def start_policy(run: Run, into: Path, learner: int) -> None:
-    from mage_pipeline.learner.checkpoints import first_checkpoint
+if TYPE_CHECKING:
+    from mage_pipeline.training.learner import Learner
 
-    first_checkpoint(run.experiment, run.model, into / "checkpoint", say, learner)
-
-
-@cached
-def sample_population(run: Run, into: Path, checkpoint: Ref, iteration: int) -> None:
-    weights = current_weights(run.experiment, run.path(checkpoint))
-    MATCHUPS.write(into / MATCHUPS.file, sample_matchups(run.experiment, iteration, weights))
+_PROGRESS_STEPS = 20
 
 
-@cached
-def assign_credit(run: Run, into: Path, checkpoint: Ref, played: Sequence[Ref]) -> None:
-    running = CheckpointState.read(run.path(checkpoint)).running
-    ADVANTAGES.write(into / ADVANTAGES.file, credit_steps(run.experiment, kept_rows(run, STEPS, played), running))
-    write_json(into / "running.json", running)
+@dataclass(frozen=True)
+class Credit:
+    rollouts: RolloutsRef
+    running: dict[str, Any]
+    """The statistics of the `opponent_running` baseline, with these rollouts folded in."""
 
 
-@cached
-def update_policy(run: Run, into: Path, checkpoint: Ref, played: Sequence[Ref], advantages: Ref) -> None:
-    from mage_pipeline.learner.checkpoints import next_checkpoint
-
-    if run.cluster:
-        run.cluster.rest()
-    steps, running = list(rows(run, ADVANTAGES, [advantages])), read_json(run.path(advantages) / "running.json")
-    before, after, trials = run.path(checkpoint), into / "checkpoint", trials_so_far(run, played)
-    settings = as_learner(run.experiment, read_traits(before)).settings
-    write_json(into / "metrics.json", next_checkpoint(settings, before, steps, running, after))
-    state = CheckpointState.read(after)
-    if settings.bank.size:
-        grow_bank(settings, before, after, trials, steps)
-    advance_pool(run.experiment, before, after, trials, state).write(after)
+@dataclass(frozen=True)
+class Update:
+    rollouts: RolloutsRef
+    checkpoint: Checkpoint
+    metrics: dict[str, float]
 
 
-@cached
-def validate_policy(run: Run, into: Path, updated: Ref, iteration: int) -> None:
-    relay = run.shards()[0].relay  # On Ray, the workers hold the GPUs.
-    learner = seat_checkpoint(run.experiment, run.model, run.path(updated) / "checkpoint", False, relay)
-    EPISODES.write(into / EPISODES.file, validate(run.experiment, learner, iteration))
+def start_learner(run: Run, training: TrainingRun) -> "Learner":
+    from mage_pipeline.training.learner import Learner  # torch is imported late, while Prefect's server starts.
+
+    return Learner(run.experiment, training.model, run.workers.engines)
+
+
+@task(task_run_name="start learner {member}", **CACHED_FOLDER)
+def start_policy(run: Run, learner: "Learner", member: int) -> Checkpoint:
+    folder = write_folder(run, lambda draft: learner.start(Checkpoint(draft / "checkpoint"), member))
+    return Checkpoint(folder / "checkpoint")
+
+
+@task(task_run_name="{label}: sample the population", **CACHED_FOLDER)
+def sample_population(run: Run, checkpoint: Checkpoint, label: str) -> RolloutsRef:
+    return store(run, opponents.sample_population(run.experiment, checkpoint))
+
+
+@task(task_run_name="{label}: assign credit", **CACHED_FOLDER)
+def assign_credit(run: Run, checkpoint: Checkpoint, rollouts: Shards, label: str) -> Credit:
+    running = checkpoint.read_state().running
+    return Credit(store(run, add_advantages(run.experiment, load(rollouts), running), rollouts), running)
+
+
+@task(task_run_name="{label}: update the policy", **CACHED_FOLDER)
+def update_policy(
+    run: Run, learner: "Learner", checkpoint: Checkpoint, rollouts: RolloutsRef, running: dict[str, Any], label: str
+) -> Update:
+    played, metrics = load([rollouts]), dict(rollouts.seconds)
+    folder = write_folder(
+        run, lambda draft: metrics.update(learner.update(checkpoint, played, running, Checkpoint(draft / "checkpoint")))
+    )
+    return Update(rollouts, Checkpoint(folder / "checkpoint"), metrics | task_seconds())
+
+
+@task(task_run_name="{label}: validate", **CACHED_FOLDER)
+def validate_policy(run: Run, checkpoint: Checkpoint, label: str) -> RolloutsRef:
+    return store(run, population.validate(run.experiment, run.engine, checkpoint))
+
+
+@task(task_run_name="iteration {iteration}: record", **UNCACHED)
+def record_iteration(
+    run: Run,
+    training: TrainingRun,
+    iteration: int,
+    updates: Sequence[Update],
+    validations: Sequence[RolloutsRef],
+    progress: UUID,
+) -> list[Checkpoint]:
+    """Select among the learners if they were validated, keep the iteration, and give each learner's checkpoint."""
+    outcomes = [Outcome(load([update.rollouts]), update.checkpoint, update.metrics) for update in updates]
+    checkpoints = training.record(outcomes, [load([validation]) for validation in validations])
+    run.forget()
+    # Each update of the bar waits for the server.
+    if iteration * _PROGRESS_STEPS % training.iterations < _PROGRESS_STEPS:
+        update_progress_artifact(progress, training.percent_done)
+    return checkpoints

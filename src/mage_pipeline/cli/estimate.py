@@ -1,0 +1,125 @@
+"""The command that projects a run's cost from one real iteration, which is then thrown away."""
+
+import json
+import resource
+import sys
+from contextlib import closing, redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from time import perf_counter
+from typing import Annotated
+
+import typer
+
+from mage_pipeline.cli.options import PARAMS, AsJson, Params
+from mage_pipeline.engines.auto import AutoEngine, choose_engine
+from mage_pipeline.errors import exit_on_error
+from mage_pipeline.log import say
+from mage_pipeline.models.source import pin_model
+from mage_pipeline.report.idling import why_idle
+from mage_pipeline.report.progress import step_warnings
+from mage_pipeline.rollout.experiment import Experiment, load_experiment
+from mage_pipeline.rollout.matchups import evaluation_matchups, sample_matchups
+from mage_pipeline.storage.checkpoint import Checkpoint, Weights
+from mage_pipeline.storage.rollouts import Rollouts
+
+_TOLERATED_SHARE = 0.05
+
+
+def estimate(
+    params: Params = PARAMS,
+    groups: Annotated[int | None, typer.Option(min=1, help="Play only so many groups, and scale up.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Play and learn from one iteration, keep nothing, and project the run's hours, tokens and memory."""
+    with exit_on_error(), redirect_stdout(sys.stderr):
+        cost = _measure(load_experiment(params), groups)
+    print(json.dumps(vars(cost), indent=2) if as_json else _describe(cost))
+
+
+@dataclass(frozen=True)
+class Estimate:
+    engine: str
+    iterations: int
+    sampling_seconds: float
+    update_seconds: float
+    training_hours: float
+    evaluation_hours: float
+    prompt_tokens: int
+    sampled_tokens: int
+    memory_gigabytes: float
+    gpu_gigabytes: float | None
+    checkpoint_gigabytes: float
+    cut_off_share: float
+    warnings: list[str]
+
+
+def _measure(experiment: Experiment, groups: int | None) -> Estimate:
+    from mage_pipeline.evaluation.controls import memory_controls
+    from mage_pipeline.training.iteration import train_iteration
+    from mage_pipeline.training.learner import Learner
+
+    settings, source = experiment.settings, pin_model(experiment.settings.model)
+    rollout, iterations, matchups = settings.rollout, settings.train.iterations, sample_matchups(experiment, 1)
+    # The groups to play are evenly spaced, since groups come in the order of their opponents.
+    count = min(groups or rollout.groups, rollout.groups)
+    chosen = {index * rollout.groups // count for index in range(count)}
+    batch = Rollouts([matchup for matchup in matchups if matchup.group in chosen])
+    scale = len(experiment.members) * rollout.groups / count
+
+    experiment.work.mkdir(parents=True, exist_ok=True)  # A vLLM server can read checkpoints there.
+    with TemporaryDirectory(prefix="estimate-", dir=experiment.work) as folder, closing(AutoEngine(settings)) as engine:
+        first, second = Checkpoint(Path(folder, "first")), Checkpoint(Path(folder, "second"))
+        started, learner = perf_counter(), Learner(experiment, source, [engine])
+        learner.start(first)
+        engine.load(Weights(source, first), rollout.max_prompt_tokens + rollout.reply_limit)
+        starting = perf_counter() - started
+        say("Playing one iteration.")
+        rollouts, metrics = train_iteration(learner, engine, first, second, batch)
+        checkpoint_bytes = sum(file.stat().st_size for file in second.folder.rglob("*") if file.is_file())
+
+    sampling, update = scale * metrics["seconds/sampling"], scale * metrics["seconds/update"]
+    trained = len(experiment.members) * len(matchups) * settings.trial.episodes
+    agents = 2 + settings.warms_up + len(memory_controls(experiment))
+    evaluated = len(evaluation_matchups(experiment)) * settings.evaluation_episodes * agents
+    warnings = list(step_warnings(metrics, _TOLERATED_SHARE).values())
+    if reason := why_idle(rollouts.advantages, settings):
+        warnings.append(f"In this iteration, {reason}")
+    if settings.ray.address:
+        warnings.append("These times are for one engine. Ray's workers divide those of sampling and evaluation.")
+    return Estimate(
+        engine=choose_engine(settings, source),
+        iterations=iterations,
+        sampling_seconds=sampling,
+        update_seconds=update,
+        training_hours=(starting + iterations * (sampling + update)) / 3600,
+        evaluation_hours=sampling * evaluated / trained / 3600,
+        prompt_tokens=round(iterations * scale * metrics["tokens/prompt"]),
+        sampled_tokens=round(iterations * scale * metrics["tokens/sampled"]),
+        memory_gigabytes=_peak_memory(settings.train.processes) / 1e9,
+        gpu_gigabytes=metrics.get("gpu_gigabytes"),
+        checkpoint_gigabytes=checkpoint_bytes / 1e9,
+        cut_off_share=metrics["cut_off_share"],
+        warnings=warnings,
+    )
+
+
+def _describe(cost: Estimate) -> str:
+    gpu = f", and {cost.gpu_gigabytes:.1f} GB on each learner's GPU" if cost.gpu_gigabytes else ""
+    lines = [
+        f"Sampling      {cost.sampling_seconds:.1f} s an iteration, with {cost.engine}",
+        f"Update        {cost.update_seconds:.1f} s an iteration",
+        f"Training      {cost.training_hours:.2f} hours for {cost.iterations} iterations",
+        f"Evaluation    {cost.evaluation_hours:.2f} hours, controls included",
+        f"Tokens        {cost.sampled_tokens:,} sampled, after {cost.prompt_tokens:,} of prompts",
+        f"Memory        {cost.memory_gigabytes:.1f} GB{gpu}",
+        f"A checkpoint  {cost.checkpoint_gigabytes:.3f} GB",
+    ]
+    return "\n".join([*lines, *(f"Warning: {warning}" for warning in cost.warnings)])
+
+
+def _peak_memory(processes: int) -> int:
+    """The peak memory in bytes of this process, and of the learners that it has started."""
+    own, child = (resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+    return (own + (processes * child if processes > 1 else 0)) * (1 if sys.platform == "darwin" else 1024)

@@ -1,0 +1,24 @@
+"""The options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from mage_pipeline.config.params import with_overrides
+from mage_pipeline.rollout.experiment import Experiment, load_experiment, resolve
+
+PARAMS = Path("params.yaml")
+Params = Annotated[Path, typer.Option(help="The params file.")]
+Episodes = Annotated[int | None, typer.Option(help="Episodes in a trial, in place of evaluate.episodes.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def load_with(params: Path, game: str | None = None, **evaluate: int | None) -> Experiment:
+    """The experiment, with the `evaluate` keys that are given. Another game brings its own pools, and needs no file."""
+    overrides: dict[str, Any] = {f"evaluate.{key}": value for key, value in evaluate.items() if value is not None}
+    if game:
+        overrides |= {"env": {"name": game}} | dict.fromkeys(("population", "league", "trial.seats", "trial.redeal"))
+    if game and params == PARAMS and not params.exists():
+        return resolve(with_overrides({}, overrides))
+    return load_experiment(params, overrides=overrides)

@@ -1,0 +1,97 @@
+"""Commands that evaluate an agent, and show and compare results."""
+
+import json
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from mage_pipeline.cli.options import PARAMS, AsJson, Episodes, Params, load_with
+from mage_pipeline.errors import InputError, exit_on_error
+from mage_pipeline.rollout.experiment import load_experiment
+
+
+def evaluate(
+    agent: Annotated[str, typer.Option(help="base, random, a checkpoint folder, or an opponent's or guest's name.")],
+    params: Params = PARAMS,
+    trials: Annotated[int | None, typer.Option(help="Per opponent, in place of evaluate.trials.")] = None,
+    controls: Annotated[bool, typer.Option("--controls", help="Also play its controls, on the same trials.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Play an agent against the training and held-out opponents, and report its reward by episode."""
+    with exit_on_error(), redirect_stdout(sys.stderr):
+        experiment = load_with(params, trials=trials)
+        from mage_pipeline.evaluation.evaluate import evaluate_agent, find_contestant, unseen_by
+        from mage_pipeline.evaluation.exact.bounds import Yardsticks
+        from mage_pipeline.report.findings import Findings
+        from mage_pipeline.report.text import print_findings
+
+        experiment = unseen_by(find_contestant(experiment, agent, "--agent"), experiment)  # For the tables below.
+        summary = evaluate_agent(experiment, agent, controls)
+    if as_json:
+        print(json.dumps(summary, indent=2))
+    else:
+        known = Yardsticks(experiment).where_known()
+        print_findings(Findings(experiment.settings, summary, summary.get("controls", {}), known, Path(agent).name))
+
+
+def bounds(
+    params: Params = PARAMS,
+    heldout: Annotated[bool, typer.Option("--heldout", help="For the held-out pool, not the training one.")] = False,
+    episodes: Episodes = None,
+    as_json: AsJson = False,
+) -> None:
+    """Compute what uniform play, the best play without memory, and the best possible play would earn."""
+    with exit_on_error(), redirect_stdout(sys.stderr):
+        experiment = load_with(params, episodes=episodes)
+        from mage_pipeline.evaluation.exact.bounds import Yardsticks
+        from mage_pipeline.report.text import print_bounds
+
+        found = Yardsticks(experiment).of_split("heldout" if heldout else "train")
+    if as_json:
+        print(json.dumps(found, indent=2))
+    else:
+        print_bounds(found)
+
+
+def report(
+    params: Params = PARAMS,
+    out: Annotated[Path, typer.Option(help="The run's output folder.")] = Path("outputs"),
+    to: Annotated[Path | None, typer.Option(help="The file to write. By default, report.html in that folder.")] = None,
+    trials: Annotated[int, typer.Option(min=0, help="How many to show from each source.")] = 32,
+) -> None:
+    """Write one HTML file with a run's learning, evaluation and trials, and the league's table."""
+    with exit_on_error():
+        from mage_pipeline.league.ledger import Ledger
+        from mage_pipeline.report.page import write_report
+        from mage_pipeline.runtime.workspace import Workspace
+
+        train, evaluation = (folder if folder.is_dir() else None for folder in (out / "train", out / "evaluation"))
+        table = Ledger(load_experiment(params)).read_table() if params.exists() or params != PARAMS else None
+        if train and evaluation:
+            Workspace(out).check_evaluated()
+        if not (train or evaluation or table):
+            raise InputError(f"there is nothing to report: {out} holds no run, and there is no league.")
+        write_report(to := to or out / "report.html", train, evaluation, table, trials)
+    print(to)
+
+
+def compare(
+    runs: Annotated[
+        list[str], typer.Argument(metavar="RUN...", help="Output folders, DVC experiments or git revisions.")
+    ],
+    as_json: AsJson = False,
+) -> None:
+    """Put evaluated runs side by side, pooling those that differ only in their seed."""
+    with exit_on_error():
+        from mage_pipeline.report.text import print_sheet
+        from mage_pipeline.runtime import comparison
+
+        groups = comparison.compare(runs, Path("outputs"))
+    if as_json:
+        print(json.dumps({"groups": groups}, indent=2))
+    else:
+        for sheet in comparison.comparison_sheets(groups):
+            print_sheet(sheet)

@@ -1,0 +1,45 @@
+"""Settings that are valid alone, but not together."""
+
+from collections.abc import Sequence
+
+from mage_pipeline.config.sections import TINY_MODELS, Settings
+from mage_pipeline.errors import InputError
+
+MAX_EPISODES = 1_000_000
+"""The most episodes in one batch, since a batch is held in memory whole."""
+
+
+def check_batches(settings: Settings, opponents: int) -> None:
+    rollout, episodes, evaluated = settings.rollout, settings.trial.episodes, settings.evaluation_episodes
+    for keys, size in {
+        "rollout.groups x rollout.group_size x trial.episodes": rollout.groups * rollout.group_size * episodes,
+        "warmup.trials x trial.episodes": settings.warmup.trials * episodes,
+        "learners.trials x trial.episodes": settings.learners.trials * episodes,
+        "evaluate.trials x evaluate.episodes x opponents": settings.evaluate.trials * evaluated * opponents,
+        "league.trials x evaluate.episodes x 2 seats": settings.league.trials * evaluated * 2,
+    }.items():
+        if size > MAX_EPISODES:
+            raise InputError(f"{keys}: {size:,} episodes in one batch are over the limit of {MAX_EPISODES:,}.")
+
+
+def check_combinations(settings: Settings, seats: Sequence[int]) -> None:
+    if settings.snapshots.every and len(seats) < 2:
+        raise InputError("snapshots.every: a snapshot takes the other seat, so the agent must train in two seats.")
+    if settings.snapshots.every and settings.train.method == "full":
+        raise InputError("snapshots.every: snapshots are adapters, and train.method is 'full'.")
+    if settings.rollout.note_form and not settings.trial.reflects:
+        raise InputError(f"rollout.note_form: with trial.memory '{settings.trial.memory}', no notes are written.")
+    if settings.rollout.note_form and settings.warms_up:
+        raise InputError("rollout.note_form: the warm-up teaches free notes only. Set warmup.steps to 0.")
+
+
+def resolve_engine(settings: Settings) -> str:
+    """The engine that the settings call for. It stays `auto` where the choice depends on the machine."""
+    engine = "server" if settings.rollout.engine == "auto" and settings.vllm.urls else settings.rollout.engine
+    if engine == "server" and not settings.vllm.urls:
+        raise InputError("vllm.urls: rollout.engine 'server' needs at least one.")
+    if engine == "server" and settings.train.method == "full":
+        raise InputError("train.method: a vLLM server takes adapters only. For 'full', use rollout.engine 'vllm'.")
+    if engine in ("server", "vllm") and settings.model.name in TINY_MODELS:
+        raise InputError(f"rollout.engine: vLLM cannot load the built-in {settings.model.name}.")
+    return engine

@@ -1,0 +1,395 @@
+"""The sections of params.yaml. `make docs` writes the tables of docs/params.md from them."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+
+from mage_pipeline.config.validation import (
+    Cron,
+    LibraryOptions,
+    Name,
+    Options,
+    Probability,
+    Seconds,
+    Section,
+    TimeZone,
+    Url,
+    Variable,
+    parse,
+)
+
+TINY_MODELS = ("tiny-llama", "tiny-qwen3")
+Traits = dict[str, Any]
+"""What sets one learner of a population apart: some of `TUNED`, and the text of its own `prompts` by phase."""
+TUNED = {"temperature": "rollout", "entropy": "train", "learning_rate": "train"}
+"""The keys that population-based training may change, each with its section."""
+MemoryKind = Literal["reflection", "history", "both", "none"]
+
+
+class ModelConfig(Section):
+    name: Name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    """A Hugging Face name or a folder, with safetensors weights; or `tiny-llama` or `tiny-qwen3`, two-layer models
+    with fixed random weights."""
+    revision: Name | None = None
+    """A branch, tag or commit; by default the newest. DVC keeps the commit that it first found."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` picks a GPU if there is one. A GPU on which CUDA does not start stops the run."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """`auto` picks `bfloat16` on a GPU that has it."""
+
+
+class LoraConfig(Section):
+    rank: int = Field(16, gt=0, le=1024)
+    alpha: PositiveInt = 32
+    modules: tuple[Name, ...] | None = Field(None, min_length=1)
+    """The text layers that get an adapter. By default `q_proj`, `v_proj`, `o_proj` and `down_proj`, or what the
+    model's family has in their place, without a mixture's experts."""
+
+
+class EnvConfig(Section):
+    name: Name = "rps"
+    """A built-in game, one of OpenSpiel or TextArena, an entry point, `path/to/file.py:Class` or `module:Class`."""
+    options: Options = Field(default_factory=dict)
+    """Options that the game defines. `mage-pipeline envs NAME` lists them."""
+    max_turns: PositiveInt | None = None
+    """Replies per seat and episode, invalid ones included. By default the game's, if it sets a
+    [limit](own-game.md#turns)."""
+    reward_scale: PositiveFloat | None = None
+    """Multiplies rewards in training, never in reports. By default, the game's."""
+    reward_range: tuple[float, float] | None = None
+    """Rewards that [intervals](evaluation.md#intervals) allow for, even if none was seen. By default, the game's."""
+    timeout: Seconds = 60
+    """Seconds that a game or scripted player may take for one move."""
+    max_failure_rate: float = Field(0.25, ge=0, lt=1)
+    """The share of trials that may [fail](own-game.md#when-it-fails) before the run stops."""
+
+
+class TrialConfig(Section):
+    episodes: PositiveInt = 3
+    """Games in a row against one opponent."""
+    redeal: bool | None = None
+    """False replays the same start in every episode. By default true, except in games for one."""
+    stop_on_success: bool = False
+    """End a trial at its first success, as the paper does."""
+    memory: MemoryKind = "reflection"
+    """What later episodes are shown: the agent's notes, the game's records, both or nothing."""
+    max_memories: PositiveInt | None = None
+    """How many of the newest episodes are remembered. By default, all."""
+    seats: tuple[NonNegativeInt, ...] | None = Field(None, min_length=1)
+    """The seats that the agent plays, counted from 0. By default the game's, which is usually all."""
+
+    @property
+    def reflects(self) -> bool:
+        return self.memory in ("reflection", "both")
+
+
+class OpponentConfig(Section):
+    name: Name
+    kind: Name | None = None
+    options: Options = Field(default_factory=dict)
+    weight: NonNegativeFloat = 1.0
+    apart: bool = False
+    """Results also give the mean of these opponents, and that of the others, beside `all`."""
+
+
+class ChatConfig(Section):
+    """The options of a player of kind `chat`: a frozen model behind an OpenAI-compatible endpoint."""
+
+    limits: ClassVar = {"api_key_env", "requests_per_minute", "token_budget", "concurrency", "timeout", "patience"}
+    """The options that change none of the model's replies."""
+
+    url: Url
+    model: Name
+    persona: str = ""
+    temperature: NonNegativeFloat = 0.7
+    max_tokens: PositiveInt = 1024
+    body: LibraryOptions = Field(default_factory=dict)
+    api_key_env: Variable | None = None
+    requests_per_minute: PositiveFloat | None = None
+    token_budget: PositiveInt | None = None
+    concurrency: int = Field(8, gt=0, le=4096)
+    timeout: Seconds = 300
+    patience: NonNegativeFloat = 300
+
+
+class PopulationConfig(Section):
+    train: tuple[OpponentConfig, ...] | None = None
+    """The opponents to train against. By default, the game's."""
+    heldout: tuple[OpponentConfig, ...] | None = None
+    """Opponents that are [never met in training](evaluation.md#what-counts-as-held-out). By default, the game's."""
+    guests: tuple[OpponentConfig, ...] = ()
+    """Players for the [league](league.md), and for `eval --agent`."""
+
+    def pool(self, split: str) -> tuple[OpponentConfig, ...]:
+        return getattr(self, split) or ()
+
+
+class PromptsConfig(Section):
+    play: Name | None = None
+    """The path of a Jinja template for actions. By default, the style's own."""
+    reflect: Name | None = None
+    """The path of a Jinja template for notes. By default, the style's own."""
+
+
+class SamplingConfig(Section):
+    focus: NonNegativeFloat = 0.0
+    """How much more weight hard opponents get."""
+    decay: Probability = 0.9
+    """The decay of the moving average of reward that tells how hard an opponent is."""
+    mix_groups: bool = False
+    """Draw an opponent for each trial, and not for each group: an ablation."""
+
+
+class SnapshotsConfig(Section):
+    every: NonNegativeInt = 0
+    """Iterations between snapshots. 0 takes none."""
+    keep: PositiveInt = 4
+    """How many of the newest snapshots stay in the pool."""
+    share: float = Field(0.25, gt=0, lt=1)
+    """The share of training groups that all snapshots get together."""
+
+
+class MemberConfig(Section):
+    """What sets one learner apart from the run's own settings."""
+
+    temperature: PositiveFloat | None = None
+    entropy: NonNegativeFloat | None = None
+    learning_rate: NonNegativeFloat | None = None
+    prompts: PromptsConfig = PromptsConfig()
+
+
+class LearnersConfig(Section):
+    members: tuple[MemberConfig, ...] = Field((MemberConfig(),), min_length=1, max_length=256)
+    """The learners of a population. Each may set `temperature`, `entropy`, `learning_rate` and `prompts`."""
+    select_every: PositiveInt = 10
+    """Iterations between selections."""
+    trials: PositiveInt = 128
+    """Validation trials that each learner plays at a selection."""
+    replace: float = Field(0.25, ge=0, le=0.5)
+    """The share of learners that a selection replaces, rounded up and at most half."""
+    perturb: float = Field(1.25, ge=1)
+    """The factor by which a copied learner's settings are multiplied or divided."""
+
+
+class BankConfig(Section):
+    size: NonNegativeInt = 0
+    """How many of the newest distinct cases are kept."""
+    shown: PositiveInt = 4
+    """How many cases a prompt shows."""
+
+
+class RolloutConfig(Section):
+    engine: Literal["auto", "transformers", "vllm", "server"] = "auto"
+    """The [engine](scale.md#engines) that samples replies."""
+    groups: PositiveInt = 16
+    """Groups of trials in an iteration."""
+    group_size: int = Field(8, ge=2)
+    """Trials per group."""
+    style: Literal["direct", "reasoning"] = "direct"
+    thinking: bool = True
+    """Passed to the chat template as `enable_thinking`, in `reasoning`."""
+    temperature: PositiveFloat = 1.0
+    """The sampling temperature in training."""
+    max_prompt_tokens: PositiveInt = 4096
+    """The longest prompt. The model's context may lower this limit."""
+    max_reply_tokens: PositiveInt | None = None
+    """The longest free reply. By default 16 in `direct`, and 1024 in `reasoning`."""
+    max_note_chars: PositiveInt = 2000
+    """A longer note is cut before it is remembered."""
+    note_form: bool = False
+    """Write notes as a [form](populations.md#notes-and-memory)."""
+    pack_tokens: PositiveInt = 1024
+    """Distinct tokens in one pass of the `transformers` engine."""
+    cache_tokens: PositiveInt = 16384
+    """Distinct tokens in the KV cache of the `transformers` engine, with room for the replies."""
+
+    @property
+    def reply_limit(self) -> int:
+        return self.max_reply_tokens or (16 if self.style == "direct" else 1024)
+
+
+class VllmConfig(Section):
+    gpu_memory: float = Field(0.8, gt=0, le=1)
+    """In process: the share of the GPU that vLLM takes while it is awake."""
+    options: LibraryOptions = Field(default_factory=dict)
+    """In process: more arguments for `vllm.LLM`, such as `tensor_parallel_size`."""
+    urls: tuple[Url, ...] = ()
+    """The addresses of vLLM servers, such as `http://127.0.0.1:8000`."""
+    api_key_env: Variable = "VLLM_API_KEY"
+    """The environment variable with the servers' key, if they need one."""
+    concurrency: int = Field(128, gt=0, le=4096)
+    """Requests in flight, for each server."""
+    timeout: Seconds = 1800
+    """Seconds to wait for one answer."""
+    patience: NonNegativeFloat = 600
+    """Seconds to retry through an outage."""
+
+    @field_validator("options")
+    @classmethod
+    def _check_options(cls, options: dict[str, Any]) -> dict[str, Any]:
+        for name in sorted({"model", "logprobs_mode", "generation_config", "enable_lora"} & {*options}):
+            raise ValueError(f"{name} cannot be changed, since training depends on it.")
+        return options
+
+
+class RayConfig(Section):
+    address: Name | None = None
+    """`local`, `auto` or `host:port` turns [Ray](scale.md#ray) on."""
+    workers: PositiveInt | None = None
+    """How many workers sample. By default one for each GPU, or up to 8 on CPUs."""
+    cpus: PositiveInt = 1
+    """CPUs for each worker."""
+    gpus: NonNegativeInt | None = None
+    """GPUs for each worker. By default 1, if the cluster has any."""
+
+
+class CreditConfig(Section):
+    reward: Literal["differential", "cumulative", "single", "final"] = "differential"
+    baseline: Literal["paper", "episode_anchor", "matched", "opponent_running", "global"] = "paper"
+    gamma_step: Probability = 0.95
+    gamma_episode: Probability = 0.6
+    step_weight: NonNegativeFloat = 1.0
+    divide_by_std: bool = False
+    running_decay: Probability = 0.9
+    """The decay per iteration of the `opponent_running` baseline."""
+    invalid_penalty: NonNegativeFloat = 0.5
+    length_penalty: NonNegativeFloat = 0.0
+    length_limit: PositiveInt | None = None
+    """The reply length that gets the whole `length_penalty`. By default, `rollout.max_reply_tokens`."""
+    function: Name | None = None
+    """Your own credit rule, as `file.py:name` or `module:name`."""
+
+
+class WarmupConfig(Section):
+    steps: NonNegativeInt = 0
+    """Supervised steps that teach true notes before RL. A run without notes skips them."""
+    trials: PositiveInt = 16
+    """Trials of random play for each warm-up step."""
+    learning_rate: PositiveFloat = 4e-4
+
+
+class TrainConfig(Section):
+    method: Literal["lora", "full"] = "lora"
+    """`full` tunes all the weights."""
+    init_adapter: Name | None = None
+    """The folder of a LoRA adapter to start from."""
+    resume_from: Name | None = None
+    """A checkpoint to [continue](pipeline.md#starting-over-or-continuing), whatever made it."""
+    iterations: NonNegativeInt = 40
+    """Rounds of playing and updating. Raise it to continue a run."""
+    max_idle_iterations: PositiveInt = 5
+    """The run stops after so many in a row that [teach nothing](pipeline.md#faults)."""
+    learning_rate: NonNegativeFloat = 3e-4
+    """AdamW's constant learning rate. 0 freezes the weights."""
+    weight_decay: NonNegativeFloat = 0.01
+    max_grad_norm: PositiveFloat = 1.0
+    clip: float = Field(0.2, gt=0, lt=1)
+    dual_clip: float = Field(3.0, gt=1)
+    importance_cap: float = Field(2.0, ge=1)
+    """The most that a token is weighted up, where the sampler found it less likely than the learner."""
+    entropy: NonNegativeFloat = 0.001
+    """The entropy bonus on action tokens."""
+    note_entropy: NonNegativeFloat = 0.001
+    """The entropy bonus on note tokens."""
+    pull: NonNegativeFloat = 0.0
+    kl: NonNegativeFloat = 0.0
+    epochs: int = Field(1, gt=0, le=1000)
+    """Passes over an iteration's steps."""
+    minibatch_steps: PositiveInt | None = None
+    """Steps per optimiser step. By default, all."""
+    pack_tokens: PositiveInt = 768
+    """Distinct tokens per pass. It sets the memory in use, not the gradient."""
+    gradient_checkpointing: bool | None = None
+    """Saves memory by computing each layer twice. By default, on a GPU."""
+    processes: int = Field(1, gt=0, le=64)
+    """Processes that share an update, one for each GPU."""
+    strategy: Literal["ddp", "fsdp"] = "ddp"
+    """`ddp` gives each process the whole model, and `fsdp` shards it."""
+    keep_checkpoints: PositiveInt = 3
+    """How many of the newest checkpoints are kept for resuming."""
+
+
+class EvaluateConfig(Section):
+    trials: int = Field(128, ge=2)
+    """Trials against each opponent, in alternating seats."""
+    episodes: PositiveInt | None = None
+    """Episodes in an evaluation trial. By default, `trial.episodes`."""
+    temperature: PositiveFloat = 0.7
+    top_p: float = Field(0.8, gt=0, le=1)
+    top_k: NonNegativeInt = 20
+    """Sample among so many of the likeliest tokens. 0 means all."""
+    seed: NonNegativeInt = 0
+    """The seed of evaluation. It is separate from `seed`, so that all runs meet the same trials."""
+
+
+class LeagueConfig(Section):
+    folder: Name = "league"
+    """Holds a [ledger](league.md#the-ledger) for each game, whatever the output folder."""
+    publish_every: NonNegativeInt = 20
+    """Iterations between the checkpoints that enter. 0 enters none."""
+    max_checkpoints: PositiveInt = 8
+    """How many of the newest checkpoints play, besides the champion."""
+    players: tuple[Name, ...] | None = None
+    """Names of opponents, guests or kinds. By default, the training pool and the guests."""
+    anchor: Name = "random"
+    """The player whose rating is 0."""
+    trials: int = Field(128, ge=8)
+    """Trials for each pair of entrants, in each seat."""
+    cron: Cron = "0 2 * * *"
+    """When `mage-pipeline serve` plays the league."""
+    timezone: TimeZone = "UTC"
+    push: bool = False
+    """Push the ledger with DVC after each night."""
+    remote: Name | None = None
+    """The DVC remote to push to. By default, DVC's default one."""
+
+
+class TrackingConfig(Section):
+    experiment: Name = "mage"
+    """The name of the MLflow experiment."""
+
+
+class Settings(Section):
+    seed: NonNegativeInt = 0
+    """The seed of all random draws in training."""
+    model: ModelConfig = ModelConfig()
+    lora: LoraConfig = LoraConfig()
+    env: EnvConfig = EnvConfig()
+    trial: TrialConfig = TrialConfig()
+    population: PopulationConfig = PopulationConfig()
+    sampling: SamplingConfig = SamplingConfig()
+    snapshots: SnapshotsConfig = SnapshotsConfig()
+    learners: LearnersConfig = LearnersConfig()
+    bank: BankConfig = BankConfig()
+    prompts: PromptsConfig = PromptsConfig()
+    rollout: RolloutConfig = RolloutConfig()
+    vllm: VllmConfig = VllmConfig()
+    ray: RayConfig = RayConfig()
+    credit: CreditConfig = CreditConfig()
+    warmup: WarmupConfig = WarmupConfig()
+    train: TrainConfig = TrainConfig()
+    evaluate: EvaluateConfig = EvaluateConfig()
+    league: LeagueConfig = LeagueConfig()
+    tracking: TrackingConfig = TrackingConfig()
+
+    @property
+    def evaluation_episodes(self) -> int:
+        return self.evaluate.episodes or self.trial.episodes
+
+    @property
+    def warms_up(self) -> bool:
+        """The warm-up teaches notes alone, so a run without notes skips it."""
+        return self.warmup.steps > 0 and self.trial.reflects and self.trial.episodes > 1
+
+    def with_traits(self, traits: Traits) -> Self:
+        """These settings as one learner of a population has them."""
+        sections: dict[str, dict[str, Any]] = {}
+        for name in traits.keys() & TUNED.keys():
+            sections.setdefault(TUNED[name], {})[name] = traits[name]
+        return self.changed(**sections) if sections else self
+
+    def changed(self, **sections: Mapping[str, Any]) -> Self:
+        """A validated copy with some keys of some sections replaced."""
+        data = self.model_dump()
+        return parse(type(self), data | {name: data[name] | dict(keys) for name, keys in sections.items()})

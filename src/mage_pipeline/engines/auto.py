@@ -1,0 +1,62 @@
+"""The engine that the settings, the machine and the model call for."""
+
+from collections.abc import Callable, Sequence
+from importlib.util import find_spec
+
+from mage_pipeline.config.sections import TINY_MODELS, Settings
+from mage_pipeline.engines import Completion, Engine, Request, Sampling
+from mage_pipeline.storage.checkpoint import ModelSource, Weights
+
+
+def choose_engine(settings: Settings, model: ModelSource) -> str:
+    if settings.rollout.engine != "auto":
+        return settings.rollout.engine
+    import torch
+
+    from mage_pipeline.models.loading import choose_device, choose_dtype
+
+    # On a GPU, vLLM's adapter kernels take 16-bit weights only.
+    suits = choose_device(settings.model) == "cuda" and choose_dtype(settings.model) == torch.bfloat16
+    return "vllm" if suits and model.name not in TINY_MODELS and find_spec("vllm") else "transformers"
+
+
+def start_engine(settings: Settings, model: ModelSource) -> Engine:
+    # These import torch, which a run of scripted players need not wait for.
+    from mage_pipeline.engines.server_engine import ServerEngine
+    from mage_pipeline.engines.transformers_engine import TransformersEngine
+    from mage_pipeline.engines.vllm_engine import VllmEngine
+
+    engines: dict[str, Callable[[Settings, ModelSource], Engine]] = {
+        "transformers": TransformersEngine.start,
+        "vllm": VllmEngine,
+        "server": ServerEngine,
+    }
+    return engines[choose_engine(settings, model)](settings, model)
+
+
+class AutoEngine(Engine):
+    """Starts an engine when it is first given weights, and replaces it when they belong to another base model."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._model: ModelSource | None = None
+        self._engine: Engine | None = None
+
+    def load(self, weights: Weights, max_tokens: int) -> None:
+        if not self._engine or weights.model != self._model:
+            self.close()
+            self._engine, self._model = start_engine(self._settings, weights.model), weights.model
+        self._engine.load(weights, max_tokens)
+
+    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
+        assert self._engine, "load some weights first"
+        return self._engine.generate(requests, sampling)
+
+    def sleep(self) -> None:
+        if self._engine:
+            self._engine.sleep()
+
+    def close(self) -> None:
+        if self._engine:
+            self._engine.close()
+        self._engine = None

@@ -1,0 +1,118 @@
+"""Sokoban: push every box onto a target."""
+
+from collections.abc import Mapping, Sequence
+from itertools import product
+from math import ceil
+from typing import Any, ClassVar, Self
+
+from pydantic import Field, PositiveInt, model_validator
+
+from mage_pipeline.config import OpponentConfig, Section
+from mage_pipeline.envs.base import Family, Opponent, Puzzle
+from mage_pipeline.envs.games.sokoban_rooms import make_room
+from mage_pipeline.envs.reading import plain
+
+_MOVES = {"up": (-1, 0), "down": (1, 0), "left": (0, -1), "right": (0, 1)}
+_PER_TURN = 3
+_ACTIONS = tuple(", ".join(moves) for count in range(_PER_TURN) for moves in product(_MOVES, repeat=count + 1))
+
+
+class Rooms(Family):
+    boxes: int = Field(2, ge=1, le=4)
+
+
+class Sokoban(Puzzle):
+    class Options(Section):
+        size: int = Field(6, ge=5, le=8)
+        shortest: PositiveInt = 5
+        longest: PositiveInt = 21
+
+        @model_validator(mode="after")
+        def _check_range(self) -> Self:
+            if self.shortest > self.longest:
+                raise ValueError("shortest should not exceed longest.")
+            return self
+
+    can_run_out = True
+    reward_range = (0, 10)
+    lists_actions = False
+    title = "Sokoban. # wall, - floor, . target, $ box, * box on a target, @ me, + me on a target."
+    rules = (
+        "The game is Sokoban. On the map, # is a wall, - is floor, . is a target, $ is a box, * is a box on a target, "
+        "@ is you and + is you on a target. Walk into a box to push it onto a free cell. You cannot pull. "
+        "You win when every box is on a target, and the game ends early if that has become impossible. Each move costs "
+        "a little. A turn is one to three of the moves up, down, left and right, with commas between them."
+    )
+    action_opener = "I move"
+
+    opponents: ClassVar[Mapping[str, type[Opponent] | Opponent]] = {
+        "rooms": Rooms,
+        **{name: Rooms(boxes=boxes) for boxes, name in enumerate(("one_box", "two_boxes", "three_boxes"), 1)},
+    }
+    train_pool = (OpponentConfig(name="two_boxes"),)
+    heldout_pool = (OpponentConfig(name="one_box"), OpponentConfig(name="three_boxes"))
+
+    def __init__(self, options: Any = None) -> None:
+        super().__init__(options)
+        self.max_turns = max(7, ceil(self.options.longest / _PER_TURN))
+
+    def reset(self, seed: int) -> None:
+        options = self.options
+        self.room = make_room(seed, options.size, self.family.boxes, options.shortest, options.longest)
+        self.player, self.boxes = self.room.start
+        self.moves: list[str] = []
+        self._start = self.observe(0)
+
+    def to_move(self) -> int | None:
+        return None if self.succeeded(0) or (self.player, self.boxes) not in self.room.solvable else 0
+
+    def observe(self, seat: int) -> str:
+        size = self.options.size
+        return "\n".join(" ".join(self._symbol(row * size + column) for column in range(size)) for row in range(size))
+
+    def legal_actions(self) -> Sequence[str]:
+        return _ACTIONS
+
+    def read_action(self, text: str) -> str | None:
+        moves = plain(text).replace(",", " ").split()
+        return ", ".join(moves) if 0 < len(moves) <= _PER_TURN and {*moves} <= {*_MOVES} else None
+
+    def step(self, action: str) -> None:
+        for move in action.split(", "):
+            if self.to_move() is not None:
+                self.moves.append(move)
+                self._walk(_MOVES[move][0] * self.options.size + _MOVES[move][1])
+
+    def score(self, seat: int) -> float:
+        placed = len(self.boxes & self.room.targets) - len(self.room.start[1] & self.room.targets)
+        return round(placed + 10 * self.succeeded(seat) - 0.1 * len(self.moves), 1)
+
+    def succeeded(self, seat: int) -> bool:
+        return self.boxes == self.room.targets
+
+    def recap(self, seat: int) -> str:
+        ending = "I won." if self.succeeded(seat) else "A box is stuck." if self.to_move() is None else ""
+        moves = ", ".join(self.moves) or "nowhere"
+        return f"The room was:\n{self._start}\nI moved {moves}, which left:\n{self.observe(seat)}\n{ending}".strip()
+
+    def fact(self, seat: int) -> str:
+        return f"starting with {self.moves[0]} {'worked' if self.succeeded(seat) else 'failed'}." if self.moves else ""
+
+    def _walk(self, stride: int) -> None:
+        ahead, beyond = self.player + stride, self.player + 2 * stride
+        if ahead in self.boxes and beyond in self.room.floor - self.boxes:
+            self.boxes = self.boxes - {ahead} | {beyond}
+        if ahead in self.room.floor - self.boxes:
+            self.player = ahead
+
+    def _symbol(self, cell: int) -> str:
+        symbols = (
+            "##"
+            if cell not in self.room.floor
+            else "@+"
+            if cell == self.player
+            else "$*"
+            if cell in self.boxes
+            else "-."
+        )
+        return symbols[cell in self.room.targets]

@@ -1,0 +1,87 @@
+"""Products and shopping goals, from WebShop's two files."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import product
+from random import Random
+from typing import Any, NamedTuple
+
+_HELD_OUT = 500
+
+
+class Product(NamedTuple):
+    asin: str
+    title: str
+    description: str
+    bullets: Sequence[str]
+    price: float
+    query: str
+    categories: Sequence[str]
+    options: Mapping[str, Sequence[str]]
+    attributes: Sequence[str]
+    instruction: str
+    wanted: Sequence[str]
+    """The attributes that its instruction asks for."""
+
+
+class Goal(NamedTuple):
+    product: Product
+    options: Mapping[str, str]
+    cap: int
+
+    @property
+    def text(self) -> str:
+        options = ", and ".join(f"{name}: {value}" for name, value in self.options.items())
+        wish = self.product.instruction.strip().rstrip(".") + (f" with {options}" if options else "")
+        return f"{wish}, and price lower than {self.cap}.00 dollars"
+
+
+def read_products(items: Sequence[Mapping[str, Any]], instructions: Mapping[str, Any]) -> list[Product]:
+    products: dict[str, Product] = {}
+    for item in items:
+        asin = str(item["asin"])
+        if asin != "nan" and len(asin) <= 10 and asin not in products:
+            products[asin] = _read_product(asin, item, instructions.get(asin) or {})
+    return list(products.values())
+
+
+def _read_product(asin: str, item: Mapping[str, Any], about: Mapping[str, Any]) -> Product:
+    bullets = item.get("small_description") or []
+    prices = [
+        float(price.replace(",", "")) for price in re.findall(r"\$\s*(\d[\d,]*(?:\.\d+)?)", item.get("pricing") or "")
+    ]
+    options = {
+        name.lower(): list(
+            dict.fromkeys(" ".join(value["value"].replace("/", " | ").lower().split()) for value in values)
+        )
+        for name, values in (item.get("customization_options") or {}).items()
+        if values
+    }
+    return Product(
+        asin=asin,
+        title=" ".join(item["name"].split()),
+        description=item.get("full_description") or "",
+        bullets=[bullets] if isinstance(bullets, str) else bullets,
+        price=round(Random(asin).uniform(prices[0], prices[:2][-1]), 2) if prices else 100.0,
+        query=item["query"].lower().strip(),
+        categories=[part.strip() for part in item["product_category"].split("\u203a")],
+        options={name: [value for value in values if value] for name, values in options.items() if any(values)},
+        attributes=about.get("attributes") or [],
+        instruction=about.get("instruction") or "",
+        wanted=about.get("instruction_attributes") or [],
+    )
+
+
+def split_goals(products: Sequence[Product]) -> dict[str, list[Goal]]:
+    """The first 500 of one fixed shuffle are held out, or a fifth of a small catalogue's."""
+    goals = [goal for product in products if product.instruction and product.wanted for goal in _goals(product)]
+    Random(0).shuffle(goals)
+    held = min(_HELD_OUT, len(goals) // 5)
+    return {"test": goals[:held], "train": goals[held:]}
+
+
+def _goals(item: Product) -> Iterator[Goal]:
+    lowest, names = 10 * int(item.price // 10 + 1), sorted(item.options)
+    cap = max(Random(f"cap {item.asin}").sample(range(lowest, lowest + 40, 10), 2))
+    for values in product(*(item.options[name] for name in names)):
+        yield Goal(item, dict(zip(names, values, strict=True)), cap)

@@ -1,0 +1,81 @@
+"""The opponents that the settings name, built and checked against each other."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from mage_pipeline.config import OpponentConfig, Settings
+from mage_pipeline.config.sections import ChatConfig
+from mage_pipeline.config.validation import respell
+from mage_pipeline.envs import Environment, Family, Opponent
+from mage_pipeline.envs.registry import build_opponent, opponent_kinds
+from mage_pipeline.errors import InputError
+from mage_pipeline.storage.rollouts import ALL
+
+SNAPSHOT = "snapshot-"
+"""An earlier self of the agent is named by this and its iteration."""
+
+_Pool = list[tuple[OpponentConfig, Opponent | ChatConfig]]
+
+
+def load_pools(game: type[Environment], settings: Settings) -> tuple[_Pool, _Pool, _Pool]:
+    given = settings.population
+    train = _load_pool(game, game.train_pool if given.train is None else given.train, "population.train")
+    heldout = _load_pool(game, game.heldout_pool if given.heldout is None else given.heldout, "population.heldout")
+    if not any(config.weight for config, _ in train):
+        raise InputError("population.train: needs an opponent with a weight above 0.")
+    for name in (config.name for config, _ in heldout if not config.weight):
+        raise InputError(f"population.heldout: '{name}' needs a weight above 0, since `all` covers every opponent.")
+
+    if game.seats == 1 and any(isinstance(build_opponent(game, entry, ""), Family) for entry in game.train_pool):
+        for config, _ in (pair for pair in train + heldout if not isinstance(pair[1], Family)):
+            raise InputError(f"population: '{config.name}' is a player, and this game's pools hold families of tasks.")
+
+    # The game's own list gives way to the user's training pool.
+    names = {config.name for config, _ in train}
+    unseen = [(config, opponent) for config, opponent in heldout if config.name not in names]
+    for name in (config.name for config, _ in heldout if config.name in names and given.heldout is not None):
+        raise InputError(f"population.heldout: '{name}' is also in the training pool, as '{name}'.")
+    guests = _load_pool(game, given.guests, "population.guests")
+    for name in sorted({config.name for config, _ in guests} & {config.name for config, _ in train + unseen}):
+        raise InputError(f"population.guests: '{name}' is already the name of an opponent.")
+    return train, unseen, guests
+
+
+def _load_pool(game: type[Environment], configs: Sequence[OpponentConfig], key: str) -> _Pool:
+    configs = [_respelled(config, [*opponent_kinds(game)]) for config in configs]
+    taken = {ALL}
+    for index, config in enumerate(configs):
+        if config.name in taken or config.name.startswith(SNAPSHOT):
+            raise InputError(f"{key}[{index}].name: '{config.name}' is taken. Give this opponent another name.")
+        taken.add(config.name)
+    return [(config, build_opponent(game, config, f"{key}[{index}]")) for index, config in enumerate(configs)]
+
+
+def _respelled(config: OpponentConfig, kinds: Sequence[str]) -> OpponentConfig:
+    """A name that also serves as the kind is spelled as the game spells it."""
+    key = "kind" if config.kind else "name"
+    return config.model_copy(update={key: respell(getattr(config, key), kinds)})
+
+
+def openspiel_name(game: type[Environment]) -> str | None:
+    """The game's name in OpenSpiel, or None. Those games share kinds such as `cfr`, which differs in each of them."""
+    return getattr(game, "spiel_name", "").partition("(")[0] or None
+
+
+def rebuild_met(game: type[Environment], met: Iterable[Mapping[str, Any]]) -> list[tuple[str, Opponent | ChatConfig]]:
+    """Build, with their names, the opponents of a checkpoint that can play this game."""
+    rebuilt = []
+    for entry in met:
+        if len({entry.get("game"), openspiel_name(game)} - {None}) < 2:
+            with suppress(InputError):
+                config = OpponentConfig(name=entry["name"], kind=entry["kind"], options=entry["options"])
+                rebuilt.append((config.name, build_opponent(game, config, "")))
+    return rebuilt
+
+
+def spell_out(pool: _Pool) -> list[dict[str, Any]]:
+    return [
+        config.model_dump() | {"kind": config.kind or config.name, "options": opponent.model_dump(mode="json")}
+        for config, opponent in pool
+    ]

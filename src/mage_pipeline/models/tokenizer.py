@@ -1,0 +1,103 @@
+"""A model's tokenizer, as prompts and replies need it."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from datetime import datetime
+from functools import cached_property
+from typing import Any
+
+from jinja2 import TemplateError
+
+from mage_pipeline.errors import InputError
+
+Tokens = tuple[int, ...]
+THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
+_FIXED_CLOCK = (
+    "{% macro strftime_now(format) %}{{ format"
+    + "".join(f"|replace('%{code}', '{datetime(2025, 1, 1):%{code}}')" for code in [*"aAbBdeHIjmMpSyYFT", "-d", "-m"])
+    + " }}{% endmacro %}{{ '' }}"
+)
+"""Hides the clock that transformers gives a chat template, so that a prompt is the same on any day."""
+_LEAD = "a"
+"""Stands for the text that came before."""
+
+
+class Tokenizer:
+    def __init__(self, backend: Any, end_tokens: Iterable[int] = (), context: int | None = None) -> None:
+        self.backend = backend
+        """The tokenizer of transformers."""
+        self.context = context or 1 << 30
+        """The most tokens that the model takes."""
+        self.end: int = backend.eos_token_id
+        self.ends = frozenset({self.end, *end_tokens})
+        self._lead = self._encode_alone(_LEAD)
+        added = backend.added_tokens_decoder.items()
+        self._hidden = self.ends | {
+            index for index, token in added if token.special and token.content not in (THINK_OPEN, THINK_CLOSE)
+        }
+
+    def plain_prompt(self, text: str) -> tuple[str, Tokens]:
+        return text, tuple(self.backend.encode(text, verbose=False))
+
+    def chat_prompt(self, message: str, thinking: bool) -> tuple[str, Tokens]:
+        """One user message in the model's chat format, if it has one."""
+        if not self.backend.chat_template:
+            return self.plain_prompt(f"{message}\n")
+        text = self._chat(self._as_content(message), thinking)
+        return text, self._encode_alone(text)
+
+    def _chat(self, content: object, thinking: bool) -> str:
+        return str(
+            self.backend.apply_chat_template(
+                [{"role": "user", "content": content}],
+                tokenize=False,
+                add_generation_prompt=True,
+                enable_thinking=thinking,
+                chat_template=_FIXED_CLOCK + self.backend.get_chat_template(),
+            )
+        )
+
+    @cached_property
+    def _as_content(self) -> Callable[[str], object]:
+        """Wraps a message as the chat template needs it. Some vision models' templates silently drop plain text."""
+        probe = "Is this shown?"
+        for form in (str, lambda text: [{"type": "text", "text": text}]):
+            with suppress(TemplateError, TypeError):
+                if probe in self._chat(form(probe), True):
+                    return form
+        raise InputError("model.name: its chat template does not show a user's message. Use rollout.style 'direct'.")
+
+    def encode(self, text: str) -> Tokens:
+        """Encode a text that continues another. SentencePiece would put a space before one that stands alone."""
+        alone = self._encode_alone(text)
+        if self._spell(alone) == text:
+            return alone
+        for lead in ("\n", _LEAD):
+            before, joined = self._encode_alone(lead), self._encode_alone(lead + text)
+            if joined[: len(before)] == before:
+                return joined[len(before) :]
+        return alone
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """Decode a reply without its control tokens, which a note would otherwise carry into later prompts."""
+        return self._spell([token for token in tokens if token not in self._hidden])
+
+    def _encode_alone(self, text: str) -> Tokens:
+        return tuple(self.backend.encode(text, add_special_tokens=False, verbose=False))
+
+    def _spell(self, tokens: Sequence[int]) -> str:
+        """Decode tokens that continue a text. SentencePiece would drop the space before the first word."""
+        text = self.backend.decode([*self._lead, *tokens], clean_up_tokenization_spaces=False)
+        return str(text).partition(_LEAD)[2]
+
+    @cached_property
+    def line_ends(self) -> frozenset[int]:
+        return self.ends | {token for token, text in enumerate(self._spellings) if "\n" in text}
+
+    @cached_property
+    def sentence_ends(self) -> frozenset[int]:
+        return self.line_ends | {token for token, text in enumerate(self._spellings) if text.endswith((".", "!", "?"))}
+
+    @cached_property
+    def _spellings(self) -> list[str]:
+        return list(self.backend.batch_decode([[token] for token in range(len(self.backend))]))

@@ -1,0 +1,211 @@
+"""A params file with all that it names, checked and read once, so that later edits to files cannot reach a run."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from mage_pipeline.config.combinations import check_batches, check_combinations, resolve_engine
+from mage_pipeline.config.params import Overrides, read_params
+from mage_pipeline.config.plugins import load_plugin
+from mage_pipeline.config.sections import TINY_MODELS, TUNED, ChatConfig, OpponentConfig, Settings, Traits
+from mage_pipeline.config.validation import parse, respell
+from mage_pipeline.envs import Environment, Opponent
+from mage_pipeline.envs.game import Game
+from mage_pipeline.envs.likeness import Likeness
+from mage_pipeline.envs.pools import load_pools, rebuild_met, spell_out
+from mage_pipeline.envs.registry import load_environment, opponent_kinds
+from mage_pipeline.errors import InputError, blaming
+from mage_pipeline.rollout.prompts import Template, digest_template, load_template
+from mage_pipeline.rollout.spec import AgentSpec
+from mage_pipeline.storage.checkpoint import Checkpoint
+from mage_pipeline.storage.files import digest_of, digest_path
+
+
+@dataclass(frozen=True)
+class Experiment:
+    settings: Settings
+    """The settings, with every default filled in that depends on the game or on other keys."""
+    game: Game
+    spec: AgentSpec
+    chat_spec: AgentSpec
+    """The spec for chat models, which get the `reasoning` prompts whatever the agent's style."""
+    members: Sequence[Traits]
+    """The traits that each learner of the population starts with."""
+    credit_function: Callable[..., Any] | None
+    digests: Mapping[str, str]
+    """The digests of the files behind the settings, by the key that names each."""
+    work: Path
+    """The folder for resume state."""
+
+    def pool(self, split: str) -> Sequence[OpponentConfig]:
+        return self.settings.population.pool(split)
+
+
+def work_folder(out: Path | str) -> Path:
+    return Path(os.environ.get("MAGE_WORK_DIR") or Path(out, ".work")).absolute()
+
+
+def load_experiment(params: Path | str, out: Path | str = "outputs", overrides: Overrides = None) -> Experiment:
+    return resolve(read_params(Path(params), overrides), out)
+
+
+def resolve(given: Settings, out: Path | str = "outputs") -> Experiment:
+    name = given.env.name  # Paths and ids keep their letter case.
+    given = given.changed(
+        env={"name": name.lower() if name.isidentifier() else name},
+        model={"name": respell(given.model.name, TINY_MODELS)},
+    )
+    given, digests = _resolve_start(given)
+    settings, game = _resolve_game(given, Path(out, "prepared", "data").absolute())
+    spec = AgentSpec.from_settings(settings, _load_templates(settings, game.environment))
+    chat_spec = spec
+    if spec.style != "reasoning":
+        chat_spec = replace(
+            spec, templates=_load_templates(Settings().changed(rollout={"style": "reasoning"}), game.environment)
+        )
+    members, credit_function = _load_members(settings, game.environment), None
+
+    digests |= {"env.name": game.digest} | {
+        f"prompts.{phase}": template.digest for phase, template in spec.templates.items()
+    }
+    if any(
+        isinstance(game.opponents[entry.name], ChatConfig)
+        for split in ("train", "heldout")
+        for entry in settings.population.pool(split)
+    ):
+        digests["chat prompt"] = chat_spec.templates["play"].digest
+    if own := [traits["prompts"] for traits in members if "prompts" in traits]:
+        digests["learners.members"] = digest_of([{key: digest_template(texts[key]) for key in texts} for texts in own])
+    if settings.credit.function:
+        with blaming("credit.function"):
+            credit_function, digests["credit.function"] = load_plugin(settings.credit.function)
+            if not callable(credit_function):
+                raise InputError(f"{settings.credit.function} is not a function.")
+    experiment = Experiment(settings, game, spec, chat_spec, members, credit_function, digests, work_folder(out))
+    return _check_heldout(experiment, is_listed=given.population.heldout is not None)
+
+
+def without_met(
+    experiment: Experiment, met: Iterable[tuple[str, Opponent | ChatConfig]]
+) -> tuple[Experiment, dict[str, str]]:
+    """The experiment without the held-out opponents that overlap any of those `met`, and for each, which it was."""
+    game, met, twins = experiment.game, list(met), {}
+    likeness = Likeness(lambda: game.endings, experiment.settings.evaluation_episodes)
+    for entry in experiment.pool("heldout"):
+        if twin := next((name for name, other in met if likeness.meets(other, game.opponents[entry.name])), None):
+            twins[entry.name] = twin
+    if not twins:
+        return experiment, twins
+    unseen = [entry.model_dump() for entry in experiment.pool("heldout") if entry.name not in twins]
+    return replace(experiment, settings=experiment.settings.changed(population={"heldout": unseen})), twins
+
+
+def _resolve_start(settings: Settings) -> tuple[Settings, dict[str, str]]:
+    """Check the weights that the run starts from, if they are not the base model's, and give their digest."""
+    if folder := settings.train.resume_from:
+        with blaming("train.resume_from"):
+            pool = _check_resumable(settings, checkpoint := Checkpoint(Path(folder)))
+        population = {"train": pool} if settings.population.train is None else {}
+        resumed = settings.changed(train={"init_adapter": None}, population=population)
+        return resumed, {"train.resume_from": digest_path(checkpoint.state_file)}
+    if folder := settings.train.init_adapter:
+        with blaming("train.init_adapter"):
+            Checkpoint(Path(folder)).require_adapter()
+        return settings, {"train.init_adapter": Checkpoint(Path(folder)).digest_weights()}
+    return settings, {}
+
+
+def _check_resumable(settings: Settings, checkpoint: Checkpoint) -> list[dict[str, Any]]:
+    """Refuse a checkpoint that these settings cannot continue. Returns its training pool."""
+    state = checkpoint.read_state()
+    if not checkpoint.optimizer.exists():
+        raise InputError(f"{checkpoint} has no optimiser. Name it in train.init_adapter, to start from its weights.")
+    for key, theirs, ours in (
+        ("model.name", state.model.name, settings.model.name),
+        ("train.method", "full" if checkpoint.is_full else "lora", settings.train.method),
+        ("the number of learners.members", len(checkpoint.learners()), len(settings.learners.members)),
+    ):
+        if theirs != ours:
+            raise InputError(f"{key} is {ours} here, and was {theirs} for {checkpoint}.")
+    if settings.train.iterations < state.iteration:
+        raise InputError(
+            f"{checkpoint} is at iteration {state.iteration}. Raise train.iterations, which counts from 0."
+        )
+    return state.pool
+
+
+def _resolve_game(settings: Settings, data_root: Path) -> tuple[Settings, Game]:
+    """Load the game and its opponents, and fill in the defaults that they supply."""
+    with blaming("env.name"):
+        environment, digest = load_environment(settings.env.name)
+    options = parse(environment.Options, settings.env.options, "env.options")
+    train, heldout, guests = load_pools(environment, settings)
+    opponents = {entry.name: opponent for entry, opponent in train + heldout + guests}
+    seats = sorted(set(settings.trial.seats or environment.agent_seats or range(environment.seats)))
+    if seats[-1] >= environment.seats:
+        raise InputError(f"trial.seats: this game has no seat {seats[-1]}. Seats count from 0.")
+    check_combinations(settings, seats)
+    check_batches(settings, len(train + heldout))
+    redeal = environment.redeal if settings.trial.redeal is None else settings.trial.redeal
+    names, league = [*opponents, *opponent_kinds(environment)], settings.league
+    settings = settings.changed(
+        env={
+            "options": options.model_dump(mode="json"),
+            "max_turns": settings.env.max_turns or environment(options).max_turns,
+            "reward_scale": settings.env.reward_scale or environment.reward_scale,
+            "reward_range": settings.env.reward_range or environment.reward_range,
+        },
+        trial={"seats": seats, "redeal": redeal},
+        population={"train": spell_out(train), "heldout": spell_out(heldout), "guests": spell_out(guests)},
+        rollout={"engine": resolve_engine(settings), "max_reply_tokens": settings.rollout.reply_limit},
+        credit={"length_limit": settings.credit.length_limit or settings.rollout.reply_limit},
+        league={
+            "anchor": respell(league.anchor, names),
+            "players": league.players and [respell(name, names) for name in league.players],
+        },
+    )
+    game = Game(settings.env, environment, options, digest, opponents, seats, redeal, data_root)
+    game.opponent(settings.league.anchor, "league.anchor")
+    for name in settings.league.players or ():
+        game.opponent(name, "league.players")
+    return settings, game
+
+
+def _load_templates(settings: Settings, environment: type[Environment]) -> dict[str, Template]:
+    templates = {}
+    for phase, path in settings.prompts:
+        with blaming(f"prompts.{phase}"):
+            templates[phase] = load_template(path, f"{settings.rollout.style}_{phase}", environment)
+    return templates
+
+
+def _load_members(settings: Settings, environment: type[Environment]) -> list[Traits]:
+    members, loaded = settings.learners.members, []
+    varied = [name for name in TUNED if any(getattr(member, name) is not None for member in members)]
+    usual = {name: getattr(getattr(settings, TUNED[name]), name) for name in varied}
+    for index, member in enumerate(members):
+        loaded.append(traits := usual | member.model_dump(include={*TUNED}, exclude_none=True))
+        for phase, path in member.prompts.model_dump(exclude_none=True).items():
+            with blaming(f"learners.members[{index}].prompts.{phase}"):
+                traits.setdefault("prompts", {})[phase] = load_template(path, "", environment).source
+    return loaded
+
+
+def _check_heldout(experiment: Experiment, is_listed: bool) -> Experiment:
+    """Refuse held-out opponents that the weights meet or have met. The game's own list just leaves them out."""
+    settings, game = experiment.settings, experiment.game
+    starts = (settings.model.name, settings.train.resume_from or settings.train.init_adapter)
+    earlier = [opponent for start in starts if start for opponent in Checkpoint(Path(start)).opponents_met()]
+    for met, complaint in (
+        (
+            [(entry.name, game.opponents[entry.name]) for entry in experiment.pool("train")],
+            "is also in the training pool",
+        ),
+        (rebuild_met(game.environment, earlier), "was trained on by the weights that this run starts from"),
+    ):
+        experiment, twins = without_met(experiment, met)
+        for name, twin in twins.items() if is_listed else ():
+            raise InputError(f"population.heldout: '{name}' {complaint}, as '{twin}'.")
+    return experiment

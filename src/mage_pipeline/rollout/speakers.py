@@ -1,0 +1,149 @@
+"""Players that are language models: one that an engine samples token by token, and one behind a chat API."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from mage_pipeline.engines import Completion, Engine, Request, Sampling
+from mage_pipeline.engines.chat import ChatModel
+from mage_pipeline.errors import InputError
+from mage_pipeline.models.tokenizer import Tokenizer
+from mage_pipeline.rollout.bank import Bank
+from mage_pipeline.rollout.form import FORM, fill_forms
+from mage_pipeline.rollout.players import Decision, Player, Turn
+from mage_pipeline.rollout.prompts import Situation
+from mage_pipeline.rollout.spec import AgentSpec
+from mage_pipeline.rollout.styles import TAGS, Prompt, last_tag, style_for
+from mage_pipeline.storage.checkpoint import Weights
+from mage_pipeline.storage.tables import Phase, Reply, Status
+
+
+class Ask(NamedTuple):
+    situation: Situation
+    seed: int
+    accept: Callable[[str], str | None]
+    """Turns what the reply says into its answer: a legal action, or a note."""
+
+
+class Speaker(Player):
+    """A player that replies in words, and so can write notes."""
+
+    spec: AgentSpec
+
+    def act(self, turns: Sequence[Turn]) -> list[Decision]:
+        replies = self.ask("play", [Ask(turn.situation, turn.seed, turn.read_action) for turn in turns])
+        return [Decision(reply.answer, reply) for reply in replies]
+
+    def write_notes(self, situations: Sequence[Situation], seeds: Sequence[int]) -> list[list[Reply]]:
+        """Each note is one reply. A chat API cannot be constrained, so it is only asked to follow the form."""
+        form, limit = FORM if self.spec.note_form else "", self.spec.max_note_chars
+        asks = [
+            Ask(situation._replace(form=form), seed, lambda note: note[:limit])
+            for situation, seed in zip(situations, seeds, strict=True)
+        ]
+        return [[reply] for reply in self.ask("reflect", asks)]
+
+    @abstractmethod
+    def ask(self, phase: Phase, asks: Sequence[Ask]) -> list[Reply]: ...
+
+
+class ModelPlayer(Speaker):
+    """It loads its `weights` before each batch, so several can share an engine. With None, it takes the engine's."""
+
+    def __init__(
+        self, spec: AgentSpec, engine: Engine, tokenizer: Tokenizer, sampling: Sampling, weights: Weights | None = None
+    ) -> None:
+        self.spec, self.engine, self.tokenizer, self.sampling, self.weights = spec, engine, tokenizer, sampling, weights
+        cases = weights.checkpoint.read_bank() if weights and weights.checkpoint else []
+        self.bank = Bank(cases, spec.shown) if cases else None
+        self.style = style_for(spec, tokenizer)
+        self.prompt = lru_cache(maxsize=1024)(self._prompt)  # Many trials meet the same situation.
+
+    @property
+    def max_tokens(self) -> int:
+        """The longest that a prompt and its reply may be together."""
+        return min(self.tokenizer.context, self.spec.max_prompt_tokens + self.spec.max_reply_tokens)
+
+    def write_notes(self, situations: Sequence[Situation], seeds: Sequence[int]) -> list[list[Reply]]:
+        return fill_forms(self, situations, seeds) if self.spec.note_form else super().write_notes(situations, seeds)
+
+    def ask(self, phase: Phase, asks: Sequence[Ask]) -> list[Reply]:
+        prompts, seeds = [self.prompt(phase, ask.situation) for ask in asks], [ask.seed for ask in asks]
+        completions = self.sample(prompts, seeds, self.style.stop_tokens(phase), self.spec.max_reply_tokens)
+        replies = []
+        for prompt, (situation, _, accept), completion in zip(prompts, asks, completions, strict=True):
+            if completion.stop == "choice":
+                answer: str | None = situation.actions[prompt.choices.index(completion.tokens)]
+            else:
+                said = self.style.read(phase, prompt.text, self.tokenizer.decode(completion.tokens))
+                answer = None if said is None else accept(said)
+            replies.append(self.reply(prompt, completion, answer))
+        return replies
+
+    def sample(
+        self, prompts: Sequence[Prompt], seeds: Sequence[int], stop: frozenset[int], limit: int
+    ) -> list[Completion]:
+        requests = [
+            Request(prompt.tokens, seed, min(limit, self.tokenizer.context - len(prompt.tokens)), stop, prompt.choices)
+            for prompt, seed in zip(prompts, seeds, strict=True)
+            if prompt.fits
+        ]
+        if self.weights:
+            self.engine.load(self.weights, self.max_tokens)
+        completions = iter(self.engine.generate(requests, self.sampling))
+        return [next(completions) if prompt.fits else Completion((), (), "overflow") for prompt in prompts]
+
+    def reply(self, prompt: Prompt, completion: Completion, answer: str | None) -> Reply:
+        return _reply(prompt, self.sampling.temperature, self.tokenizer.decode(completion.tokens), completion, answer)
+
+    def _prompt(self, phase: Phase, situation: Situation) -> Prompt:
+        """The prompt for a situation. The bank's cases, and then the oldest episodes, are left out until it fits."""
+        choices, context = self.style.choices(situation.actions), self.tokenizer.context
+        room = min(self.spec.max_prompt_tokens, context - max(map(len, choices), default=1))
+        # A long reply limit must not crowd out the whole prompt: it is promised half the context at most.
+        room = room if choices else min(room, context - min(self.spec.max_reply_tokens, context // 2))
+        cases = self.bank.recall(situation) if self.bank and phase == "play" else ()
+        for trimmed in range(len(cases) + len(situation.memory) + 1):
+            forgotten = max(0, trimmed - len(cases))
+            shown = situation._replace(cases=cases[: max(0, len(cases) - trimmed)], memory=situation.memory[forgotten:])
+            text, tokens = self.style.frame(self.spec.templates[phase].render(shown))
+            if len(tokens) <= room:
+                break
+        if not tokens:
+            raise InputError(f"the prompt {self.spec.templates[phase].path} is empty in episode {situation.episode}.")
+        return Prompt(text, tokens, trimmed, choices, fits=len(tokens) <= room)
+
+
+class ChatPlayer(Speaker):
+    """A frozen chat model. It reasons freely and tags its answer, and its replies have no token ids."""
+
+    def __init__(self, spec: AgentSpec, model: ChatModel) -> None:
+        self.spec, self.model = spec, model
+
+    def ask(self, phase: Phase, asks: Sequence[Ask]) -> list[Reply]:
+        prompts = [(self.spec.templates[phase].render(ask.situation), ask.seed) for ask in asks]
+        replies = []
+        for ask, (prompt, _), reply in zip(asks, prompts, self.model.ask(prompts), strict=True):
+            said = last_tag(reply.text, TAGS[phase])
+            completion = Completion((), (), "length" if reply.cut_off else "stop")
+            answer = None if said is None else ask.accept(said)
+            replies.append(_reply(Prompt(prompt), self.model.settings.temperature, reply.text, completion, answer))
+        return replies
+
+
+def _reply(prompt: Prompt, temperature: float, text: str, completion: Completion, answer: str | None) -> Reply:
+    unfinished: dict[str, Status] = {"overflow": "overflow", "length": "cut_off"}
+    return Reply(
+        prompt=prompt.text,
+        prompt_ids=prompt.tokens,
+        trimmed=prompt.trimmed,
+        choices=prompt.choices,
+        temperature=temperature,
+        reply=text,
+        reply_ids=completion.tokens,
+        logprobs=completion.logprobs,
+        stop=completion.stop,
+        status=unfinished.get(completion.stop, "illegal" if answer is None else "ok"),
+        answer=answer,
+    )

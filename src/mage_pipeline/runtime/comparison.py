@@ -1,0 +1,176 @@
+"""Runs side by side. Those that differ only in their seed are pooled."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mage_pipeline.config.params import flatten, read_params
+from mage_pipeline.errors import InputError
+from mage_pipeline.evaluation.intervals import Estimate, Span, mean_of, span_of, span_of_difference, weighted_sum
+from mage_pipeline.evaluation.results import Outcomes, Subset, Values, in_common
+from mage_pipeline.report.findings import SPLIT_LABELS
+from mage_pipeline.report.wording import Sheet, with_margin
+from mage_pipeline.runtime.fingerprint import Fingerprint
+from mage_pipeline.runtime.workspace import Workspace
+from mage_pipeline.storage.files import digest_of
+from mage_pipeline.storage.rollouts import ALL
+from mage_pipeline.storage.tables import EPISODES
+
+_FILES = (
+    "train/params.yaml",
+    "train/run.json",
+    "train/metrics.json",
+    "evaluation/params.yaml",
+    "evaluation/run.json",
+    f"evaluation/trials/{EPISODES.file}",
+)
+_TRIALS: dict[str, Any] = {
+    "env": {"name", "options", "max_turns"},
+    "population": True,
+    "trial": {"redeal", "stop_on_success", "seats"},
+    "evaluate": {"trials", "seed"},
+}
+
+
+class _Run(NamedTuple):
+    name: str
+    seed: int
+    recipe: dict[str, Any]
+    """All besides the seed that may have changed the run's results, by dotted key."""
+    trials: str
+    """A digest of the evaluation trials. Two runs can be compared trial by trial when it is equal."""
+    outcomes: Outcomes
+
+
+def compare(names: Sequence[str], out: Path) -> list[dict[str, Any]]:
+    """The results of groups of runs. A name is an output folder, or a DVC experiment or git revision with `out`."""
+    groups: dict[str, list[_Run]] = defaultdict(list)
+    runs = [_read(name, out) for name in dict.fromkeys(names)]
+    for run in runs:
+        run = run._replace(
+            outcomes=in_common([run.outcomes, *(other.outcomes for other in runs if other.trials == run.trials)])[0]
+        )
+        group = groups[digest_of(run.recipe)]
+        if twin := next((other for other in group if other.seed == run.seed), None):
+            raise InputError(f"{run.name} and {twin.name} have the same settings and seed. Leave one out.")
+        group.append(run)
+    recipes = [group[0].recipe for group in groups.values()]
+    varied = [
+        key
+        for key in {k: 0 for recipe in recipes for k in recipe}
+        if any(recipe.get(key) != recipes[0].get(key) for recipe in recipes)
+    ]
+    first = next(iter(groups.values()))
+    return [
+        {
+            "runs": [run.name for run in group],
+            "seeds": [run.seed for run in group],
+            "settings": {key: group[0].recipe.get(key) for key in varied},
+            "results": [
+                _result(group, first, subset) for subset in group[0].outcomes.subsets() if subset.opponent == ALL
+            ],
+        }
+        for group in groups.values()
+    ]
+
+
+def _result(group: list[_Run], first: list[_Run], subset: Subset) -> dict[str, Any]:
+    rewards, spans = np.array([run.outcomes.rewards for run in group]), [run.outcomes.span for run in group]
+    span = span_of(spans)
+    figures = {
+        "first_episode": _pooled(subset, span, rewards[:, 0]),
+        "last_episode": _pooled(subset, span, rewards[:, -1]),
+        "gain": _pooled(subset, span_of_difference(span), rewards[:, -1] - rewards[:, 0]),
+    }
+    if group is not first and group[0].trials == first[0].trials:
+        span = span_of_difference(span, *(run.outcomes.span for run in first))
+        theirs = np.array([run.outcomes.rewards[-1] for run in first])
+        figures["lead"] = _pooled(subset, span, rewards[:, -1], -theirs)
+    named = {key: value for name, figure in figures.items() for key, value in figure.interval().named(name).items()}
+    return {"split": subset.split, **named}
+
+
+def _pooled(subset: Subset, span: Span, *parts: Values) -> Estimate:
+    """The mean of a sum of [seed, trial] arrays. All seeds met the same trials, so their luck does not average out."""
+    terms = [subset.mean(np.sum([part.mean(0) for part in parts], 0), span)]
+    by_seed = [[subset.mean(rewards, span).mean for rewards in part] for part in parts if len(part) > 1]
+    terms += [mean_of(means)._replace(mean=0) for means in by_seed]
+    return weighted_sum((1, term) for term in terms)
+
+
+def _read(name: str, out: Path) -> _Run:
+    with _fetched(name, out) as folder:
+        for file in _FILES:
+            if not (folder / file).is_file():
+                raise InputError(f"{name} is not a trained and evaluated run: it has no {file}.")
+        trained, evaluated = (read_params(folder / stage / "params.yaml") for stage in ("train", "evaluation"))
+        outcomes = Outcomes(evaluated, EPISODES.read(folder / "evaluation/trials" / EPISODES.file))
+        workspace = Workspace(folder)
+        workspace.check_evaluated()
+        digests = workspace.training_record()["digests"]
+    stages = {"train": trained, "evaluation": evaluated}
+    fixed = {stage: Fingerprint(settings.model_dump(mode="json"), {}).fixed for stage, settings in stages.items()}
+    recipe = dict(flatten(fixed["train"] | {"evaluate": fixed["evaluation"]["evaluate"]}))
+    recipe["train.iterations"] = trained.train.iterations
+    recipe |= {f"digest of {key}": digest for key, digest in digests.items()}
+    # An evaluation may have been given other settings than its training.
+    recipe |= {
+        f"evaluated with {key}": value
+        for key, value in flatten({section: fixed["evaluation"][section] for section in ("env", "trial", "population")})
+        if value != recipe.get(key)
+    }
+    seed = recipe.pop("seed")
+    return _Run(name, seed, recipe, digest_of(evaluated.model_dump(mode="json", include=_TRIALS)), outcomes)
+
+
+@contextmanager
+def _fetched(name: str, out: Path) -> Iterator[Path]:
+    if Path(name).is_dir():
+        yield Path(name)
+        return
+    import dvc.api
+    from dvc.exceptions import DvcException
+
+    with TemporaryDirectory() as folder:
+        try:
+            files = dvc.api.DVCFileSystem(rev=name)
+            files.repo.get_rev()  # Outside a repository, DVC would ignore the name and read the present folder.
+            for file in _FILES:
+                if files.exists(path := (out / file).as_posix()):
+                    Path(folder, file).parent.mkdir(parents=True, exist_ok=True)
+                    files.get_file(path, str(Path(folder, file)))
+        except (DvcException, OSError) as error:
+            raise InputError(
+                f"'{name}' is no folder, and DVC cannot read it as an experiment or revision: {error}"
+            ) from None
+        yield Path(folder)
+
+
+def comparison_sheets(groups: Sequence[dict[str, Any]]) -> Iterator[Sheet]:
+    labels = [", ".join(group["runs"]) for group in groups]
+    differences = [[key, *(f"{group['settings'][key]!s:.60}" for group in groups)] for key in groups[0]["settings"]]
+    yield Sheet(
+        ["Runs", *labels], [["seeds", *(", ".join(map(str, group["seeds"])) for group in groups)], *differences]
+    )
+    for split, title in SPLIT_LABELS.items():
+        results: list[dict[str, Any]] = [
+            next((row for row in group["results"] if row["split"] == split), {}) for group in groups
+        ]
+        measures = {
+            "first_episode": "first episode",
+            "last_episode": "last episode",
+            "gain": "gain",
+            "lead": "lead over the first column",
+        }
+        rows = [
+            [label, *(with_margin(row, name) if name in row else "" for row in results)]
+            for name, label in measures.items()
+            if any(name in row for row in results)
+        ]
+        if rows:
+            yield Sheet([title, *labels], rows)

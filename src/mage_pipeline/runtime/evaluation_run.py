@@ -1,0 +1,68 @@
+"""The course of an evaluation in an output folder: which agent it is about, and publishing its results."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from mage_pipeline.config.params import Overrides, to_yaml
+from mage_pipeline.errors import InputError
+from mage_pipeline.evaluation.evaluate import unseen_by
+from mage_pipeline.report.findings import Findings
+from mage_pipeline.report.metrics import evaluation_curve, evaluation_metrics, headline
+from mage_pipeline.rollout.experiment import Experiment
+from mage_pipeline.runtime.fingerprint import Fingerprint, fingerprint
+from mage_pipeline.runtime.tracking import open_store, training_tags
+from mage_pipeline.runtime.workspace import RUN_RECORD, Workspace, open_stage
+from mage_pipeline.storage.checkpoint import Checkpoint, Weights
+from mage_pipeline.storage.files import FORMAT, digest_of, replacing, write_json, write_text
+from mage_pipeline.storage.rollouts import Rollouts
+from mage_pipeline.storage.tables import RESULTS, Result
+
+
+class EvaluationRun:
+    def __init__(self, experiment: Experiment, inputs: Fingerprint, workspace: Workspace, staged: bool) -> None:
+        if not (checkpoint := Checkpoint(workspace.train / "checkpoint")).folder.exists():
+            raise InputError(f"{workspace.train} holds no checkpoint. Train first, with the same output folder.")
+        self._workspace, self._state, self._training = workspace, checkpoint.read_state(), workspace.training_record()
+        self.agent = Weights(self._state.model, checkpoint)
+        self.experiment = unseen_by(self.agent, experiment)
+        self._inputs = inputs if self.experiment is experiment else fingerprint(self.experiment, "evaluate")
+        self.key = self._inputs.key(self._state.model)
+        self.folder = workspace.work / "evaluate" / self.key
+        self.prepared = workspace.prepared_trials.absolute() if staged and self.experiment is experiment else None
+        """Under DVC, the folder of the matchups that the `prepare` stage has fixed."""
+
+    def publish(self, findings: Findings, played: Rollouts) -> None:
+        """Write the results, and the trained agent's rollouts."""
+        summary, kept = findings.summary, played.without_failed()
+        trained = {"key": self._training["key"], "iteration": self._state.iteration}
+        self._workspace.require_own("evaluate", recorded=False)  # A file may have been put there meanwhile.
+        with replacing(self._workspace.evaluation) as draft:
+            findings.write(draft)
+            write_text(draft / "params.yaml", to_yaml(self._inputs.params))
+            write_json(draft / "metrics.json", headline(findings))
+            write_json(draft / "curve.json", evaluation_curve(findings))
+            RESULTS.write(draft / RESULTS.file, (Result(**row) for row in summary["results"] + summary["by_seat"]))
+            Rollouts(episodes=kept.episodes, steps=kept.steps, failures=kept.failures).save(draft / "trials")
+            run_id = self._track(findings, draft)
+            write_json(draft / RUN_RECORD, {"format": FORMAT, "mlflow_run": run_id, "trained": trained})
+
+    def _track(self, findings: Findings, folder: Path) -> str:
+        """Log to an MLflow run under that of the training, unless the same evaluation has one. Returns its id."""
+        settings = self.experiment.settings
+        trained = training_tags(self._training["key"], self._training["checkpoints"]["checkpoint"])
+        tags = {"mage.evaluation": digest_of(self.key, trained, findings.agents)}
+        with open_store(self._workspace.out, settings.tracking.experiment) as store:
+            if earlier := store.find(tags):
+                return earlier
+            with store.track(tags, parent=store.find(trained)) as tracker:
+                tracker.log_settings({"evaluate": settings.evaluate.model_dump()}, {})
+                tracker.log_metrics(self._state.iteration, evaluation_metrics(findings))
+                tracker.log_files("evaluation", [folder / "summary.json", folder / "controls.json"])
+        return tracker.run_id
+
+
+@contextmanager
+def open_evaluation(params: str, out: str, overrides: Overrides, staged: bool) -> Iterator[EvaluationRun]:
+    with open_stage("evaluate", params, out, overrides, staged) as (experiment, inputs, workspace):
+        yield EvaluationRun(experiment, inputs, workspace, staged)

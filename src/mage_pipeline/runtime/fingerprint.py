@@ -1,0 +1,104 @@
+"""What each stage depends on: its share of the settings, and the digests of code, prompts and plug-ins."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mage_pipeline.config.installation import PACKAGE, SHIPPED
+from mage_pipeline.config.params import flatten
+from mage_pipeline.config.sections import ChatConfig, LeagueConfig, RayConfig, VllmConfig
+from mage_pipeline.config.sources import trace
+from mage_pipeline.models.source import local_revision
+from mage_pipeline.rollout.experiment import Experiment
+from mage_pipeline.storage.checkpoint import ModelSource
+from mage_pipeline.storage.files import digest_of, digest_path
+
+_PUBLISHING = {"folder", "publish_every", "max_checkpoints"}
+_UNUSED: dict[str, Any] = {
+    "train": {"evaluate": True, "env": {"reward_range"}, "league": {*LeagueConfig.model_fields} - _PUBLISHING},
+    "evaluate": dict.fromkeys(("seed", "lora", "credit", "warmup", "train", "league"), True)
+    | dict.fromkeys(("sampling", "snapshots", "learners"), True)
+    | {"rollout": {"groups", "group_size", "temperature"}, "bank": {"size"}},
+}
+
+# How long a run lasts, where it runs and where it is logged change its work by rounding at most.
+_LOOSE = {
+    "env": {"timeout", "max_failure_rate"},
+    "rollout": {"pack_tokens", "cache_tokens"},
+    "vllm": {*VllmConfig.model_fields} - {"options"},
+    "ray": {*RayConfig.model_fields},
+    "train": {
+        *("iterations", "max_idle_iterations", "keep_checkpoints"),
+        *("pack_tokens", "gradient_checkpointing", "processes", "strategy"),
+    },
+    "league": _PUBLISHING,
+    "tracking": {"experiment"},
+}
+
+
+class Fingerprint(NamedTuple):
+    params: dict[str, Any]
+    """The stage's share of the settings, which is itself a valid params file."""
+    digests: dict[str, str]
+
+    @property
+    def fixed(self) -> dict[str, Any]:
+        """The params that cannot change within a run."""
+        fixed = {
+            name: _without(section, _LOOSE[name]) if name in _LOOSE else section
+            for name, section in self.params.items()
+        }
+        pools = {split: [_fixed_opponent(entry) for entry in pool] for split, pool in fixed["population"].items()}
+        return fixed | {"population": pools}
+
+    @property
+    def loose(self) -> dict[str, Any]:
+        return {name: _without(self.params[name], {*self.fixed[name]}) for name in _LOOSE if name in self.params}
+
+    def key(self, model: ModelSource) -> str:
+        """A digest of all that fixes the stage's results. Runs with the same key can share their work."""
+        return digest_of(self.fixed, self.digests, model)
+
+    def itemised(self, model: ModelSource) -> dict[str, str]:
+        """A digest for each part of the key, by a name that tells a user what has changed."""
+        parts = {name: [value] for name, value in flatten(self.fixed)}
+        for name, digest in {**self.digests, "model.revision": model.revision}.items():
+            parts.setdefault(name, []).append(digest)
+        return {name: digest_of(values)[:8] for name, values in parts.items()}
+
+
+def _without(section: dict[str, Any], keys: set[str]) -> dict[str, Any]:
+    return {key: value for key, value in section.items() if key not in keys}
+
+
+def _fixed_opponent(opponent: dict[str, Any]) -> dict[str, Any]:
+    loose = ChatConfig.limits if opponent["kind"].lower() == "chat" else set()
+    return opponent | {"options": _without(opponent["options"], loose)}
+
+
+def fingerprint(experiment: Experiment, stage: str) -> Fingerprint:
+    settings = experiment.settings
+    if stage == "pin":
+        params = settings.model_dump(mode="json", include={"model": {"name", "revision"}})
+        return Fingerprint(params, {"model.name": local_revision(settings.model.name) or "hub"})
+    if stage == "report":
+        page = sorted(file for file in (PACKAGE / "report").glob("page.*") if file.suffix != ".py")
+        return Fingerprint({}, {"code": digest_of(digest_code(PACKAGE / "stages.py"), [*map(digest_path, page)])})
+
+    # A project's own flow calls the installed one, and may have been edited.
+    flows = (file for file in (SHIPPED / "flows" / f"{stage}.py", Path("flows", f"{stage}.py")) if file.is_file())
+    digests = {**experiment.digests, "code": digest_code(*flows)}
+    if experiment.game.data_digest:
+        digests["the game's data"] = experiment.game.data_digest
+    if stage == "train":
+        settings = settings.changed(population={"heldout": [], "guests": []})
+        if not any(isinstance(experiment.game.opponents[entry.name], ChatConfig) for entry in experiment.pool("train")):
+            digests.pop("chat prompt", None)
+    else:
+        settings = settings.changed(population={"guests": []})
+        digests = _without(digests, {"credit.function", "train.init_adapter", "train.resume_from", "learners.members"})
+    return Fingerprint(settings.model_dump(mode="json", exclude=_UNUSED[stage]), digests)
+
+
+def digest_code(*roots: Path) -> str:
+    """A digest of those files, and of all in this package that they import, directly or not."""
+    return trace(roots, follows=lambda top, _: top == "mage_pipeline").digest

@@ -1,0 +1,96 @@
+"""A training run's resume state: its checkpoints and rollouts by iteration, and what it was started with."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from uuid import uuid4
+
+from mage_pipeline.errors import InputError
+from mage_pipeline.storage import files
+from mage_pipeline.storage.checkpoint import Checkpoint
+from mage_pipeline.storage.files import FORMAT, is_intact, read_json, replacing, write_json
+from mage_pipeline.storage.rollouts import Rollouts
+from mage_pipeline.storage.tables import FAILURES
+from mage_pipeline.training.metrics import TIME_LIMIT
+
+Metrics = dict[str, float]
+
+
+class History:
+    """The first checkpoint is the agent as the run found it: at iteration 0, or at that of `train.resume_from`."""
+
+    def __init__(self, folder: Path, first: int = 0) -> None:
+        self.folder, self.first = folder, first
+
+    def checkpoint(self, iteration: int) -> Checkpoint:
+        return Checkpoint(self.folder / "checkpoints" / f"{iteration:06}")
+
+    def rollouts(self, iteration: int) -> Path:
+        return self.folder / "rollouts" / f"{iteration:06}"
+
+    def metrics(self, iteration: int) -> Metrics:
+        return dict(read_json(self.rollouts(iteration) / "metrics.json"))
+
+    def kept(self) -> list[int]:
+        """The iterations that have a checkpoint, newest first."""
+        return sorted((int(folder.name) for folder in self.folder.glob("checkpoints/[0-9]*")), reverse=True)
+
+    def newest(self, up_to: int) -> int:
+        """The last iteration whose checkpoint and rollouts are both whole."""
+        for iteration in self.kept():
+            in_range = self.first < iteration <= up_to
+            if in_range and is_intact(self.rollouts(iteration)) and self.checkpoint(iteration).is_whole():
+                return iteration
+        return self.first
+
+    def add_rollouts(self, iteration: int, learners: Sequence[tuple[Rollouts, Metrics]], leader: int) -> None:
+        """Store what each learner played. As in a checkpoint, the folder is the leader's and holds the others'."""
+        with replacing(self.rollouts(iteration)) as draft:
+            for number, (rollouts, metrics) in enumerate(learners):
+                folder = draft if number == leader else draft / "peers" / str(number)
+                episodes = rollouts.without_failed().episodes
+                Rollouts(rollouts.matchups, episodes, (), rollouts.advantages, rollouts.failures).save(folder)
+                write_json(folder / "metrics.json", metrics)
+            files.seal(draft)
+
+    def add_checkpoint(self, iteration: int, learners: Sequence[Checkpoint], leader: int = 0) -> None:
+        """Move the learners' checkpoints in. From then on, a resume starts after this iteration."""
+        with replacing(self.checkpoint(iteration).folder) as draft:
+            Checkpoint(draft).gather(learners, leader)
+
+    def remove_drafts(self) -> None:
+        for name in ("checkpoints", "rollouts"):
+            files.remove_drafts(self.folder / name)
+
+    def prune(self, newest: int, keep: int) -> None:
+        """Remove all but the first checkpoint and the `keep` up to `newest`. Later ones, from a longer run, stay."""
+        for iteration in self.kept():
+            if self.first < iteration <= newest - keep:
+                files.remove(self.checkpoint(iteration).folder)
+
+    def identity(self) -> str:
+        """An id that differs between two folders with the same run, even if one is a copy of the other."""
+        if not (file := self.folder / ".identity").exists():
+            files.write_text(file, uuid4().hex)
+        return files.digest_of(files.read_text(file), str(self.folder))
+
+    def note_inputs(self, inputs: Mapping[str, str]) -> None:
+        write_json(self.folder / "inputs.json", {"format": FORMAT, "inputs": dict(inputs)})
+
+    def changes_to(self, inputs: Mapping[str, str]) -> list[str]:
+        """The names of the inputs that differ from those that this run noted."""
+        try:
+            own = files.read_record(self.folder / "inputs.json")["inputs"]
+        except InputError:  # An earlier release noted none.
+            return ["code"]
+        return [name for name in {**inputs, **own} if inputs.get(name) != own.get(name)]
+
+    def set_aside(self) -> None:
+        """Rename the folder, to make room for the same run to start again."""
+        self.folder.rename(f"{self.folder}-{uuid4().hex[:8]}")
+
+
+def dropped_under_less(rollouts: Path, timeout: float) -> bool:
+    """Whether any iteration in the folder lost trials to a time limit shorter than `timeout`."""
+    folders = (file.parent for file in rollouts.glob(f"[0-9]*/**/{FAILURES.file}"))
+    whole = (folder for folder in folders if is_intact(rollouts / folder.relative_to(rollouts).parts[0]))
+    return any(read_json(folder / "metrics.json").get(TIME_LIMIT, timeout) < timeout for folder in whole)

@@ -1,0 +1,96 @@
+"""A private Prefect server that cannot outlive its flow. Prefect's own temporary one survives a `kill -9`."""
+
+import logging
+import os
+import re
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+from mage_pipeline.errors import InputError, MageError
+
+LOG = "server.log"
+_START_SECONDS, _STOP_SECONDS = 300, 10
+
+
+@contextmanager
+def private_server(home: Path, meanwhile: Callable[[], None] = lambda: None, port: int | None = None) -> Iterator[str]:
+    """Yields the URL of its API, on loopback. `meanwhile` runs while it starts.
+
+    Given a `port`, it also has the UI and fires schedules.
+    """
+    home.mkdir(parents=True, exist_ok=True)
+    log_file = home / LOG
+    settings = {
+        "PREFECT_HOME": str(home),
+        "PREFECT_SERVER_MEMO_STORE_PATH": str(home / "memo_store.toml"),
+        "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
+    }
+    # The socket is bound here, so no other program can take the port, and requests wait until the server is up.
+    with _listen(port or 0) as listener, log_file.open("w") as log:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}/api"
+        if port is not None:
+            settings |= {"PREFECT_SERVER_UI_API_URL": url, "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(home / "ui")}
+        server = subprocess.Popen(
+            [sys.executable, "-m", __name__, str(listener.fileno()), "brief" if port is None else "full"],
+            stdin=subprocess.PIPE,
+            stdout=log,
+            stderr=log,
+            pass_fds=[listener.fileno()],
+            env=os.environ | settings,
+            start_new_session=True,  # Ctrl-C must leave it up, to hear how the flow ended.
+        )
+    with server:  # Leaving closes the pipe and waits.
+        meanwhile()
+        try:
+            httpx.get(f"{url}/health", timeout=_START_SECONDS, trust_env=False).raise_for_status()
+        except httpx.HTTPError:
+            raise MageError(f"the Prefect server did not start. {explain_from_log(home)}") from None
+        yield url
+
+
+def explain_from_log(home: Path) -> str:
+    """Where the server's log is, and its last error. The cause of a server's failure shows nowhere else."""
+    errors = re.findall(r"(?m)^[\w.]+Error: .*", (home / LOG).read_text(errors="replace"))
+    return f"Its log is {home / LOG}" + (f", whose last error is {errors[-1]:.300}" if errors else ".")
+
+
+def _listen(port: int) -> socket.socket:
+    try:
+        return socket.create_server(("127.0.0.1", port))
+    except OSError as error:
+        raise InputError(f"cannot listen on port {port}: {os.strerror(error.errno or 0)}. Choose another.") from None
+
+
+def _serve(descriptor: int, brief: bool) -> None:
+    servers: list[Any] = []
+
+    def stop_when_pipe_closes() -> None:
+        sys.stdin.buffer.read()
+        for server in servers:
+            server.should_exit = True
+            time.sleep(_STOP_SECONDS)
+        os._exit(1)
+
+    threading.Thread(target=stop_when_pipe_closes, daemon=True).start()
+    import uvicorn
+    from prefect.server.api.server import create_app
+
+    app = create_app(ephemeral=brief, final=True)
+    # On SQLite, it fails at nearly every poll and would fill the disk (Prefect's issue 23051). Runs do not need it.
+    logging.getLogger("docket.dependencies").addFilter(lambda line: "mark_deployments_ready" not in line.getMessage())
+    servers.append(uvicorn.Server(uvicorn.Config(app, log_level="warning")))
+    servers[0].run([socket.socket(fileno=descriptor)])
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    _serve(int(sys.argv[1]), sys.argv[2] == "brief")

@@ -1,0 +1,227 @@
+"""The record of a run in MLflow. Nothing is read back from it to steer the pipeline."""
+
+import logging
+import os
+import re
+import shlex
+import sqlite3
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from time import time
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
+
+from filelock import FileLock
+
+from mage_pipeline.config.params import flatten
+from mage_pipeline.errors import InputError, MageError
+from mage_pipeline.storage.files import digest_of, is_damaged_database
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+DATABASE = "mlflow.db"
+_ARTIFACTS = "mlartifacts"
+_LOCATIONS = (
+    ("experiments", "artifact_location"),
+    ("runs", "artifact_uri"),
+    ("logged_models", "artifact_location"),
+    ("model_versions", "source"),
+    ("model_versions", "storage_location"),
+)
+"""The tables and columns in which MLflow keeps the paths of artifacts."""
+
+
+def describe_store(out: Path) -> str:
+    """Where the runs are, in words. A URI of the user's is never shown, since it may hold a password."""
+    hint = " (make mlflow)" if Path("Makefile").exists() else ""
+    return "at MLFLOW_TRACKING_URI" if _own_store() else f"in {local_store(out)}{hint}"
+
+
+def _own_store() -> str | None:
+    return os.environ.get("MLFLOW_TRACKING_URI")
+
+
+def local_store(out: Path) -> str:
+    return f"sqlite:///{out / DATABASE}"
+
+
+def create_local_store(out: Path) -> None:
+    if not _own_store():
+        with suppress(Exception):  # `open_store` meets the same failure, and reports it.
+            _connect(out)
+
+
+def _connect(out: Path) -> "MlflowClient":
+    from mlflow import MlflowClient  # It takes seconds to import.
+
+    logging.getLogger("mlflow").setLevel(logging.WARNING)
+    for name in ("urllib3.connectionpool", "mlflow.store.db.utils"):  # `open_store` reports their failures, once.
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "4")  # Half a minute, and not four.
+    store = _own_store() or _open_local_store(out.absolute())
+    if database := _database_of(store):
+        relocate_artifacts(database)
+    return MlflowClient(store, os.environ.get("MLFLOW_REGISTRY_URI") or store)
+
+
+def _database_of(store: str) -> Path | None:
+    return Path(store.removeprefix("sqlite:///")).absolute() if store.startswith("sqlite:///") else None
+
+
+def relocate_artifacts(database: Path) -> None:
+    """Point a copied or moved store at the artifacts beside it. MLflow keeps their absolute paths."""
+    if not database.is_file():
+        return
+    beside = database.absolute().with_name(_ARTIFACTS).as_uri()
+    with suppress(sqlite3.DatabaseError), closing(sqlite3.connect(database)) as store, store:  # MLflow will say why.
+        for (old,) in store.execute("SELECT DISTINCT artifact_location FROM experiments").fetchall():
+            folder = Path(url2pathname(urlsplit(old).path))
+            was_beside = not folder.exists() or folder.with_name(database.name).exists()
+            if old != beside and old.startswith("file:") and folder.name == _ARTIFACTS and was_beside:
+                for table, column in _LOCATIONS:
+                    store.execute(
+                        f"UPDATE {table} SET {column} = :new || substr({column}, length(:old) + 1) "
+                        f"WHERE substr({column} || '/', 1, length(:old) + 1) = :old || '/'",
+                        {"old": old, "new": beside},
+                    )
+
+
+def _open_local_store(out: Path) -> str:
+    from mlflow import MlflowClient
+
+    out.mkdir(parents=True, exist_ok=True)
+    with FileLock(out / ".mlflow.lock"):
+        if not (out / DATABASE).exists():
+            # A kill would leave half a schema, from which MLflow does not recover.
+            with TemporaryDirectory(prefix=".mlflow.", dir=out) as draft:
+                MlflowClient(local_store(Path(draft)))
+                Path(draft, DATABASE).rename(out / DATABASE)
+    if is_damaged_database(out / DATABASE):
+        raise MageError(f"{out / DATABASE} is damaged. Delete it, and the next training run logs its history again.")
+    return local_store(out)
+
+
+def training_tags(key: str, checkpoint: str) -> dict[str, str]:
+    """The tags of the MLflow run that made the checkpoint with that digest."""
+    return {"mage.key": key, "mage.checkpoint": checkpoint}
+
+
+class Store:
+    """One MLflow experiment. A run in it that has finished is never written to again."""
+
+    def __init__(self, out: Path, experiment: str) -> None:
+        self._client = client = _connect(out)
+        found = client.get_experiment_by_name(experiment)
+        if found and found.lifecycle_stage == "deleted":
+            store = "" if _own_store() else f"MLFLOW_TRACKING_URI={shlex.quote(local_store(out))} "
+            raise InputError(
+                f"tracking.experiment: '{experiment}' has been deleted in MLflow, which keeps its name. Choose another "
+                f"name, or restore it: {store}mlflow experiments restore --experiment-id {found.experiment_id}"
+            )
+        database = _database_of(client.tracking_uri)
+        artifacts = database.with_name(_ARTIFACTS).as_uri() if database else None
+        self._experiment = found.experiment_id if found else client.create_experiment(experiment, artifacts)
+
+    def find(self, tags: Mapping[str, str], finished: bool = True) -> str | None:
+        """The id of the newest run with these tags, whose values hold no quote."""
+        terms = [f"tags.`{name}` = '{value}'" for name, value in tags.items()]
+        terms.append(f"attributes.status {'=' if finished else '!='} 'FINISHED'")
+        runs = self._client.search_runs([self._experiment], " AND ".join(terms), max_results=1)
+        return runs[0].info.run_id if runs else None
+
+    @contextmanager
+    def track(self, tags: Mapping[str, str], parent: str | None = None) -> Iterator["Tracker"]:
+        """Continue the unfinished run with these tags, or begin one."""
+        client, nesting = self._client, {"mlflow.parentRunId": parent} if parent else {}
+        run_id = self.find(tags, finished=False)
+        run_id = run_id or client.create_run(self._experiment, tags={**tags, **nesting}).info.run_id
+        client.update_run(run_id, "RUNNING")
+        try:
+            yield Tracker(client, run_id)
+        except _failures():  # Another call would wait as long again.
+            raise
+        except BaseException as error:
+            with suppress(*_failures()):
+                client.set_terminated(run_id, "FAILED" if isinstance(error, Exception) else "KILLED")
+            raise
+        client.set_terminated(run_id, "FINISHED")
+
+
+class Tracker:
+    """An MLflow run that is being written."""
+
+    def __init__(self, client: "MlflowClient", run_id: str) -> None:
+        self._client, self.run_id = client, run_id
+
+    def log_settings(self, fixed: Mapping[str, Any], loose: Mapping[str, Any]) -> None:
+        """Log `fixed` as params and `loose` as tags. MLflow refuses to change a param within a run."""
+        from mlflow.entities import Param, RunTag
+
+        self._client.log_batch(
+            self.run_id,
+            params=[Param(mlflow_name(key), str(value)[:5000]) for key, value in flatten(fixed)],
+            tags=[RunTag(mlflow_name(key), str(value)[:5000]) for key, value in flatten(loose)],
+        )
+
+    def logged_steps(self, name: str) -> set[int]:
+        return {metric.step for metric in self._client.get_metric_history(self.run_id, name)}
+
+    def log_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
+        from mlflow.entities import Metric
+
+        now = int(time() * 1000)
+        self._client.log_batch(
+            self.run_id, [Metric(mlflow_name(name), value, now, step) for name, value in metrics.items()]
+        )
+
+    def log_files(self, folder: str, files: Sequence[Path]) -> None:
+        for file in files:
+            self._client.log_artifact(self.run_id, str(file), folder)
+
+    def crown(self, model: str, entrant: str, folder: Path) -> None:
+        """Point the registered model's `champion` alias at the entrant, which becomes a version if it is none yet."""
+        from mlflow.exceptions import MlflowException
+
+        client, model = self._client, mlflow_name(re.sub("[ /]", "_", model))
+        try:
+            client.create_registered_model(model)
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_ALREADY_EXISTS":
+                raise
+        versions = list(client.search_model_versions(f"name = '{model}' AND tags.entrant = '{entrant}'"))
+        if not versions:
+            client.log_artifacts(self.run_id, str(folder), f"champions/{entrant}")
+            source = f"{client.get_run(self.run_id).info.artifact_uri}/champions/{entrant}"
+            versions = [client.create_model_version(model, source, self.run_id, tags={"entrant": entrant})]
+        client.set_registered_model_alias(model, "champion", versions[0].version)
+
+
+@contextmanager
+def open_store(out: Path, experiment: str) -> Iterator[Store]:
+    try:
+        yield Store(out, experiment)
+    except _failures() as error:
+        reason = re.sub(r"//\S*@", "//", " ".join(str(error).split()))  # A URI may hold a password.
+        raise MageError(f"MLflow failed. Once it works, run again; finished work is kept. {reason:.300}") from None
+
+
+def _failures() -> tuple[type[Exception], ...]:
+    from mlflow.exceptions import MlflowException
+    from sqlalchemy.exc import SQLAlchemyError
+
+    return MlflowException, SQLAlchemyError
+
+
+def mlflow_name(name: str) -> str:
+    """A key that MLflow accepts for any name. A part that has to change gets a digest, so that keys stay distinct."""
+
+    def plain(part: str, longest: int) -> str:
+        kept = re.sub(r"[^\w.-]|^\.", "_", part)
+        return part if kept == part and 0 < len(part) <= longest else f"{kept[: longest - 9]}-{digest_of(part)[:8]}"
+
+    joined = "/".join(plain(part, 100) for part in name.split("/"))
+    return joined if len(joined) <= 250 else plain(name, 100)

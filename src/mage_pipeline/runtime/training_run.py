@@ -1,0 +1,185 @@
+"""The course of a training run: where it starts or resumes, what it keeps of each iteration, and what it publishes."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from mage_pipeline.config.params import Overrides, to_yaml
+from mage_pipeline.config.sections import TUNED
+from mage_pipeline.league import entrants
+from mage_pipeline.log import say, warn
+from mage_pipeline.models.source import pin_model
+from mage_pipeline.report.idling import IdleWatch
+from mage_pipeline.report.progress import TrainingProgress
+from mage_pipeline.rollout.experiment import Experiment
+from mage_pipeline.runtime.fingerprint import Fingerprint
+from mage_pipeline.runtime.history import History, Metrics, dropped_under_less
+from mage_pipeline.runtime.tracking import open_store
+from mage_pipeline.runtime.training_log import TrainingLog, open_training_log
+from mage_pipeline.runtime.workspace import RUN_RECORD, Workspace, open_stage
+from mage_pipeline.storage.checkpoint import Checkpoint, ModelSource
+from mage_pipeline.storage.files import (
+    FORMAT,
+    claim,
+    copy_folder,
+    digest_path,
+    is_intact,
+    replacing,
+    write_json,
+    write_text,
+)
+from mage_pipeline.storage.rollouts import Rollouts
+from mage_pipeline.training.metrics import reward_by_episode, rollout_metrics
+from mage_pipeline.training.origins import continue_checkpoint
+from mage_pipeline.training.population import run_selection
+
+
+class Outcome(NamedTuple):
+    """What one learner did in one iteration."""
+
+    rollouts: Rollouts
+    checkpoint: Checkpoint
+    metrics: Metrics
+
+
+class TrainingRun:
+    def __init__(
+        self, experiment: Experiment, inputs: Fingerprint, model: ModelSource, history: History, log: TrainingLog
+    ) -> None:
+        self.experiment, self.model, self.history, self.key = experiment, model, history, inputs.key(model)
+        self._inputs, self._log, self._settings = inputs, log, experiment.settings
+        self.iterations, self.done = experiment.settings.train.iterations, history.first
+        self._idling = IdleWatch(experiment.settings)
+
+    @property
+    def started(self) -> bool:
+        return self.history.checkpoint(self.history.first).is_whole()
+
+    @property
+    def percent_done(self) -> float:
+        return 100 * self.done / self.iterations if self.iterations else 100
+
+    def selects_at(self, iteration: int) -> bool:
+        return len(self.experiment.members) > 1 and iteration % self._settings.learners.select_every == 0
+
+    def resume(self) -> list[Checkpoint]:
+        """Go to the newest whole iteration. Returns each learner's checkpoint there."""
+        self.history.remove_drafts()
+        self.done, self._progress = self.history.newest(up_to=self.iterations), TrainingProgress(self.iterations)
+        recorded = self._recorded()
+        if self.done:
+            say(f"Continuing from the checkpoint of iteration {self.done}.")
+        if lost := sorted({*range(self.history.first + 1, self.done)} - {*recorded}):
+            warn(
+                f"the rollouts of iterations {', '.join(map(str, lost)):.200} are damaged or gone. "
+                "The curves leave them out, and the agent is unharmed."
+            )
+        if len(self.experiment.members) > 1 and not self.selects_at(self.iterations):
+            warn("train.iterations is no multiple of learners.select_every, so the run will end unjudged.")
+        for iteration in recorded:  # MLflow may lag the checkpoints after a kill, or be empty in a fresh clone.
+            self._log.log_iteration(iteration)
+        self._enter_league()
+        return self.history.checkpoint(self.done).learners()
+
+    def record(self, outcomes: Sequence[Outcome], validations: Sequence[Rollouts]) -> list[Checkpoint]:
+        """Keep and report the next iteration, after a selection if there are validations. Returns its checkpoints."""
+        iteration, checkpoints = self.done + 1, [outcome.checkpoint for outcome in outcomes]
+        metrics = [rollout_metrics(self._settings, outcome.rollouts) | outcome.metrics for outcome in outcomes]
+        leader, population = self.history.checkpoint(self.done).peek().get("learner", 0), Metrics()
+        if len(outcomes) > 1:
+            for number, checkpoint in enumerate(checkpoints):
+                population |= {
+                    f"learners/{number}/{key}": value for key, value in checkpoint.traits.items() if key in TUNED
+                }
+                population[f"learners/{number}/reward"] = reward_by_episode(metrics[number])[-1]
+            leader, judged = run_selection(self.experiment, checkpoints, validations) if validations else (leader, {})
+            metrics[leader] |= population | judged | {"learners/leader": leader}
+        rollouts = [outcome.rollouts for outcome in outcomes]
+        self.history.add_rollouts(iteration, list(zip(rollouts, metrics, strict=True)), leader)
+        self.history.add_checkpoint(iteration, checkpoints, leader)
+        self.done = iteration
+        self._enter_league()
+        self.history.prune(iteration, self._settings.train.keep_checkpoints)
+        self._log.log_iteration(iteration)
+        self._progress.show(iteration, metrics[leader], rollouts[leader].advantages)
+        self._idling.check(iteration, rollouts[leader].advantages)
+        return self.history.checkpoint(iteration).learners()
+
+    def publish(self, workspace: Workspace) -> None:
+        history, curve = self.history, []
+        checkpoints = {"checkpoint": history.checkpoint(self.done), "start": history.checkpoint(history.first)}
+        record = {
+            "format": FORMAT,
+            "key": self.key,
+            "digests": self._inputs.digests,
+            "inputs": self._inputs.itemised(self.model),
+            "origin": checkpoints["checkpoint"].read_state().origin,
+            "warmed_up": self._settings.warms_up and not self._settings.train.resume_from,
+            "checkpoints": {name: digest_path(checkpoint.folder) for name, checkpoint in checkpoints.items()},
+        }
+        workspace.require_own("train", recorded=False)  # A file may have been put there meanwhile.
+        with replacing(workspace.train) as draft:
+            for name, checkpoint in checkpoints.items():
+                copy_folder(checkpoint.folder, draft / name)
+            (draft / "rollouts").mkdir()
+            for iteration in self._recorded():
+                copy_folder(folder := history.rollouts(iteration), draft / "rollouts" / folder.name)
+                rewards = reward_by_episode(history.metrics(iteration))
+                curve.append({"iteration": iteration, "first_episode": rewards[0], "last_episode": rewards[-1]})
+            write_json(draft / "curve.json", curve)
+            write_json(draft / "metrics.json", curve[-1] if curve else {"iteration": self.done})
+            write_json(draft / RUN_RECORD, record)
+            write_text(draft / "params.yaml", to_yaml(self._inputs.params))
+        records = [workspace.train / name for name in ("params.yaml", "curve.json", RUN_RECORD)]
+        self._log.log_result(checkpoints["checkpoint"], records)
+
+    def _recorded(self) -> list[int]:
+        """The finished iterations whose rollouts are whole."""
+        return [n for n in range(self.history.first + 1, self.done + 1) if is_intact(self.history.rollouts(n))]
+
+    def _enter_league(self) -> None:
+        every = self._settings.league.publish_every
+        is_due = every and (self.done % every == 0 or self.done == self.iterations)
+        if is_due and self.done > self.history.first and self.experiment.game.environment.seats == 2:
+            try:
+                entrants.publish(self.experiment, self.history.checkpoint(self.done), self.key)
+            except OSError as error:
+                warn(f"iteration {self.done} could not be copied to league.folder: {error.strerror}.")
+
+
+@contextmanager
+def open_training(params: str, out: str, overrides: Overrides, staged: bool) -> Iterator[TrainingRun]:
+    """The run is published if the block ends without an error. A `staged` one takes the model that DVC has pinned."""
+    with open_stage("train", params, out, overrides, staged) as (experiment, inputs, workspace):
+        settings = experiment.settings
+        source = Checkpoint(Path(settings.train.resume_from)) if settings.train.resume_from else None
+        resumed = source.read_state() if source else None
+        model = resumed.model if resumed else workspace.read_pinned_model() if staged else pin_model(settings.model)
+        workspace.adopt_published(settings.env.timeout)
+        history = workspace.history(inputs.key(model), resumed.iteration if resumed else 0)
+        if dropped_under_less(history.rollouts(0).parent, settings.env.timeout):
+            with claim(history.folder):
+                history.set_aside()
+        with claim(history.folder), open_store(workspace.out, settings.tracking.experiment) as store:
+            if not history.kept() and (earlier := workspace.latest_history()) and earlier.kept()[0] > history.first:
+                say(_why_start_over(earlier, inputs.itemised(model)))
+            if source and not history.checkpoint(history.first).is_whole():
+                continue_checkpoint(experiment, source, history.checkpoint(history.first))
+            history.note_inputs(inputs.itemised(model))
+            with open_training_log(store, history, inputs, model) as log:
+                yield (run := TrainingRun(experiment, inputs, model, history, log))
+                run.publish(workspace)
+
+
+def _why_start_over(earlier: History, inputs: dict[str, str]) -> str:
+    names = ["the code" if name == "code" else name for name in earlier.changes_to(inputs)]
+    cause = f"{', '.join(names):.200} changed" if names else "trials were dropped under a shorter env.timeout"
+    if {"model.name", "train.method"} & {*names}:
+        return f"Starting over, since {cause}."
+    folder = earlier.checkpoint(iteration := earlier.kept()[0]).folder
+    shown = os.path.relpath(folder) if folder.is_relative_to(Path.cwd()) else folder
+    return (
+        f"Starting over, since {cause}. To continue from iteration {iteration} instead, set train.resume_from: {shown}"
+    )

@@ -1,0 +1,138 @@
+"""A table on disk. Its Arrow types and its pandera checks both come from the dataclass of its rows."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import MISSING, dataclass, field, fields
+from functools import cached_property
+from math import inf
+from pathlib import Path
+from types import NoneType
+from typing import Annotated, Any, Generic, Literal, NamedTuple, TypeVar, get_args, get_origin
+
+from mage_pipeline.errors import InputError
+from mage_pipeline.storage.files import FORMAT, check_format, replacing
+
+# Arrow, pandas and pandera are imported inside the functions, so that `mage-pipeline check` need not wait for them.
+RowT = TypeVar("RowT")
+_SCALARS = {int: "int64", float: "float64", str: "string", bool: "bool"}
+_ITEMS = _SCALARS | {int: "int32", float: "float32"}
+
+
+class Bounds(NamedTuple):
+    """Annotates a number with the least and the most that it may be."""
+
+    low: float
+    high: float = inf
+
+
+@dataclass(frozen=True)
+class Table(Generic[RowT]):
+    """A Parquet table of dataclass rows. A field with a default may be absent from older files, and then reads None."""
+
+    name: str
+    row: type[RowT]
+    key: Sequence[str]
+    """The columns that no two rows may share."""
+    checks: Mapping[str, Callable[[Any], bool]] = field(default_factory=dict)
+    """More checks of the whole DataFrame, by what each requires."""
+
+    @property
+    def file(self) -> str:
+        return f"{self.name}.parquet"
+
+    def write(self, path: Path, rows: Iterable[RowT]) -> None:
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+
+        table = pa.Table.from_pylist([vars(row) for row in rows], self._arrow)
+        self._validate(table, path)
+        with replacing(path) as draft:
+            pq.write_table(table, draft, compression="zstd", write_statistics=False)
+
+    def read(self, path: Path) -> list[RowT]:
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+
+        try:
+            table = pq.ParquetFile(path).read()
+        except (OSError, pa.ArrowException) as error:
+            raise InputError(f"cannot read the table {path}: {error}") from None
+        metadata = table.schema.metadata or {}
+        if metadata.get(b"table") != self.name.encode():
+            raise InputError(f"{path} is not a table of {self.name}.")
+        stated = metadata.get(b"format", b"")
+        check_format(int(stated) if stated.isdigit() else None, path)
+        for column in self._columns:
+            if column.default is not MISSING and column.name not in table.column_names:
+                table = table.append_column(column.name, pa.nulls(len(table), self._arrow.field(column.name).type))
+        found, wanted = ({column.name: column.type for column in schema} for schema in (table.schema, self._arrow))
+        if wrong := [name for name in found | wanted if found.get(name) != wanted.get(name)]:
+            raise InputError(f"{path} breaks the schema of {self.name} in the columns {', '.join(wrong)}.")
+        self._validate(table, path)
+        return [self.row(**values) for values in table.to_pylist()]
+
+    @property
+    def _columns(self) -> Sequence[Any]:
+        return fields(self.row)  # type: ignore[arg-type]
+
+    @cached_property
+    def _arrow(self) -> Any:
+        import pyarrow as pa
+
+        types = [(column.name, _arrow_type(_without_none(column.type), _SCALARS)) for column in self._columns]
+        return pa.schema(types, {"table": self.name, "format": str(FORMAT)})
+
+    @cached_property
+    def _schema(self) -> Any:
+        import pandera.pandas as pandera
+
+        required = [column.name for column in self._columns if _without_none(column.type) is column.type]
+        checks = {
+            "no value is missing": lambda frame: not any(frame[name].hasnans for name in required),
+            f"no two rows have the same {', '.join(self.key)}": lambda frame: not frame.duplicated(self.key).any(),
+            **dict(check for column in self._columns for check in _checks(column.name, column.type)),
+            **self.checks,
+        }
+        return pandera.DataFrameSchema(checks=[pandera.Check(holds, error=rule) for rule, holds in checks.items()])
+
+    def _validate(self, table: Any, path: Path) -> None:
+        import pandas as pd
+        from pandera.errors import SchemaError, SchemaErrors
+
+        try:
+            self._schema.validate(table.to_pandas(types_mapper=pd.ArrowDtype, use_threads=False), inplace=True)
+        except (SchemaError, SchemaErrors) as error:
+            raise InputError(f"{path} breaks the schema of {self.name}: {error!s:.500}") from None
+
+
+def _without_none(annotation: Any) -> Any:
+    return get_args(annotation)[0] if NoneType in get_args(annotation) else annotation
+
+
+def _arrow_type(annotation: Any, aliases: Mapping[Any, str]) -> Any:
+    import pyarrow as pa
+
+    if get_origin(annotation) is Sequence:
+        return pa.list_(_arrow_type(get_args(annotation)[0], _ITEMS))
+    if get_origin(annotation) is Annotated:
+        return _arrow_type(get_args(annotation)[0], aliases)
+    return pa.type_for_alias(aliases[str if get_origin(annotation) is Literal else annotation])
+
+
+def _checks(name: str, annotation: Any) -> Iterator[tuple[str, Callable[[Any], bool]]]:
+    """A check of one column, if its type needs one. Arrow runs it in a fifth of the time of pandera's own."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    def rule(wording: str, test: Callable[[Any], Any]) -> tuple[str, Callable[[Any], bool]]:
+        return f"{name} is {wording}", lambda frame: pc.all(test(pa.array(frame[name])), min_count=0).as_py()
+
+    kind = _without_none(annotation)
+    if get_origin(kind) is Literal:
+        yield rule(f"one of {get_args(kind)}", lambda values: pc.is_in(values, pa.array(get_args(kind))))
+    elif get_origin(kind) is Annotated:
+        low, high = get_args(kind)[1]
+        yield rule(f"at least {low}", lambda values: pc.greater_equal(values, low))
+        if high < inf:
+            yield rule(f"at most {high}", lambda values: pc.less_equal(values, high))
+    elif kind is float:
+        yield rule("finite", pc.is_finite)

@@ -1,0 +1,95 @@
+"""The tasks of a league night."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from uuid import uuid4
+
+from prefect import task
+from prefect.artifacts import create_table_artifact
+
+from mage_pipeline.engines import Engine
+from mage_pipeline.errors import MageError
+from mage_pipeline.league import matches
+from mage_pipeline.league.ledger import Ledger
+from mage_pipeline.league.night import Night, Pairing
+from mage_pipeline.league.versioning import pointer_of, require_pulled, version
+from mage_pipeline.log import say
+from mage_pipeline.report.page import require_own_page, write_report
+from mage_pipeline.report.standings import standings, warnings_of
+from mage_pipeline.report.text import print_sheet
+from mage_pipeline.rollout.experiment import Experiment
+from mage_pipeline.runtime import watch
+from mage_pipeline.runtime.connection import without_flow_tag
+from mage_pipeline.runtime.recipe import Recipe, unpack
+from mage_pipeline.runtime.tracking import open_store
+from mage_pipeline.runtime.workspace import Workspace
+from mage_pipeline.storage.files import claim
+from mage_pipeline.tasks.caching import RETRIED, UNCACHED
+
+
+@contextmanager
+def open_night(experiment: Experiment, workspace: Workspace) -> Iterator[Night]:
+    ledger = Ledger(experiment)
+    require_pulled(ledger.folder)
+    require_own_page(workspace.league_report)
+    with claim(ledger.inbox, "Wait for its league to end."), without_flow_tag():
+        ledger.open_inbox()
+        ledger.open()
+        yield Night(experiment, ledger)
+
+
+@task(task_run_name="{pairing.first.name} against {pairing.second.name}", **UNCACHED, **RETRIED)
+def play_match(source: Experiment | Recipe, engine: Engine, pairing: Pairing) -> dict[str, str]:
+    """Play a match into the ledger, which is this task's cache. Returns what went wrong, by entrant."""
+    experiment = unpack(source)
+    try:
+        pairing.store(matches.play_match(experiment, engine, pairing.first, pairing.second), experiment.settings)
+    except matches.BrokenEntrant as error:
+        return dict([error.args])
+    return {}
+
+
+@task(task_run_name="rate the entrants", **UNCACHED)
+def rate_entrants(night: Night) -> dict[str, Any]:
+    return night.conclude()
+
+
+@task(task_run_name="publish the table", **UNCACHED)
+def publish_table(night: Night, workspace: Workspace, table: dict[str, Any], played: int) -> str:
+    """Publish to the terminal, Prefect, a report, DVC and MLflow. Returns the night's outcome in words."""
+    notes = [f"Matches played: {played}. Champion: {table['champion'] or 'none yet'}.", *warnings_of(table)]
+    print_sheet(sheet := standings(table)._replace(notes=notes))
+    key = re.sub("[^a-z0-9]", "-", f"league-{night.ledger.game}")
+    create_table_artifact(sheet.records(), key=key, description=" ".join(notes))
+    write_report(workspace.league_report, league=table)
+    say(f"The report is {workspace.league_report}.")
+    watch.notice_league()
+    failures = []
+    # If one of the two is down, the other still gets the night.
+    for mirror in (lambda: _version(night), lambda: _register(night, workspace, table, played)):
+        try:
+            mirror()
+        except MageError as error:
+            failures.append(str(error))
+    if failures:
+        raise MageError(f"the night is in {night.ledger.folder}, but: {' '.join(failures)}")
+    return " ".join(notes)
+
+
+def _version(night: Night) -> None:
+    if version(night.ledger.folder, night.experiment.settings.league):
+        say(f"DVC has the ledger. Commit {pointer_of(night.ledger.folder)} to share it.")
+
+
+def _register(night: Night, workspace: Workspace, table: dict[str, Any], played: int) -> None:
+    experiment, game = night.experiment.settings.tracking.experiment, night.ledger.game
+    with (
+        open_store(workspace.out, experiment) as store,
+        store.track({"mage.league": game, "mage.night": uuid4().hex}) as tracker,
+    ):
+        ratings = {f"rating/{row['name']}": row["rating"] for row in table["entrants"] if row["rating"] is not None}
+        tracker.log_metrics(0, ratings | {"matches_played": played})
+        if night.champion and night.champion not in night.broken:
+            tracker.crown(f"{experiment}-{game}", night.champion, night.ledger.champion)

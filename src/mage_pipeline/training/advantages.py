@@ -1,0 +1,26 @@
+"""From a batch's steps to the frame that `credit` works on, and back."""
+
+from dataclasses import fields, replace
+
+import pandas as pd
+
+from mage_pipeline.credit import RunningStats, assign_credit
+from mage_pipeline.rollout.experiment import Experiment
+from mage_pipeline.storage.rollouts import Rollouts
+from mage_pipeline.storage.tables import CreditedStep, Step
+
+
+def add_advantages(experiment: Experiment, rollouts: Rollouts, running: RunningStats) -> Rollouts:
+    """The rollouts with `advantages` for the trials that did not fail. `running` is updated in place."""
+    steps = sorted(
+        rollouts.without_failed().steps, key=lambda step: (step.trial, step.episode, step.phase == "play", step.turn)
+    )
+    frame = pd.DataFrame([vars(step) for step in steps], columns=[column.name for column in fields(Step)]).assign(
+        valid=[step.valid for step in steps], reply_tokens=[len(step.reply_ids) for step in steps]
+    )
+    credited = assign_credit(frame, experiment.settings.credit, running, function=experiment.credit_function)
+    advantages = [
+        CreditedStep(**vars(step), step_return=step_return, advantage=advantage)
+        for step, step_return, advantage in zip(steps, credited["step_return"], credited["advantage"], strict=True)
+    ]
+    return replace(rollouts, advantages=advantages)
