@@ -1,3 +1,5 @@
+"""The command that runs the benchmarks."""
+
 import json
 from typing import Annotated, Any
 
@@ -21,7 +23,7 @@ PARTS = {
 
 def main(
     only: Annotated[list[str] | None, typer.Option(help=f"Any of: {', '.join(PARTS)}.")] = None,
-    model: Annotated[str, typer.Option(help="As model.name.")] = ModelConfig().name,
+    model: Annotated[str, typer.Option(help="The model, named as in model.name.")] = ModelConfig().name,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Measure the pipeline against its peers and against the machine."""

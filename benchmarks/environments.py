@@ -1,4 +1,4 @@
-"""The share of a rollout that goes to the game and its scripted players, with making new rooms and houses."""
+"""The share of a rollout's time that goes to the game and its scripted players, including making new levels."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -8,25 +8,26 @@ from typing import Any
 from unittest.mock import patch
 
 from benchmarks.timing import fresh_policy, sample, seconds
-from mage_pipeline.config.sections import ModelConfig
 from mage_pipeline.config import Settings
-from mage_pipeline.errors import InputError
-from mage_pipeline.rollout.experiment import resolve
-from mage_pipeline.log import say
+from mage_pipeline.config.sections import ModelConfig
 from mage_pipeline.envs.guard import Guard
+from mage_pipeline.errors import InputError
+from mage_pipeline.log import say
+from mage_pipeline.rollout.experiment import resolve
 
 _GROUPS = {
-    # A whole iteration, where the model's work is shared most and the game's therefore weighs most.
+    # Small games play a whole iteration: the model's work is then shared most, so the game's weighs most.
     **dict.fromkeys(("rps", "kuhn_poker", "leduc_poker", "liars_dice"), 16),
     **dict.fromkeys(("tic_tac_toe", "connect_four", "sokoban", "minesweeper", "alfworld", "webshop"), 2),
 }
-_SEARCHERS = ("tic_tac_toe", "connect_four")
+"""How many groups of trials each game plays."""
+_AGAINST_MCTS = ("tic_tac_toe", "connect_four")
 
 
 def measure(model: ModelConfig, groups: Mapping[str, int] = _GROUPS) -> dict[str, Any]:
     detail = {}
     for name, count in groups.items():
-        pool = {"train": [{"name": "mcts_1000"}]} if name in _SEARCHERS else {}
+        pool = {"train": [{"name": "mcts_1000"}]} if name in _AGAINST_MCTS else {}
         settings = Settings(model=model).changed(env={"name": name}, rollout={"groups": count}, population=pool)
         try:
             detail[name] = _time_rollout(settings)
@@ -34,13 +35,13 @@ def measure(model: ModelConfig, groups: Mapping[str, int] = _GROUPS) -> dict[str
             detail[name] = {"skipped": str(error)}
         say(f"{name}: {detail[name]}")
     return {
-        "environment_share": max(each.get("share", 0) for each in detail.values()),
+        "environment_share": max(game.get("share", 0) for game in detail.values()),
         "environment_share_detail": detail,
     }
 
 
 def _time_rollout(settings: Settings) -> dict[str, Any]:
-    """All of a game's code runs inside a guard."""
+    """Time one batch of trials, and within it `Guard.call`, through which all games and scripted players run."""
     spent, call = [], Guard.call
 
     def timed(guard: Guard, work: Callable[[], Any], by_player: bool = False) -> Any:
@@ -51,7 +52,7 @@ def _time_rollout(settings: Settings) -> dict[str, Any]:
 
     with TemporaryDirectory() as out:
         experiment = resolve(settings, out)
-        experiment.new_game(1)  # Imports and the index are paid once in a run.
+        experiment.game.start(seed=1)  # A run pays for imports and prepared data only once.
         policy = fresh_policy(settings)
         with patch.object(Guard, "call", timed):
             total = seconds(partial(sample, experiment, policy))

@@ -15,8 +15,8 @@ import torch
 import transformers
 
 from benchmarks.timing import fresh_policy, learn, now, seconds
-from mage_pipeline.config.sections import ModelConfig
 from mage_pipeline.config import Settings
+from mage_pipeline.config.sections import ModelConfig
 from mage_pipeline.engines import Request, Sampling
 from mage_pipeline.engines.transformers_engine import TransformersEngine
 from mage_pipeline.models.families import adapter_targets
@@ -27,12 +27,12 @@ from mage_pipeline.models.tokenizer import Tokenizer, Tokens
 
 PROMPTS, GROUP, PROMPT_TOKENS = 4, 8, 200
 _CONTINUOUS = {"page_size": 32, "num_blocks": 512, "max_batch_tokens": 256}
-"""Pages shorter than a prompt, so that a group can share them."""
+"""TRL's settings for continuous batching. Pages are shorter than a prompt, so that a group can share them."""
 _WORDS = ("rock", "paper", "scissors", "won", "lost", "check", "bet", "call", "fold", "they", "play", "with", "the")
 
 
 class Tuning(NamedTuple):
-    """The settings of TRL that its speed turns on."""
+    """The settings on which TRL's speed depends."""
 
     micro_batch: int
     continuous_batching: bool = False
@@ -42,10 +42,11 @@ _CASES = {
     "vs_trl": (8, [Tuning(2), Tuning(4), Tuning(4, True), Tuning(2), Tuning(4)]),
     "vs_trl_long": (256, [Tuning(2)]),
 }
+"""For each figure, the tokens in a reply and the tunings to try."""
 
 
 class _Reply(NamedTuple):
-    """What the update reads of a step."""
+    """The fields of a `CreditedStep` that the update reads."""
 
     prompt_ids: Tokens
     reply_ids: Tokens
@@ -61,15 +62,14 @@ def measure(model: ModelConfig) -> dict[str, Any]:
     figures: dict[str, Any] = {}
     compare(settings, 2, [Tuning(8)], prompt_tokens=8)  # To warm up.
     for name, (reply_tokens, tunings) in _CASES.items():
-        ratio, detail = compare(settings, reply_tokens, tunings)
-        figures |= {name: ratio, f"{name}_detail": detail}
+        figures[name], figures[f"{name}_detail"] = compare(settings, reply_tokens, tunings)
     return figures
 
 
 def compare(
     settings: Settings, reply_tokens: int, tunings: Sequence[Tuning], prompt_tokens: int = PROMPT_TOKENS
 ) -> tuple[float, dict[str, Any]]:
-    """The sides take turns, a step for each of `tunings`. Our mean is set against that of TRL's best tuning."""
+    """How many times faster our step is than TRL's at its best tuning. The sides take turns, once for each tuning."""
     prompts = _write_prompts(load_tokenizer(pin_model(settings.model)), prompt_tokens)
     ours, theirs = [], defaultdict(list)
     for tuning in tunings:
@@ -79,7 +79,7 @@ def compare(
 
 
 def _write_prompts(tokenizer: Tokenizer, length: int) -> list[str]:
-    """They differ from the first word on, so that only a group shares anything."""
+    """Prompts of `length` tokens that differ from the first word on, so that only a group shares anything."""
     texts = (" ".join([_WORDS[seed], *Random(seed).choices(_WORDS, k=length)]) for seed in range(PROMPTS))
     return [tokenizer.decode(tokenizer.encode(text)[:length]) for text in texts]
 
@@ -89,6 +89,7 @@ def _reward(reply: Sequence[int]) -> float:
 
 
 def _our_step(settings: Settings, policy: Policy, prompts: Sequence[str], reply_tokens: int) -> None:
+    """One GRPO step: sample a group of replies to each prompt, normalise their rewards, and update."""
     engine = TransformersEngine(policy, settings.rollout.pack_tokens, settings.rollout.cache_tokens)
     rows = [policy.tokenizer.encode(prompt) for prompt in prompts for _ in range(GROUP)]
     replies = engine.generate([Request(row, seed, reply_tokens) for seed, row in enumerate(rows)], Sampling())
@@ -113,6 +114,7 @@ class _StepClock(transformers.TrainerCallback):
 def _time_trl_step(
     settings: Settings, prompts: Sequence[str], prompt_tokens: int, reply_tokens: int, tuning: Tuning
 ) -> float:
+    """The seconds of one step of GRPOTrainer, without its set-up. Raises if it did other work than asked for."""
     from datasets import Dataset
     from trl.trainer.grpo_config import GRPOConfig
     from trl.trainer.grpo_trainer import GRPOTrainer
@@ -137,7 +139,7 @@ def _time_trl_step(
             transformers_continuous_batching_config=_CONTINUOUS,
             max_completion_length=reply_tokens,
             generation_kwargs={"eos_token_id": -1} if tuning.continuous_batching else {"min_new_tokens": reply_tokens},
-            # Its fastest: no reference model, no recomputation, no padding, and bfloat16 only where that is native.
+            # TRL's fastest: no reference model, no recomputation, no padding, and bfloat16 only where that is native.
             beta=0.0,
             activation_checkpointing=False,
             pad_to_multiple_of=None,

@@ -1,5 +1,6 @@
 """How time and the learner's memory grow with the batch."""
 
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, wait
 from multiprocessing import get_context
 from typing import Any
@@ -8,32 +9,32 @@ import psutil
 import torch
 
 from benchmarks.timing import fresh_policy, iterate, kuhn, learn
-from mage_pipeline.config.sections import ModelConfig
 from mage_pipeline.config import Settings
+from mage_pipeline.config.sections import ModelConfig
 from mage_pipeline.rollout.experiment import resolve
 from mage_pipeline.storage.tables import CreditedStep
 
 
 def measure(model: ModelConfig) -> dict[str, Any]:
-    small, large = (iterate(each, fresh_policy(each.settings)) for each in (kuhn(model), kuhn(model, groups=160)))
     settings = kuhn(model).settings
+    small, large = (iterate(kuhn(model, groups=groups), fresh_policy(settings)) for groups in (16, 160))
     wider = settings.changed(train={"pack_tokens": 4 * settings.train.pack_tokens})
     memory = {
-        "128_trials": _in_own_process(settings, small.steps),
-        "1280_trials": _in_own_process(settings, large.steps),
-        "1280_trials_4x_pack": _in_own_process(wider, large.steps),
+        "128_trials": _update_gigabytes_apart(settings, small.steps),
+        "1280_trials": _update_gigabytes_apart(settings, large.steps),
+        "1280_trials_4x_pack": _update_gigabytes_apart(wider, large.steps),
     }
     return {
         "time_at_10x": large.seconds / small.seconds,
-        "time_at_10x_unshared": _unshared(160) / _unshared(16),
+        "time_at_10x_unshared": _unshared_seconds(160) / _unshared_seconds(16),
         "memory_at_10x": memory["1280_trials"] / memory["128_trials"],
         "memory_at_4x_pack": memory["1280_trials_4x_pack"] / memory["1280_trials"],
         "memory_detail": memory,
     }
 
 
-def _unshared(groups: int) -> float:
-    """A harder case: tic-tac-toe games share little, and a tiny model hides none of the bookkeeping."""
+def _unshared_seconds(groups: int) -> float:
+    """Time an iteration of tic-tac-toe, whose trials share little, on a tiny model that hides no bookkeeping."""
     settings = Settings().changed(
         model={"name": "tiny-llama"},
         env={"name": "tic_tac_toe"},
@@ -43,13 +44,14 @@ def _unshared(groups: int) -> float:
     return iterate(resolve(settings), fresh_policy(settings)).seconds
 
 
-def _in_own_process(settings: Settings, steps: list[CreditedStep]) -> float:
+def _update_gigabytes_apart(settings: Settings, steps: Sequence[CreditedStep]) -> float:
+    """Measure an update in a new process, which has no freed memory to use again."""
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
         return pool.submit(_update_gigabytes, settings, steps).result()
 
 
-def _update_gigabytes(settings: Settings, steps: list[CreditedStep]) -> float:
-    """The peak, above what the model and the steps take."""
+def _update_gigabytes(settings: Settings, steps: Sequence[CreditedStep]) -> float:
+    """An update's peak memory, above what the model and the steps take."""
     policy, process = fresh_policy(settings), psutil.Process()
     on_gpu = policy.device.type == "cuda"
     before = peak = torch.cuda.memory_allocated() if on_gpu else process.memory_info().rss
