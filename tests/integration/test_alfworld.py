@@ -9,15 +9,14 @@ from support import command, make_experiment, write_params
 from mage_pipeline.errors import InputError
 from mage_pipeline.storage.files import read_json, write_json
 
-textworld = pytest.importorskip("textworld", reason="run `make install-games`")
-pytestmark = pytest.mark.usefixtures("in_tmp_path")
+pytestmark = [pytest.mark.extra, pytest.mark.usefixtures("in_tmp_path")]
 
 
 def do_chore(game):
     """From the text alone, and with no knowledge of where things are."""
 
     def do(pattern):
-        action = next((each for each in game.legal_actions() if re.fullmatch(pattern, each)), None)
+        action = next((legal for legal in game.legal_actions() if re.fullmatch(pattern, legal)), None)
         if action and game.to_move() is not None:
             game.step(game.read_action(action.upper()))
         return action
@@ -40,7 +39,7 @@ def do_chore(game):
 
 
 def games_of(experiment):
-    return read_json(experiment.prepare_data() / "games.json")["games"]
+    return read_json(experiment.game.prepare_data() / "games.json")["games"]
 
 
 def test_a_solver_wins_every_sample(monkeypatch):
@@ -48,7 +47,7 @@ def test_a_solver_wins_every_sample(monkeypatch):
     assert len(games_of(experiment)) == 36
     for entry in games_of(experiment):
         monkeypatch.setattr("mage_pipeline.envs.games.alfworld.game._games", lambda *_, file=entry["file"]: [file])
-        game = experiment.new_game(0)
+        game = experiment.game.start(0)
         assert (game.score(0), "help" in game.legal_actions()) == (0, False)
         do_chore(game)
         assert (game.to_move(), game.score(0)) == (None, 10), game.observe(0)
@@ -61,9 +60,9 @@ def test_games_that_take_turns_on_one_planner_play_as_each_does_alone_in_textwor
     experiment, rng = make_experiment(env={"name": "alfworld"}), Random(0)
     pairs = []
     for task in ("heat", "heat", "look", "pick_two"):
-        game = experiment.new_game(0, task)
+        game = experiment.game.start(0, task)
         file = Random(0).choice(
-            [each["file"] for each in games_of(experiment) if (each["split"], each["task"]) == ("train", task)]
+            [entry["file"] for entry in games_of(experiment) if (entry["split"], entry["task"]) == ("train", task)]
         )
         infos = textworld.EnvInfos(admissible_commands=True)
         name = textworld.gym.register_games([str(game.data / "json_2.1.1" / file)], infos, wrappers=[AlfredDemangler])
@@ -71,16 +70,16 @@ def test_games_that_take_turns_on_one_planner_play_as_each_does_alone_in_textwor
         assert plain.reset()[0].strip().endswith(game.observe(0))
     for _ in range(30):
         for game, plain in (pair for pair in pairs if pair[0].to_move() is not None):
-            action = rng.choice([each for each in game.legal_actions() if not each.startswith(("examine", "close"))])
+            action = rng.choice([legal for legal in game.legal_actions() if not legal.startswith(("examine", "close"))])
             game.step(action)
             text, _, _, infos = plain.step(action)
             assert game.anchor(0) == text.strip()
-            assert game.legal_actions() == [each for each in infos["admissible_commands"] if each != "help"]
+            assert game.legal_actions() == [legal for legal in infos["admissible_commands"] if legal != "help"]
     assert any("You pick up" in game.observe(0) for game, _ in pairs)
 
 
 def test_downloaded_data_is_filtered_and_a_change_to_it_is_noticed(monkeypatch):
-    shutil.copytree(make_experiment(env={"name": "alfworld"}).prepare_data() / "json_2.1.1", "mine/json_2.1.1")
+    shutil.copytree(make_experiment(env={"name": "alfworld"}).game.prepare_data() / "json_2.1.1", "mine/json_2.1.1")
     monkeypatch.setenv("ALFWORLD_DATA", str(Path("mine").absolute()))
     env = {"name": "alfworld", "options": {"data": "$ALFWORLD_DATA"}}
     assert len(games_of(make_experiment(env=env))) == 36
@@ -90,12 +89,12 @@ def test_downloaded_data_is_filtered_and_a_change_to_it_is_noticed(monkeypatch):
     write_json(third / "trial/game.tw-pddl", {"solvable": False})
     experiment = make_experiment(env=env)
     assert len(games_of(experiment)) == 33
-    assert "Your task is to: put some" in experiment.new_game(0, "pick").observe(0)
+    assert "Your task is to: put some" in experiment.game.start(0, "pick").observe(0)
 
 
 def test_missing_data_or_a_missing_extra_gets_a_message(monkeypatch):
     write_params(env={"name": "alfworld", "options": {"data": "nowhere"}})
     assert "Run `alfworld-download`" in command("eval", "--agent", "random", status=2)
-    monkeypatch.setattr("mage_pipeline.errors.find_spec", lambda _: None)
+    monkeypatch.setattr("mage_pipeline.config.installation.find_spec", lambda _: None)
     with pytest.raises(InputError, match=r"needs the package alfworld: .*pip install .*\[alfworld\]"):
-        make_experiment(env={"name": "alfworld"}).new_game(0)
+        make_experiment(env={"name": "alfworld"}).game.start(0)

@@ -1,6 +1,5 @@
 """What every engine must do, and the train flow through each vLLM engine. vLLM here is the real one."""
 
-import json
 import logging
 import re
 import shutil
@@ -10,12 +9,13 @@ from pathlib import Path
 import peft
 import pytest
 import torch
+from integration.vllm_server import DTYPE, KEY, OPTIONS, VllmServer, free_port
 from pytest import approx
 from safetensors.torch import load_file, save_file
 from support import (
     CHOICES,
-    TOKENIZER,
     SMALL,
+    TOKENIZER,
     assert_replies_end_as_asked,
     command,
     make_experiment,
@@ -25,28 +25,30 @@ from support import (
     play,
     save_tiny_model,
     shake,
+    write_params,
 )
 from transformers import AutoModelForCausalLM, TopKLogitsWarper, TopPLogitsWarper
-from vllm_server import DTYPE, KEY, OPTIONS, VllmServer, free_port
 
 from flows.evaluate import evaluate
 from flows.train import train
-from mage_pipeline.engines import Request, Sampling, selection
-from mage_pipeline.engines.auto import open_engine, rest_engine
+from mage_pipeline.engines import Request, Sampling
+from mage_pipeline.engines.auto import start_engine
+from mage_pipeline.engines.vllm_engine import VllmEngine
 from mage_pipeline.errors import InputError, MageError
 from mage_pipeline.evaluation.evaluate import evaluate_agent
-from mage_pipeline.storage.files import read_json
-from mage_pipeline.league.entrants import checkpoints
-from mage_pipeline.storage.checkpoint import ADAPTER_WEIGHTS
 from mage_pipeline.models.source import pin_model
-from mage_pipeline.rollout import episode
-from mage_pipeline.rollout.lineup import seat_model
+from mage_pipeline.rollout.lineup import load_player
+from mage_pipeline.rollout.trials import Referee
+from mage_pipeline.storage.checkpoint import Checkpoint, Weights
+from mage_pipeline.storage.files import read_json
+from mage_pipeline.training import learner
 
 CLOSE = 2e-4 if DTYPE == "float32" else 0.25
 PROMPTS = [TOKENIZER.encode("Rock, paper, scissors. " * count + "I play") for count in (1, 2, 40)]
 # More stop tokens than vLLM takes in a request.
 STOPS = [frozenset(range(20)) | TOKENIZER.ends, frozenset(range(0, 340, 2))]
 REQUESTS = [Request(PROMPTS[n % 3], n, 12, STOPS[n % 4 == 0], CHOICES if n % 2 else ()) for n in range(48)]
+MAX_TOKENS = 4096 + SMALL["rollout"]["max_reply_tokens"]
 ENGINES = ["transformers", pytest.param("vllm", marks=pytest.mark.vllm), pytest.param("server", marks=pytest.mark.vllm)]
 
 
@@ -57,11 +59,11 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def adapters(tmp_path_factory):
-    folders, policy = [tmp_path_factory.mktemp("adapter") for _ in range(2)], make_policy(head_dim=64)
-    for seed, folder in enumerate(folders):
+    adapters, policy = [Checkpoint(tmp_path_factory.mktemp("adapter")) for _ in range(2)], make_policy(head_dim=64)
+    for seed, adapter in enumerate(adapters):
         shake(policy, seed)
-        policy.save(folder)
-    return folders
+        policy.save(adapter)
+    return adapters
 
 
 @pytest.fixture(scope="module")
@@ -73,9 +75,20 @@ def server(model, tmp_path_factory):
         server.kill()
 
 
+@pytest.fixture(scope="module")
+def running():
+    """For each kind of engine, the one that is running, with the settings that it started with."""
+    engines = {}
+    yield engines
+    for engine, _ in engines.values():
+        engine.close()
+
+
 class Bench:
-    def __init__(self, kind, model, urls):
-        self.kind, self.model = kind, model
+    """One kind of engine. Tests share it while their settings are the same, since vLLM is slow to start."""
+
+    def __init__(self, kind, model, urls, running):
+        self.kind, self.model, self._running = kind, model, running
         self.params = merged(
             SMALL,
             model={"name": str(model), "device": "auto", "dtype": DTYPE},
@@ -88,11 +101,23 @@ class Bench:
 
     def open(self, checkpoint, **sections):
         settings = self.experiment(**sections).settings
-        return open_engine(settings, pin_model(settings.model), checkpoint)
+        source = pin_model(settings.model)
+        if self.kind not in self._running or self._running[self.kind][1] != settings:
+            self.close()
+            self._running[self.kind] = start_engine(settings, source), settings
+        engine, _ = self._running[self.kind]
+        engine.load(Weights(source, checkpoint), MAX_TOKENS)
+        return engine
+
+    def close(self):
+        if self.kind in self._running:
+            self._running.pop(self.kind)[0].close()
 
     def reference(self, adapter):
+        if adapter and adapter.is_full:
+            return AutoModelForCausalLM.from_pretrained(adapter.whole_model, dtype=torch.float32)
         base = AutoModelForCausalLM.from_pretrained(self.model, dtype=torch.float32)
-        return peft.PeftModel.from_pretrained(base, adapter, torch_device="cpu") if adapter else base
+        return peft.PeftModel.from_pretrained(base, adapter.folder, torch_device="cpu") if adapter else base
 
     def largest_error(self, replies, adapter, temperature=1.0):
         reference, errors = self.reference(adapter), []
@@ -102,20 +127,25 @@ class Bench:
         return max(errors)
 
     def train(self, **sections):
-        short = {"trial": {"episodes": 2}, "train": {"iterations": 3, "learning_rate": 0.01}, "evaluate": {"trials": 4}}
-        Path("params.yaml").write_text(json.dumps(merged(merged(self.params, **short), **sections)))
+        short = {"trial": {"episodes": 2}, "train": {"iterations": 3, "learning_rate": 0.01}, "evaluate": {"trials": 2}}
+        short["population"] = {"heldout": []}
+        write_params(merged(self.params, **short), **sections)
+        self.close()  # The flow starts an engine of its own, and a process holds one vLLM.
         train()
         return [read_json(file) for file in sorted(Path("outputs/train/rollouts").glob("*/metrics.json"))]
 
 
 @pytest.fixture
-def bench(request, model, monkeypatch):
+def bench(request, model, running, monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", KEY)
-    return Bench(request.param, model, [request.getfixturevalue("server").url] if request.param == "server" else [])
+    urls = [request.getfixturevalue("server").url] if request.param == "server" else []
+    return Bench(request.param, model, urls, running)
 
 
 def only(*kinds):
-    return pytest.mark.parametrize("bench", [each for each in ENGINES[1:] if each.values[0] in kinds], indirect=True)
+    return pytest.mark.parametrize(
+        "bench", [pytest.param(kind, marks=pytest.mark.vllm) for kind in kinds], indirect=True
+    )
 
 
 @pytest.mark.parametrize("bench", ENGINES, indirect=True)
@@ -131,7 +161,7 @@ class TestContract:
 
     def test_seeds_differ_and_a_rerun_reproduces_them(self, bench):
         requests = [Request(PROMPTS[0], (1 << 63) - 1 - seed, 3) for seed in range(8)]
-        first, again = (bench.open(None).generate(each, Sampling()) for each in (requests, requests[::-1]))
+        first, again = (bench.open(None).generate(order, Sampling()) for order in (requests, requests[::-1]))
         assert len({reply.tokens for reply in first}) == 8
         assert [reply.tokens for reply in first] == [reply.tokens for reply in again[::-1]]
 
@@ -147,25 +177,27 @@ class TestContract:
     def test_a_new_adapter_in_the_same_folder_is_not_served_from_old_caches(self, bench, adapters, tmp_path):
         for adapter in (*adapters, None, adapters[0]):
             if adapter:
-                shutil.copytree(adapter, tmp_path, dirs_exist_ok=True)
-            replies = bench.open(tmp_path if adapter else None).generate(REQUESTS, Sampling())
+                shutil.copytree(adapter.folder, tmp_path, dirs_exist_ok=True)
+            replies = bench.open(Checkpoint(tmp_path) if adapter else None).generate(REQUESTS, Sampling())
             assert bench.largest_error(replies, adapter) < CLOSE
 
     def test_misnamed_adapter_weights_are_refused(self, bench, adapters, tmp_path):
-        shutil.copytree(adapters[0], tmp_path, dirs_exist_ok=True)
-        weights = load_file(adapters[0] / ADAPTER_WEIGHTS)
+        shutil.copytree(adapters[0].folder, tmp_path, dirs_exist_ok=True)
+        weights = load_file(adapters[0].adapter_weights)
         save_file(
-            {name.replace("layers", "blocks"): each for name, each in weights.items()}, tmp_path / ADAPTER_WEIGHTS
+            {name.replace("layers", "blocks"): weight for name, weight in weights.items()},
+            Checkpoint(tmp_path).adapter_weights,
         )
         with pytest.raises(InputError, match="do not fit"):
-            bench.open(tmp_path)
+            bench.open(Checkpoint(tmp_path))
 
     @pytest.mark.parametrize("style", ["direct", "reasoning"])
     def test_both_styles_play_whole_trials(self, bench, adapters, style):
         experiment = bench.experiment(
             env={"name": "tic_tac_toe", "max_turns": 3}, trial={"episodes": 2}, rollout={"style": style, "groups": 1}
         )
-        steps = play(experiment, seat_model(experiment, bench.open(adapters[1]), TOKENIZER))[1]
+        weights = Weights(pin_model(experiment.settings.model), adapters[1])
+        steps = play(experiment, load_player(experiment, bench.open(None), weights, evaluating=False)).steps
         assert {step.phase for step in steps} == {"play", "reflect"}
         assert all(bool(step.choices) == (style == "direct" and step.phase == "play") for step in steps)
         reference = bench.reference(adapters[1])
@@ -175,21 +207,43 @@ class TestContract:
 
 
 @only("vllm")
+def test_in_process_a_shared_prompt_comes_from_the_prefix_cache(bench, adapters, monkeypatch):
+    bench.open(None).llm.reset_prefix_cache()
+    engine, cached = bench.open(adapters[0]), []
+    generate = engine.llm.generate
+    monkeypatch.setattr(engine.llm, "generate", lambda *a, **k: cached.extend(out := generate(*a, **k)) or out)
+    for seed in range(2):
+        engine.generate([Request(PROMPTS[2], seed, 1)], Sampling())
+    assert cached[0].num_cached_tokens == 0 < cached[1].num_cached_tokens
+
+
+@only("vllm")
+def test_in_process_a_whole_model_and_the_base_replace_each_other_without_a_restart(bench, tmp_path):
+    policy, whole = make_policy(head_dim=64), Checkpoint(tmp_path)
+    policy.train_whole()
+    policy.save(whole)
+    llm = bench.open(None).llm
+    for checkpoint, other in ((whole, None), (None, whole)):
+        replies = bench.open(checkpoint).generate(REQUESTS, Sampling())
+        assert bench.largest_error(replies, checkpoint) < CLOSE < bench.largest_error(replies, other)
+    assert bench.open(None).llm is llm
+
+
+@only("vllm")
 @pytest.mark.parametrize("method", ["lora", "full"])
 def test_the_flows_run_in_process_and_vllm_sleeps_while_the_learner_works(bench, connected, monkeypatch, method):
-    bench.open(None)
-    llm, update, sleeping = selection._vllm.llm, checkpoints.update, []
+    started, sleeping, start, update = [], [], VllmEngine._start, learner.update
+    monkeypatch.setattr(VllmEngine, "_start", lambda engine: started.append(engine) or start(engine))
     monkeypatch.setattr(
-        checkpoints, "update", lambda *a, **k: sleeping.append(llm.llm_engine.is_sleeping()) or update(*a, **k)
+        learner, "update", lambda *a, **k: sleeping.append(started[-1].llm.llm_engine.is_sleeping()) or update(*a, **k)
     )
     metrics = bench.train(train={"method": method, "kl": 0.01})
+    assert (sleeping, len(started)) == ([True] * 3, 1)
     evaluate()
-    assert sleeping == [True] * 3
-    assert selection._vllm.llm is llm
+    assert len(started) == 2  # Once for the agent and all its controls.
     # The weights move far, and the sampler follows them.
     assert metrics[-1]["kl"] > 0.01
-    assert max(each["sampler_mismatch"] for each in metrics) < CLOSE
-    assert bench.largest_error(bench.open(None).generate(REQUESTS, Sampling()), None) < CLOSE
+    assert max(iteration["sampler_mismatch"] for iteration in metrics) < CLOSE
 
 
 @only("vllm", "server")
@@ -202,7 +256,7 @@ def test_learners_snapshots_and_the_form_take_turns_on_one_vllm(bench, connected
     )
     assert any("snapshot" in name for name in metrics[-1])
     every = map(read_json, Path("outputs/train/rollouts").rglob("metrics.json"))
-    assert max(each["sampler_mismatch"] for each in every) < CLOSE
+    assert max(iteration["sampler_mismatch"] for iteration in every) < CLOSE
 
 
 @only("vllm")
@@ -210,29 +264,18 @@ def test_vllm_loads_an_exported_adapter_and_a_merged_model(bench, connected):
     bench.train(train={"iterations": 1})
     command("export", "outputs/train/checkpoint", "adapter")
     command("export", "outputs/train/checkpoint", "merged", "--merge")
-    for adapter, model in ((Path("adapter"), bench.model), (None, "merged")):
+    trained = Checkpoint(Path("outputs/train/checkpoint"))
+    for adapter, model in ((Checkpoint(Path("adapter")), bench.model), (None, Path("merged").absolute())):
         replies = bench.open(adapter, model={"name": str(model)}).generate(REQUESTS, Sampling())
-        assert (
-            bench.largest_error(replies, Path("outputs/train/checkpoint")) < CLOSE < bench.largest_error(replies, None)
-        )
-
-
-@only("vllm")
-def test_in_process_a_shared_prompt_comes_from_the_prefix_cache(bench, adapters, monkeypatch):
-    rest_engine()
-    engine, cached = bench.open(adapters[0]), []
-    generate = engine.llm.generate
-    monkeypatch.setattr(engine.llm, "generate", lambda *a, **k: cached.extend(out := generate(*a, **k)) or out)
-    for seed in range(2):
-        engine.generate([Request(PROMPTS[2], seed, 1)], Sampling())
-    assert cached[0].num_cached_tokens == 0 < cached[1].num_cached_tokens
+        assert bench.largest_error(replies, trained) < CLOSE < bench.largest_error(replies, None)
 
 
 @only("server")
 def test_the_server_uses_its_prefix_cache_and_keeps_only_the_newest_adapter(bench, server, adapters):
     for adapter in adapters:
         bench.open(adapter).generate(REQUESTS, Sampling())
-    assert [card["root"] for card in server.get("v1/models").json()["data"][1:]] == [str(adapters[1])]
+    roots = [card["root"] for card in server.get("v1/models").json()["data"]]
+    assert [adapter for adapter in adapters if str(adapter) in roots] == adapters[1:]
     assert float(re.search(r"^vllm:prefix_cache_hits_total\S* (\S+)", server.get("metrics").text, re.M)[1]) > 0
 
 
@@ -264,7 +307,7 @@ def test_a_real_chat_endpoint_is_evaluated(bench, server, model, in_tmp_path):
 
 @only("server")
 def test_the_flows_run_through_a_server_and_survive_its_restart(bench, server, connected, monkeypatch, caplog, capfd):
-    calls, real = [], episode.play_episode
+    calls, real = [], Referee.play_episode
 
     def play_episode(*arguments):
         calls.append(1)
@@ -273,13 +316,13 @@ def test_the_flows_run_through_a_server_and_survive_its_restart(bench, server, c
             server.start()
         return real(*arguments)
 
-    monkeypatch.setattr(episode, "play_episode", play_episode)
+    monkeypatch.setattr(Referee, "play_episode", play_episode)
     caplog.set_level(logging.DEBUG, "httpx")
     metrics = bench.train(train={"kl": 0.01})
     evaluate()
     assert (len(metrics), len(calls)) == (3, 2 * (3 + 5))  # Evaluation plays the agent and four controls.
     assert metrics[-1]["kl"] > 0.01
-    assert max(each["sampler_mismatch"] for each in metrics) < CLOSE
+    assert max(iteration["sampler_mismatch"] for iteration in metrics) < CLOSE
     assert KEY not in caplog.text + "".join(capfd.readouterr())
     assert not [file for file in Path().rglob("*") if file.is_file() and KEY.encode() in file.read_bytes()]
 

@@ -9,7 +9,7 @@ from mage_pipeline.engines import Request, Sampling
 from mage_pipeline.engines.drafts import Draft
 from mage_pipeline.engines.server_engine import completion_body
 from mage_pipeline.engines.vllm_calls import MAX_ALLOWED_TOKENS, next_call
-from mage_pipeline.engines.vllm_engine import engine_arguments, lora_arguments
+from mage_pipeline.engines.vllm_engine import engine_arguments
 from mage_pipeline.models.source import pin_model
 
 pytestmark = pytest.mark.vllm(generates=False)
@@ -37,7 +37,7 @@ def test_the_engine_takes_our_arguments_and_has_the_methods_that_we_call(tmp_pat
     from vllm.v1.worker.gpu.sample.logit_bias import MAX_NUM_ALLOWED_TOKEN_IDS
 
     settings = make_experiment(model={"name": str(save_tiny_model(tmp_path))}).settings
-    arguments = engine_arguments(settings, pin_model(settings.model)) | lora_arguments(None)
+    arguments = engine_arguments(settings, pin_model(settings.model), max_tokens=1024, rank=64)
     assert {*arguments} <= {*signature(EngineArgs).parameters}
     assert LoRARequest("name", 1, "folder").lora_path == "folder"
     assert MAX_ALLOWED_TOKENS == MAX_NUM_ALLOWED_TOKEN_IDS

@@ -9,9 +9,16 @@ from mage_pipeline.envs.games.webshop.catalogue import Goal, read_products, spli
 from mage_pipeline.envs.games.webshop.samples import sample_files
 from mage_pipeline.storage.files import digest_path, write_json
 
-search = pytest.importorskip("mage_pipeline.envs.games.webshop.search", reason="run `make install-games`")
-pytestmark = pytest.mark.usefixtures("in_tmp_path")
+pytestmark = [pytest.mark.extra, pytest.mark.usefixtures("in_tmp_path")]
 PRODUCTS = read_products(*sample_files())
+
+
+@pytest.fixture
+def search():
+    """Imported late, since it needs the extra, and this file is collected without it."""
+    from mage_pipeline.envs.games.webshop import search
+
+    return search
 
 
 def do(game, text):
@@ -36,11 +43,11 @@ def shop(game):
 
 def test_a_solver_wins_every_sample_goal_within_its_turns():
     experiment = make_experiment(env={"name": "webshop"})
-    goals = experiment.new_game(0).shop.goals
+    goals = experiment.game.start(0).shop.goals
     assert (len(goals["train"]), len(goals["test"])) == (68, 16)
     assert not {goal.text for goal in goals["train"]} & {goal.text for goal in goals["test"]}
     for goal in goals["train"] + goals["test"]:
-        game = experiment.new_game(0)
+        game = experiment.game.start(0)
         game.goal = goal
         shop(game)
         assert (game.to_move(), game.score(0)) == (None, 10)
@@ -48,7 +55,7 @@ def test_a_solver_wins_every_sample_goal_within_its_turns():
 
 
 def test_pages_and_what_stays_chosen():
-    game = make_experiment(env={"name": "webshop"}).new_game(0)
+    game = make_experiment(env={"name": "webshop"}).game.start(0)
     assert [game.read_action(text) for text in ("shirt", "click[buy now]", "search[a] or search[b]")] == [None] * 3
     assert "of 0 results" in do(game, "search[the]")
     do(game, "click[back to search]")
@@ -65,7 +72,7 @@ def test_pages_and_what_stays_chosen():
     assert "Chosen: nothing" in do(game, "click[s000000000]")
 
 
-def test_the_score():
+def test_the_score(search):
     shirt, other_shirt, tea = PRODUCTS[0], PRODUCTS[1], PRODUCTS[-1]
     goal = Goal(shirt, {"size": "x-large"}, 1000)
     assert search.grade(goal, shirt, {"size": "x-large"}) == 1
@@ -108,7 +115,7 @@ def test_the_public_files_quirks():
     assert (len(many["test"]), len(many["train"])) == (500, 5500)
 
 
-def test_a_users_files_are_indexed_once_and_again_when_they_change(monkeypatch):
+def test_a_users_files_are_indexed_once_and_again_when_they_change(search, monkeypatch):
     built, real = [], search.build_shop
     monkeypatch.setattr(search, "build_shop", lambda *arguments: built.append(1) or real(*arguments))
     env, (items, instructions) = {"name": "webshop", "options": {"data": "shop"}}, sample_files()
@@ -117,9 +124,9 @@ def test_a_users_files_are_indexed_once_and_again_when_they_change(monkeypatch):
     write_json(Path("shop/items_ins_v2_1000.json"), instructions)
     for count in (24, 24, 12):
         write_json(Path("shop/items_shuffle_1000.json"), items[:count])
-        assert len(make_experiment(env=env).new_game(0).shop.products) == count
+        assert len(make_experiment(env=env).game.start(0).shop.products) == count
     assert len(built) == 2
     real(PRODUCTS[:12], Path("again"))
-    assert digest_path(Path("again")) == digest_path(make_experiment(env=env).prepare_data())
+    assert digest_path(Path("again")) == digest_path(make_experiment(env=env).game.prepare_data())
     write_json(Path("shop/items_shuffle_1000.json"), [{"title": "x"}])
     assert "not WebShop's files" in command("eval", "--agent", "random", status=2)

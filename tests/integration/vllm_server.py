@@ -51,7 +51,7 @@ class VllmServer:
         return httpx.get(f"http://127.0.0.1:{self.port}/{path}", headers={"Authorization": f"Bearer {KEY}"})
 
     def kill(self):
-        for each in [*self.process.children(recursive=True), self.process]:
+        for process in [*self.process.children(recursive=True), self.process]:
             with suppress(psutil.NoSuchProcess):
-                each.kill()
+                process.kill()
         self.process.wait()

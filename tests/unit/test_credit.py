@@ -8,11 +8,11 @@ from pytest import approx
 from support import ROOT
 
 from mage_pipeline.config import CreditConfig
+from mage_pipeline.config.params import read_yaml
 from mage_pipeline.credit import assign_credit
 from mage_pipeline.errors import InputError
-from mage_pipeline.config.params import read_yaml
 
-CASES = [json.loads(line) for line in (Path(__file__).parent / "data/credit_cases.jsonl").read_text().splitlines()]
+CASES = [json.loads(line) for line in (ROOT / "tests/data/credit_cases.jsonl").read_text().splitlines()]
 BASELINES = ["paper", "episode_anchor", "matched", "opponent_running", "global"]
 
 

@@ -3,21 +3,15 @@ from pathlib import Path
 
 import pytest
 from pytest import approx
-from support import SMALL, credited_steps, make_experiment, make_policy, merged
-from typer.testing import CliRunner
-
-from mage_pipeline.cli import app
-from mage_pipeline.training.metrics import rollout_metrics
-from mage_pipeline.report.progress import TrainingProgress
+from support import command, write_params
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
 
 def estimate(*flags, **sections):
-    Path("params.yaml").write_text(json.dumps(merged(SMALL, **sections)))
-    result = CliRunner().invoke(app, ["estimate", *flags])
-    assert result.exit_code == 0, result.output
-    return json.loads(result.stdout) if "--json" in flags else result.stdout
+    write_params(**sections)
+    printed = command("estimate", *flags)
+    return json.loads(printed) if "--json" in flags else printed
 
 
 @pytest.mark.parametrize("flags", [(), ("--groups", "1"), ("--groups", "99")])
@@ -35,12 +29,3 @@ def test_replies_that_are_cut_off_get_a_warning():
     text = estimate(rollout={"style": "reasoning"}, env={"max_turns": 1})
     assert "hours for 40 iterations" in text
     assert "of the steps were cut off. Raise rollout.max_reply_tokens" in text
-
-
-def test_training_warns_each_time_that_the_samplers_mismatch_has_grown(capsys):
-    steps, warned = credited_steps(make_experiment(), make_policy()), []
-    progress = TrainingProgress(5)
-    for iteration, gap in enumerate([0.01, 0.06, 0.07, 0.13, 0.02], 1):
-        progress.show(iteration, rollout_metrics([], steps, 3) | {"sampler_gap": gap}, steps)
-        warned.append("from the learner's" in capsys.readouterr().err)
-    assert warned == [False, True, False, True, False]

@@ -1,5 +1,7 @@
+from pathlib import Path
+
 import pytest
-from support import command, write_params
+from support import NEGOTIATION, PlainRun, command, make_experiment, write_params
 
 from mage_pipeline.cli.play import _show
 
@@ -26,18 +28,11 @@ def test_any_game_from_either_seat_against_a_secret_opponent(game, moves):
     assert shown.splitlines()[-1].partition("You played ")[2].split(",")[0] not in "".join(shown.splitlines()[:-1])
 
 
-def test_a_checkpoint_reflects_between_episodes(tiny_run):
+def test_a_checkpoint_reflects_between_episodes():
     write_params()
-    shown = command("play", "--against", tiny_run / "train/checkpoint", "--seed", 0, typed="rock\n" * 3)
+    shown = command("play", "--against", PlainRun(make_experiment()).checkpoint, "--seed", 0, typed="rock\n" * 3)
     assert shown.count("Your opponent reflects:") == 2
     assert "reflects: Note: they like to play" in shown
-
-
-def test_a_trained_checkpoint_punishes_a_habit(tiny_run):
-    write_params(trial={"memory": "history"})
-    assert "-1 -1. You played" in command(
-        "play", "--against", tiny_run / "train/checkpoint", "--seed", 0, typed="rock\n" * 3
-    )
 
 
 def test_leaving_early_and_wrong_arguments():
@@ -50,3 +45,20 @@ def test_leaving_early_and_wrong_arguments():
 def test_control_characters_never_reach_the_terminal(capsys):
     _show("a\x1b[2J\r\né")
     assert capsys.readouterr().out == "a\\x1b[2J\\r\né\n"
+
+
+def test_the_example_is_short_and_its_buyer_reads_free_text():
+    assert len(Path(NEGOTIATION.rpartition(":")[0]).read_text().splitlines()) < 100
+    shown = command(
+        "play",
+        "--env",
+        NEGOTIATION,
+        "--against",
+        "firm",
+        "--episodes",
+        1,
+        "--seed",
+        0,
+        typed="10 or 20\nI offer **$75**.\n",
+    )
+    assert (shown.count("not a legal move"), "They settled at 75." in shown) == (1, True)

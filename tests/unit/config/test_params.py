@@ -1,10 +1,7 @@
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
-from pytest import approx
 from support import ROOT
 from typer.testing import CliRunner
 
@@ -27,24 +24,28 @@ def resolved(params):
 
 
 @pytest.mark.parametrize(
-    "file", [ROOT / "params.yaml", *sorted((ROOT / "presets").glob("*.yaml"))], ids=lambda p: p.name
+    "file", [ROOT / "params.yaml", *sorted(ROOT.glob("presets/*.yaml"))], ids=lambda file: file.name
 )
 def test_resolved_settings_are_a_params_file_that_resolves_to_itself(file):
     settings = resolved(file.read_text())
-    assert resolved(run(file.read_text(), "check").stdout) == settings
     assert resolved(json.dumps(settings)) == settings
+
+
+def test_the_printed_yaml_holds_the_same_settings_as_the_json():
+    params = (ROOT / "params.yaml").read_text()
+    assert resolved(run(params, "check").stdout) == resolved(params)
 
 
 def test_the_game_supplies_pools_and_limits():
     settings = resolved("env: {name: kuhn_poker}")
-    pool = [(each["kind"], each["weight"]) for each in settings["population"]["train"]]
+    pool = [(entry["kind"], entry["weight"]) for entry in settings["population"]["train"]]
     assert pool == [("conservative", 0.3), ("aggressive", 0.3), ("intermediate", 0.4)]
     assert (settings["env"]["max_turns"], settings["env"]["reward_scale"]) == (6, 5)
 
 
 def test_the_games_held_out_pool_gives_way_to_a_users_training_pool():
     settings = resolved("{env: {name: kuhn_poker}, population: {train: [{name: cfr}]}}")
-    assert [each["name"] for each in settings["population"]["heldout"]] == ["maniac", "caller", "folder"]
+    assert [entry["name"] for entry in settings["population"]["heldout"]] == ["maniac", "caller", "folder"]
 
 
 @pytest.mark.parametrize(
@@ -184,70 +185,9 @@ def test_a_bad_template_is_caught_before_a_run(template, message):
     assert message in result.stderr
 
 
-def test_check_loads_no_heavy_library():
-    code = "import sys; from mage_pipeline import cli; cli.check(cli.Path(sys.argv[1])); print(*sys.modules)"
-    output = subprocess.run(
-        [sys.executable, "-c", code, ROOT / "params.yaml"], capture_output=True, text=True, check=True
-    )
-    assert not {"torch", "pandas", "prefect", "mlflow", "transformers"} & set(output.stdout.split())
-
-
 def test_the_params_page_has_every_key_as_the_models_define_it():
     page = PAGE.read_text()
     assert page == with_tables(page), "Run `make docs`."
     for name, value in Settings():
         keys = [f"{name}.{key}" for key, _ in value] if isinstance(value, Section) else [name]
         assert [key for key in keys if f"| `{key}` |" not in page] == []
-
-
-def results(params, *arguments):
-    result = run(params, "eval", "--json", *arguments)
-    assert result.exit_code == 0, result.output
-    return {(row["split"], row["opponent"], row["episode"]): row for row in json.loads(result.stdout)["results"]}
-
-
-def test_eval_seats_a_scripted_agent():
-    rows = results("", "--agent", "paper_100", "--trials", "10")
-    assert [rows["heldout", name, 2]["reward"] for name in ("rock_100", "paper_100", "scissors_100")] == [1, 0, -1]
-    assert (rows["heldout", "rock_100", 0]["trials"], rows["heldout", "all", 0]["trials"]) == (10, 100)
-
-
-def test_a_coin_flip_gets_its_exact_pass_at_k_under_the_papers_protocol():
-    params = (
-        "{env: {name: kuhn_poker}, trial: {redeal: no, stop_on_success: yes, seats: [0]}, population: {heldout: []}}"
-    )
-    rows = results(params, "--agent", "random", "--trials", "3000")
-    assert [rows["train", "all", n]["pass_at_k"] for n in (0, 2)] == approx([0.5042, 0.5987], abs=0.02)
-    assert rows["train", "all", 0]["reward"] == approx(-13 / 60, abs=0.05)
-
-
-def test_eval_prints_a_table_for_the_base_model():
-    result = run("{model: {name: tiny-qwen3}, evaluate: {episodes: 4}}", "eval", "--agent", "base", "--trials", "2")
-    assert "episode 4" in result.stdout
-    assert "counter *" in result.stdout
-
-
-def test_all_covers_every_held_out_opponent_and_subgroups_stand_beside_it():
-    summary = json.loads(run("", "eval", "--json", "--agent", "paper_100", "--trials", "10").stdout)
-    last = {
-        row["opponent"]: row["reward"] for row in summary["results"] if (row["split"], row["episode"]) == ("heldout", 2)
-    }
-    apart = [last.pop(name) for name in ("two_favourites", "cycler", "cycler_backwards", "counter")]
-    assert last.pop("all") == approx((sum(last.values()) + sum(apart)) / 10)
-    subgroups = {row["opponent"]: row["reward"] for row in summary["subgroups"] if row["episode"] == 2}
-    assert subgroups == approx({"others": sum(last.values()) / 6, "apart": sum(apart) / 4})
-
-
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        (["--agent", "randm"], "Did you mean 'random'?"),
-        (["--agent", "."], "not a checkpoint"),
-        (["--agent", "random", "--trials", "0"], "evaluate.trials"),
-        (["--agent", "random", "--params", "gone.yaml"], "cannot read gone.yaml"),
-    ],
-)
-def test_eval_refuses_bad_arguments(arguments, message):
-    result = run("", "eval", *arguments)
-    assert result.exit_code == 2
-    assert message in result.stderr

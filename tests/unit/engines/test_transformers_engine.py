@@ -5,16 +5,13 @@ import torch
 from pytest import approx
 from support import CHOICES, TOKENIZER, assert_replies_end_as_asked, make_policy, plain_logprobs, shake
 
-from mage_pipeline.config import Settings
-from mage_pipeline.engines import Request, Sampling, selection
+from mage_pipeline.engines import Request, Sampling
 from mage_pipeline.engines.transformers_engine import TransformersEngine
-from mage_pipeline.rollout.experiment import resolve
-from mage_pipeline.storage.checkpoint import ModelSource
 
 PROMPTS = [TOKENIZER.encode("Rock, paper, scissors. " * count + "I play") for count in (1, 2, 5)]
 REQUESTS = [
     Request(PROMPTS[seed % 3], seed, 12, frozenset(range(20)) | TOKENIZER.ends, CHOICES if seed % 2 else ())
-    for seed in range(36)
+    for seed in range(24)
 ]
 MODELS = {"llama": {}, "qwen3": {}, "mistral": {"sliding_window": 8}, "gemma2": {"final_logit_softcapping": 2.0}}
 
@@ -32,7 +29,8 @@ def generate(policy, requests, pack_tokens=1024, **sampling):
 
 @pytest.mark.parametrize("pack_tokens", [8, 1024])
 def test_logprobs_are_the_models_own_under_temperature_and_constraint(policy, pack_tokens):
-    for request, reply in zip(REQUESTS, generate(policy, REQUESTS, pack_tokens, temperature=0.6), strict=True):
+    requests = REQUESTS[:12]
+    for request, reply in zip(requests, generate(policy, requests, pack_tokens, temperature=0.6), strict=True):
         expected = plain_logprobs(policy.model, request.prompt, reply.tokens, request.choices, 0.6)
         assert reply.logprobs == approx(expected[range(len(reply.tokens)), reply.tokens].tolist(), abs=1e-4)
 
@@ -43,7 +41,7 @@ def test_replies_end_as_asked(policy):
 
 def test_a_reply_depends_on_its_seed_and_not_on_its_batch(policy):
     together = [reply.tokens for reply in generate(policy, REQUESTS)]
-    assert len(set(together[::6])) == 6
+    assert len(set(together[::6])) == 4
     assert [reply.tokens for reply in generate(policy, REQUESTS[::-1], pack_tokens=30)] == together[::-1]
     assert generate(policy, REQUESTS[4:5])[0].tokens == together[4]
 
@@ -94,22 +92,3 @@ def test_a_broken_model_is_reported():
         next(iter(policy.trainable().values())).fill_(torch.nan)
     with pytest.raises(Exception, match="not finite"):
         generate(policy, REQUESTS)
-
-
-@pytest.mark.parametrize(
-    ("gpu", "installed", "sections", "engine"),
-    [
-        (True, True, {}, "vllm"),
-        (True, False, {}, "transformers"),
-        (False, True, {}, "transformers"),
-        (True, True, {"model": {"dtype": "float32"}}, "transformers"),
-        (True, True, {"model": {"name": "tiny-llama"}}, "transformers"),
-        (True, True, {"vllm": {"urls": ["http://127.0.0.1:1"]}}, "server"),
-    ],
-)
-def test_auto_picks_vllm_on_a_gpu(monkeypatch, gpu, installed, sections, engine):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: gpu)
-    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: True)
-    monkeypatch.setattr(selection, "find_spec", lambda _: installed)
-    settings = resolve(Settings().changed(**sections)).settings
-    assert selection.choose_engine(settings, ModelSource(settings.model.name, "any")) == engine

@@ -4,14 +4,15 @@ import json
 from pathlib import Path
 
 import pytest
-from support import GAMES, NEGOTIATION, command, make_experiment, needs_extra
+from support import NEGOTIATION, case, command, make_experiment
 from typer.testing import CliRunner
 
 from mage_pipeline.cli import app
+from mage_pipeline.envs.registry import BUILT_IN
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 GAME = """
-import random, time
+import random, signal, time
 from mage_pipeline.envs import Environment
 
 class Sound(Environment):
@@ -29,9 +30,10 @@ class Game(Sound):
 """
 
 
-@pytest.mark.parametrize("game", [*GAMES, "goofspiel", "KuhnPoker-v0"], ids=lambda game: game.rpartition(":")[2])
+@pytest.mark.parametrize(
+    "game", [case(game) for game in (*BUILT_IN, NEGOTIATION, "TicTacToe-v0", "GuessTheNumber-v0", "KuhnPoker-v0")]
+)
 def test_our_games_pass(game):
-    needs_extra(game)
     assert command("check-env", game, "--seeds", 1 if game == "alfworld" else 4).split().count("ok") == 6
 
 
@@ -56,34 +58,38 @@ def test_our_games_pass(game):
         ("def step(self, action): time.sleep(60)", "episodes end", "no answer within env.timeout"),
     ],
 )
-def test_each_fault_is_caught(fault, check, reason):
+def test_each_fault_is_caught(monkeypatch, fault, check, reason):
+    monkeypatch.setattr("mage_pipeline.envs.conformance.ENDLESS", 100)
     Path("game.py").write_text(GAME.format(fault))
     Path("params.yaml").write_text(f"env: {{name: 'game.py:Game', timeout: {0.1 if 'sleep' in fault else 60}}}")
-    result = CliRunner().invoke(app, ["check-env"])
+    result = CliRunner().invoke(app, ["check-env", "--seeds", "3"])
     assert result.exit_code == 1
     assert reason in result.stdout.partition(f"FAILED  {check}")[2].partition("\nFAILED")[0]
 
 
-@pytest.mark.parametrize(
-    "sound",
-    [
-        "max_turns, can_run_out = 3, True",
-        "max_turns = 10",
-        # No move takes as long as the time limit, and every check takes longer.
-        "def legal_actions(self): return ['2']\n    def step(self, action): time.sleep(0.03); self.total += 2\n"
-        "    def reset(self, seed): self.total = -10",
-    ],
-)
+@pytest.mark.parametrize("sound", ["max_turns, can_run_out = 3, True", "max_turns = 10"])
 def test_what_only_looks_like_a_fault_passes(sound):
     Path("game.py").write_text(GAME.format(sound))
-    Path("params.yaml").write_text("env: {name: 'game.py:Game', timeout: 0.5}")
+    Path("params.yaml").write_text("env: {name: 'game.py:Game'}")
+    assert command("check-env", "--seeds", 1).split().count("ok") == 6
+
+
+def test_the_time_limit_starts_anew_with_each_move():
+    """Each move uses up half of the limit, by setting the alarm forward, and checks that it had more than that left."""
+    Path("game.py").write_text(
+        GAME.format(
+            "def step(self, action):\n"
+            "        assert signal.setitimer(signal.ITIMER_REAL, 300)[0] > 300\n"
+            "        self.total += int(action)"
+        )
+    )
+    Path("params.yaml").write_text("env: {name: 'game.py:Game', timeout: 600}")
     assert command("check-env", "--seeds", 1).split().count("ok") == 6
 
 
 def test_the_list_names_opponents_and_options():
-    assert all(
-        text in command("envs") for text in ("sokoban, for one", "three_boxes", "reveal_cards=false", "leduc_poker")
-    )
+    listed = command("envs")
+    assert all(text in listed for text in ("sokoban, for one", "three_boxes", "reveal_cards=false", "leduc_poker"))
     assert "firm: greed=30, step=0" in command("envs", NEGOTIATION)
     assert json.loads(command("envs", "connect_four", "--json"))["games"][0]["heldout"] == ["mcts_1000"]
     assert "Did you mean 'sokoban'?" in command("envs", "sokobam", status=2)
@@ -99,20 +105,3 @@ def test_a_package_offers_a_game_by_entry_point_and_an_edit_changes_its_digest(m
     before = make_experiment(env={"name": "count"}).digests
     Path("counting.py").write_text(GAME.format("max_turns = 3"))
     assert make_experiment(env={"name": "count"}).digests != before
-
-
-def test_the_example_is_short_and_its_buyer_reads_free_text():
-    assert len(Path(NEGOTIATION.rpartition(":")[0]).read_text().splitlines()) < 100
-    shown = command(
-        "play",
-        "--env",
-        NEGOTIATION,
-        "--against",
-        "firm",
-        "--episodes",
-        1,
-        "--seed",
-        0,
-        typed="10 or 20\nI offer **$75**.\n",
-    )
-    assert (shown.count("not a legal move"), "They settled at 75." in shown) == (1, True)

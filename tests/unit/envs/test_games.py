@@ -8,12 +8,12 @@ from pytest import approx
 
 from mage_pipeline.config import OpponentConfig
 from mage_pipeline.envs import Move
+from mage_pipeline.envs.adapters.openspiel import solve
 from mage_pipeline.envs.games.kuhn_poker import KuhnPoker
+from mage_pipeline.envs.games.rps import RockPaperScissors
+from mage_pipeline.envs.games.tic_tac_toe import TicTacToe
 from mage_pipeline.envs.reading import read_choice
 from mage_pipeline.envs.registry import build_opponent, opponent_kinds
-from mage_pipeline.envs.games.rps import RockPaperScissors
-from mage_pipeline.envs.adapters.openspiel import solve
-from mage_pipeline.envs.games.tic_tac_toe import TicTacToe
 
 GAMES = [RockPaperScissors, KuhnPoker, TicTacToe]
 NEED_OPTIONS = ("chat", "switching")

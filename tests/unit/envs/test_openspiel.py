@@ -1,19 +1,13 @@
-"""The games of OpenSpiel and TextArena work, or are refused for the true reason."""
-
-import sys
+"""OpenSpiel's games, played through the generic adapter."""
 
 import pytest
-from support import make_experiment, needs_extra
-
-from mage_pipeline.envs import registry
-from mage_pipeline.errors import InputError
+from support import make_experiment
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
 
-def after(name, *moves, **env):
-    needs_extra(name)
-    game = make_experiment(env={"name": name, **env}).new_game(0)
+def after(name, *moves):
+    game = make_experiment(env={"name": name}).game.start(0)
     for move in moves:
         game.step(move if isinstance(move, str) else game.action_name(move))
     return game
@@ -38,45 +32,3 @@ def test_players_who_share_a_score_succeed_together():
 def test_a_game_that_wraps_another_is_played():
     game = after("repeated_game(stage_game=matrix_pd(),num_repetitions=2)", 0, 0, 0, 0)
     assert (game.to_move(), game.score(0)) == (None, 10)
-
-
-@pytest.mark.parametrize(
-    ("name", "move"), [("Countdown-v0", "[0 1 +]"), ("Cryptarithm-v0", "[S 9]"), ("Slitherlink-v0", "[h 0 0]")]
-)
-def test_games_that_garble_a_players_message_show_the_move(name, move):
-    game = after(name, move)
-    assert f"\nI: {move}" in game.observe(0)
-    assert move in game.recap(0)
-
-
-@pytest.mark.parametrize(
-    ("name", "arguments", "turns"),
-    [("TowerOfHanoi-v0", {"num_disks": 5, "max_turns": 62}, 124), ("Othello-v0-huge", {}, None)],
-)
-def test_the_turns_follow_the_games_own_limit(name, arguments, turns):
-    needs_extra(name)
-    assert make_experiment(env={"name": name, "options": {"arguments": arguments}}).settings.env.max_turns == turns
-
-
-@pytest.mark.parametrize(
-    ("env", "reason"),
-    [
-        ({"name": "Bandit-v0-hard"}, "broken in TextArena: it pays the regret"),
-        ({"name": "Debate-v0"}, "cannot start Debate-v0: ValueError: OpenRouter API key not found"),
-        ({"name": "UsedCarNegotiation-v0"}, "cannot start .*FileNotFoundError"),
-        ({"name": "Taboo-v0"}, "one or two players: .*at least 4 players"),
-        ({"name": "TicTacToe-v0", "options": {"arguments": {"size": 4}}}, "unexpected keyword argument 'size'"),
-        *[({"name": "Chess-v0"}, "needs Python 3.12")] * (sys.version_info < (3, 12)),
-    ],
-)
-def test_a_refusal_gives_the_true_reason(monkeypatch, env, reason):
-    needs_extra(env["name"])
-    monkeypatch.delenv("OPENROUTER_API_KEY", raising=False)
-    with pytest.raises(InputError, match=reason):
-        make_experiment(env=env)
-
-
-def test_without_textarena_the_advice_fits_a_project_with_no_makefile(monkeypatch):
-    monkeypatch.setattr(registry, "find_spec", lambda _: None)
-    with pytest.raises(InputError, match=r"Gymnasium's are not supported\. If it is TextArena's, .*pip install"):
-        make_experiment(env={"name": "FrozenLake-v1"})

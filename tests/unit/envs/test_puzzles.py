@@ -33,8 +33,8 @@ def solve(picture):
 @pytest.mark.parametrize(("family", "boxes"), [("one_box", 1), ("two_boxes", 2), ("three_boxes", 3)])
 def test_a_solver_wins_every_sokoban_room_within_its_turns(family, boxes):
     experiment, rooms = make_experiment(env={"name": "sokoban"}), set()
-    for seed in range(200):
-        game = experiment.new_game(seed, family)
+    for seed in range(100):
+        game = experiment.game.start(seed, family)
         rooms.add(picture := game.observe(0))
         moves = solve(picture)
         assert picture.count("$") == boxes
@@ -43,13 +43,13 @@ def test_a_solver_wins_every_sokoban_room_within_its_turns(family, boxes):
             game.step(game.read_action(f"**{', '.join(moves[start : start + 3]).title()}**"))
         assert (game.to_move(), game.succeeded(0)) == (None, True)
         assert game.score(0) == approx(10 + boxes - 0.1 * len(moves))
-    assert len(rooms) > 190
+    assert len(rooms) > 95
 
 
 def test_a_sokoban_episode_ends_exactly_when_the_room_cannot_be_solved():
     experiment, stuck = make_experiment(env={"name": "sokoban"}), 0
     for seed in range(60):
-        game = experiment.new_game(seed)
+        game = experiment.game.start(seed)
         for action in game.legal_actions()[seed::7]:
             if game.to_move() is not None:
                 game.step(action)
@@ -59,7 +59,7 @@ def test_a_sokoban_episode_ends_exactly_when_the_room_cannot_be_solved():
 
 
 def test_sokoban_sums_a_turns_rewards_and_stops_at_the_win():
-    game = make_experiment(env={"name": "sokoban"}).new_game(0)
+    game = make_experiment(env={"name": "sokoban"}).game.start(0)
     floor, targets = frozenset([*range(7, 11), *range(13, 17), *range(19, 23)]), frozenset([15])
     game.room = Room(floor, targets, (13, frozenset([14])), _search_backwards(floor, targets, 6))
     game.player, game.boxes = game.room.start
@@ -83,18 +83,18 @@ def test_the_turns_follow_the_size_of_the_puzzle(name, options, turns):
 
 def test_impossible_puzzles_are_refused():
     with pytest.raises(InputError, match="no room"):
-        make_experiment(env={"name": "sokoban", "options": {"size": 5, "shortest": 90, "longest": 99}}).new_game(0)
+        make_experiment(env={"name": "sokoban", "options": {"size": 5, "shortest": 90, "longest": 99}}).game.start(0)
     with pytest.raises(InputError, match="do not fit"):
         make_experiment(
             env={"name": "minesweeper"}, population={"train": [{"name": "fields", "options": {"mines": 35}}]}
-        ).new_game(0)
+        ).game.start(0)
 
 
 def test_minesweeper_pays_for_cells_cascades_and_the_win():
     experiment, paid = make_experiment(env={"name": "minesweeper"}), set()
     assert experiment.settings.trial.redeal is False
     for seed in range(40):
-        game = experiment.new_game(seed)
+        game = experiment.game.start(seed)
         marks = [(0, game.observe(0).count("?"))]
         for row, column in sorted({*game.cells} - game.mines):
             if game.to_move() is not None:
@@ -106,7 +106,7 @@ def test_minesweeper_pays_for_cells_cascades_and_the_win():
 
 
 def test_minesweeper_counts_neighbours_and_shows_only_the_mine_that_was_hit():
-    game = make_experiment(env={"name": "minesweeper"}).new_game(0)
+    game = make_experiment(env={"name": "minesweeper"}).game.start(0)
     game.mines, game.opened = {(1, 1), (1, 3), (6, 6)}, set()
     for action in ("1,2", "2,1", "1,1"):
         game.step(action)

@@ -6,7 +6,7 @@ from itertools import product
 
 import pytest
 from pytest import approx
-from support import command, kuhn_pool, make_experiment, make_policy, puppet_player, policy_player, write_params
+from support import command, kuhn_pool, make_experiment, make_policy, policy_player, puppet_player, write_params
 
 from mage_pipeline.errors import InputError
 from mage_pipeline.evaluation.exact import solver
@@ -84,7 +84,8 @@ def test_opponents_that_remember():
 
 def test_the_table_shows_fractions():
     write_params(env=KUHN)
-    assert all(text in command("bounds") for text in ("-13/60", "131/540", "37/60"))
+    table = command("bounds")
+    assert all(text in table for text in ("-13/60", "131/540", "37/60"))
 
 
 def test_what_cannot_be_solved_is_refused(monkeypatch):
@@ -112,7 +113,7 @@ def test_what_would_take_gigabytes_is_refused_in_little_memory(opponents, episod
 @pytest.mark.parametrize(("name", "value"), [("random", 11 / 24), ("cfr", 0), ("folder", 1)])
 def test_exploitability_is_half_of_nash_conv(name, value):
     experiment = make_experiment(env=KUHN)
-    assert exploitability(experiment, ScriptedPlayer(experiment.player(name, ""))) == approx(value, abs=2e-3)
+    assert exploitability(experiment, ScriptedPlayer(experiment.game.opponent(name, ""))) == approx(value, abs=2e-3)
 
 
 def test_a_direct_models_exploitability_is_exact_and_agrees_with_sampling():

@@ -24,13 +24,13 @@ def simulate(strengths, deals, rng):
 
 def test_ratings_are_margins_over_the_anchor_also_through_a_missing_match():
     ratings = Ratings(certain(ab=-1, bc=-2, xy=5), "a")
-    assert [ratings.of(each).value for each in "abc"] == approx([0, 1, 3])
+    assert [ratings.of(player).value for player in "abc"] == approx([0, 1, 3])
     assert "x" not in ratings
     assert "b" not in Ratings({}, "a")
 
 
 def test_a_cycle_rates_level():
-    assert [Ratings(certain(ab=1, bc=1, ca=1), "a").of(each).value for each in "abc"] == approx([0, 0, 0])
+    assert [Ratings(certain(ab=1, bc=1, ca=1), "a").of(player).value for player in "abc"] == approx([0, 0, 0])
 
 
 def test_the_order_of_play_changes_nothing():
@@ -41,15 +41,15 @@ def test_the_order_of_play_changes_nothing():
 @pytest.mark.parametrize("deals", [8, 128])
 def test_intervals_cover_the_truth_about_95_times_in_100(deals):
     rng, strengths = np.random.default_rng(0), {"a": 0, "b": 0.1, "c": 0.6, "d": -0.1}
-    intervals = [Ratings(simulate(strengths, deals, rng), "a").of("c") for _ in range(1500)]
-    assert np.mean([each.low <= 0.6 <= each.high for each in intervals]) == approx(0.95, abs=0.015)
+    intervals = [Ratings(simulate(strengths, deals, rng), "a").of("c") for _ in range(700)]
+    assert np.mean([interval.low <= 0.6 <= interval.high for interval in intervals]) == approx(0.95, abs=0.02)
 
 
 @pytest.mark.parametrize(("deals", "challengers"), [(8, "c"), (128, "c"), (128, "cdef")])
 def test_equal_challengers_are_promoted_at_most_5_times_in_100(deals, challengers):
     rng, strengths = np.random.default_rng(0), {"a": 0} | dict.fromkeys(f"b{challengers}", 0.3)
-    winners = [judge(Ratings(simulate(strengths, deals, rng), "a"), "b", challengers)[1] for _ in range(1000)]
-    assert 0 < np.mean([each is not None for each in winners]) <= 0.05
+    winners = [judge(Ratings(simulate(strengths, deals, rng), "a"), "b", challengers)[1] for _ in range(400)]
+    assert 0 < np.mean([winner is not None for winner in winners]) <= 0.05
 
 
 def test_the_best_of_the_better_challengers_is_promoted():

@@ -5,13 +5,11 @@ import torch
 from support import make_policy, shake
 
 from mage_pipeline.config.sections import LoraConfig
-from mage_pipeline.models import products
 from mage_pipeline.models.attention import TreeCache, split_into_blocks
 from mage_pipeline.models.passes import tree_states
 from mage_pipeline.models.tree import PrefixTree
 
 EVERY_LAYER = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
-needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 
 
 def grow(prompt, replies, length):
@@ -23,17 +21,13 @@ def grow(prompt, replies, length):
 
 @pytest.mark.parametrize("shape", [(5, 3, 400), (300, 9, 70), (150, 2, 150), (1, 200, 2)])
 @pytest.mark.parametrize("chunk", [None, 97])
-@pytest.mark.parametrize("kernels", ["own", "fused", pytest.param("onednn", marks=needs_onednn)])
-def test_blocks_give_the_states_and_gradients_of_plain_rows(monkeypatch, shape, chunk, kernels):
-    monkeypatch.setattr(products, "_suits_onednn", lambda _: kernels == "onednn")
+def test_blocks_give_the_states_and_gradients_of_plain_rows(shape, chunk):
     policy, (tree, rows, ends) = make_policy("qwen3"), grow(*shape)
     policy.new_adapter(LoraConfig(modules=EVERY_LAYER), seed=0)
     shake(policy, seed=1)
     for name, weight in policy.model.named_parameters():
         if "norm" in name:  # They start at 1, which would hide a slip.
             weight.uniform_(0.5, 1.5, generator=torch.Generator().manual_seed(len(name)))
-    assert policy.fuses
-    policy.fuses = kernels != "own"
     plain, nodes = policy.model.base_model(torch.tensor(rows)).last_hidden_state, range(len(tree))
     if chunk:
         cache, spans = TreeCache(len(tree)), [nodes[at : at + chunk] for at in nodes[::chunk]]
@@ -45,13 +39,11 @@ def test_blocks_give_the_states_and_gradients_of_plain_rows(monkeypatch, shape, 
     assert torch.allclose(packed, plain, atol=1e-4)
     if not chunk:
         weights = list(policy.trainable().values())
-        ours, theirs = (torch.autograd.grad(each.sin().sum(), weights) for each in (packed, plain))
+        ours, theirs = (torch.autograd.grad(output.sin().sum(), weights) for output in (packed, plain))
         assert all((left - right).norm() < 1e-4 * right.norm() for left, right in zip(ours, theirs, strict=True))
 
 
-@pytest.mark.parametrize("kernels", ["fused", pytest.param("onednn", marks=needs_onednn)])
-def test_a_pass_that_wants_no_state_still_fills_the_cache(monkeypatch, kernels):
-    monkeypatch.setattr(products, "_suits_onednn", lambda _: kernels == "onednn")
+def test_a_pass_that_wants_no_state_still_fills_the_cache():
     policy, (tree, rows, ends) = make_policy(), grow(40, 3, 9)
     cache, wanted = TreeCache(len(tree)), [ends[2], ends[0], ends[2]]
     with torch.no_grad():
@@ -73,9 +65,9 @@ def test_attention_costs_little_more_than_the_pairs_that_must_meet(shape):
 
 
 @pytest.mark.parametrize(("architecture", "config"), [("qwen2", {}), ("llama", {"hidden_act": "gelu"})])
-def test_models_that_the_fused_kernels_do_not_cover_use_their_own(architecture, config):
+def test_other_biases_and_activations_give_the_states_of_plain_rows(architecture, config):
     policy, (tree, rows, ends) = make_policy(architecture, **config), grow(40, 2, 9)
-    assert policy.packs and not policy.fuses
+    assert policy.packs
     plain = policy.model.base_model(torch.tensor(rows)).last_hidden_state[:, -1]
     assert torch.allclose(tree_states(policy, tree, range(len(tree)), ends), plain, atol=1e-4)
 
@@ -85,10 +77,9 @@ def test_an_adapter_gets_its_gradient_whichever_layers_it_sits_on(modules):
     policy, (tree, rows, ends) = make_policy(), grow(40, 2, 9)
     policy.new_adapter(LoraConfig(modules=modules), seed=0)
     shake(policy, seed=1)
-    assert policy.fuses == ("embed_tokens" not in modules)
     plain = policy.model.base_model(torch.tensor(rows)).last_hidden_state[:, -1]
     packed, weights = tree_states(policy, tree, range(len(tree)), ends), list(policy.trainable().values())
-    ours, theirs = (torch.autograd.grad(each.sin().sum(), weights) for each in (packed, plain))
+    ours, theirs = (torch.autograd.grad(output.sin().sum(), weights) for output in (packed, plain))
     assert all((left - right).norm() < 1e-4 * right.norm() for left, right in zip(ours, theirs, strict=True))
 
 

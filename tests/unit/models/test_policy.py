@@ -4,15 +4,14 @@ import torch
 from safetensors.torch import load_file, save_file
 from support import BACKEND, make_policy
 
-from mage_pipeline.config.sections import LoraConfig
-from mage_pipeline.config.sections import ModelConfig
+from mage_pipeline.config.sections import LoraConfig, ModelConfig
 from mage_pipeline.errors import InputError
 from mage_pipeline.models import tiny
-from mage_pipeline.storage.checkpoint import ADAPTER_WEIGHTS
 from mage_pipeline.models.loading import load_policy, model_folder
 from mage_pipeline.models.passes import tree_states
 from mage_pipeline.models.source import pin_model
 from mage_pipeline.models.tree import PrefixTree
+from mage_pipeline.storage.checkpoint import Checkpoint
 
 
 def logits(model):
@@ -22,8 +21,8 @@ def logits(model):
 def test_a_saved_adapter_differs_from_the_base_and_opens_in_plain_peft(tmp_path):
     trained, other = make_policy(), make_policy(adapter=False)
     base = logits(other.model)
-    trained.save(tmp_path)
-    other.load(tmp_path)
+    trained.save(Checkpoint(tmp_path))
+    other.load(Checkpoint(tmp_path))
     assert not torch.allclose(logits(trained.model), base, atol=1e-2)
     assert torch.equal(logits(other.model), logits(trained.model))
     plain = peft.PeftModel.from_pretrained(tiny.build_model("llama", BACKEND), tmp_path)
@@ -37,13 +36,14 @@ def test_a_saved_adapter_differs_from_the_base_and_opens_in_plain_peft(tmp_path)
 
 
 def test_misnamed_adapter_weights_are_refused(tmp_path):
-    make_policy().save(tmp_path)
-    weights = load_file(tmp_path / ADAPTER_WEIGHTS)
+    make_policy().save(Checkpoint(tmp_path))
+    weights = load_file(Checkpoint(tmp_path).adapter_weights)
     save_file(
-        {name.replace("layers", "blocks"): each.clone() for name, each in weights.items()}, tmp_path / ADAPTER_WEIGHTS
+        {name.replace("layers", "blocks"): weight.clone() for name, weight in weights.items()},
+        Checkpoint(tmp_path).adapter_weights,
     )
     with pytest.raises(InputError, match="do not fit"):
-        make_policy(adapter=False).load(tmp_path)
+        make_policy(adapter=False).load(Checkpoint(tmp_path))
 
 
 def test_a_misspelt_lora_module_is_refused():
@@ -71,10 +71,10 @@ def test_an_adapter_made_by_plain_peft_scores_as_it_does_there(tmp_path, options
     theirs = peft.get_peft_model(tiny.build_model("llama", BACKEND), config).eval()
     theirs.save_pretrained(tmp_path / "theirs")
     policy, tree = make_policy(adapter=False), PrefixTree()
-    policy.load(tmp_path / "theirs")
-    policy.save(tmp_path / "ours")
+    policy.load(Checkpoint(tmp_path / "theirs"))
+    policy.save(Checkpoint(tmp_path / "ours"))
     policy.load(None)
-    policy.load(tmp_path / "ours")
+    policy.load(Checkpoint(tmp_path / "ours"))
     tree.add(range(10))
     assert torch.allclose(tree_states(policy, tree, range(10), range(10)) @ policy.head.T, logits(theirs)[0], atol=1e-4)
 
@@ -83,4 +83,4 @@ def test_an_adapter_that_needs_another_base_is_refused(tmp_path):
     config = peft.LoraConfig(target_modules=["k_proj"], init_lora_weights="pissa")
     peft.get_peft_model(tiny.build_model("llama", BACKEND), config).save_pretrained(tmp_path)
     with pytest.raises(InputError, match="made with pissa"):
-        make_policy(adapter=False).load(tmp_path)
+        make_policy(adapter=False).load(Checkpoint(tmp_path))

@@ -2,13 +2,12 @@
 
 import os
 import threading
-import time
 
 import pytest
 from support import make_experiment, play
 
-from mage_pipeline.envs.base import Uniform
 from mage_pipeline.envs.adapters.openspiel import best_action
+from mage_pipeline.envs.base import Uniform
 from mage_pipeline.errors import MageError
 from mage_pipeline.rollout import players
 
@@ -25,17 +24,17 @@ def episodes_against_mcts(groups=3, **env):
         population={"train": [{"name": "mcts_100"}], "heldout": []},
         rollout={"groups": groups},
     )
-    return play(experiment, players.ScriptedPlayer(Uniform()))[0]
+    return play(experiment, players.ScriptedPlayer(Uniform())).episodes
 
 
 def before_each_search(monkeypatch, hook):
     """Returns the list of the searches that begin in a thread."""
     begun = []
 
-    def search(each):
-        begun.append(each)
-        hook(begun.index(each))
-        return best_action(each)
+    def search(position):
+        begun.append(position)
+        hook(begun.index(position))
+        return best_action(position)
 
     monkeypatch.setattr(players, "best_action", search)
     return begun
@@ -55,13 +54,20 @@ def test_two_are_under_way_at_once_and_no_thread_is_left(monkeypatch):
     episodes_against_mcts(groups=8)  # So that several open with a search of their own.
     assert not meeting.broken
     assert len(set(begun)) == best_action.cache_info().misses > 2
-    assert not [each for each in set(threading.enumerate()) - threads if each.name.startswith("ThreadPoolExecutor")]
+    assert not [
+        thread for thread in set(threading.enumerate()) - threads if thread.name.startswith("ThreadPoolExecutor")
+    ]
 
 
-@pytest.mark.parametrize(
-    ("fault", "shown"), [(lambda: 1 / 0, "ZeroDivisionError"), (lambda: time.sleep(3), "within env.timeout")]
-)
-def test_one_that_fails_is_reported_as_its_trials_failure(monkeypatch, fault, shown):
-    before_each_search(monkeypatch, lambda number: number == 0 and fault())
-    with pytest.raises(MageError, match=f"(?s)1 of 12 trials failed, against mcts_100.*{shown}"):
-        episodes_against_mcts(timeout=1, max_failure_rate=0)
+def test_one_that_raises_is_reported_as_its_trials_failure(monkeypatch):
+    before_each_search(monkeypatch, lambda number: number == 0 and 1 / 0)
+    with pytest.raises(MageError, match=r"(?s)1 of 12 trials failed, against mcts_100.*ZeroDivisionError"):
+        episodes_against_mcts(max_failure_rate=0)
+
+
+def test_one_that_hangs_is_reported_as_its_trials_failure(monkeypatch):
+    noticed = threading.Event()
+    monkeypatch.setattr("mage_pipeline.envs.guard.warn", lambda _: noticed.set())
+    before_each_search(monkeypatch, lambda number: number == 0 and noticed.wait(30))
+    with pytest.raises(MageError, match=r"(?s)1 of 12 trials failed, against mcts_100.*within env\.timeout"):
+        episodes_against_mcts(timeout=0.3, max_failure_rate=0)

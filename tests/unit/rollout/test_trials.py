@@ -4,16 +4,15 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support import TOKENIZER, BACKEND, make_experiment, make_policy, play, puppet_player, policy_player
+from support import BACKEND, make_experiment, make_policy, play, policy_player, puppet_player
 
 from mage_pipeline.envs.base import Uniform
-from mage_pipeline.training.advantages import credit_steps
+from mage_pipeline.rollout.lineup import against_pool
 from mage_pipeline.rollout.matchups import sample_matchups
-from mage_pipeline.training.metrics import rollout_metrics
 from mage_pipeline.rollout.players import ScriptedPlayer
-from mage_pipeline.rollout.trials import play_trials
-from mage_pipeline.rollout.styles import Direct, Reasoning, last_tag
-from mage_pipeline.rollout.memory import Trials
+from mage_pipeline.storage.rollouts import Rollouts
+from mage_pipeline.training.advantages import add_advantages
+from mage_pipeline.training.metrics import rollout_metrics
 
 SCISSORS = {"train": [{"name": "scissors_100"}]}
 REASONING = {"style": "reasoning", "max_reply_tokens": 200}
@@ -24,8 +23,8 @@ def throws_rock(prompt):
     return " rock" if prompt.endswith("I play") else " cards."
 
 
-def first_trial(steps):
-    return [step for step in steps if step.trial == 0]
+def first_trial(rollouts):
+    return [step for step in rollouts.steps if step.trial == 0]
 
 
 @pytest.mark.parametrize(
@@ -33,7 +32,7 @@ def first_trial(steps):
 )
 def test_each_memory_mode_carries_its_own_part_and_nothing_else(memory, remembered):
     experiment = make_experiment(trial={"memory": memory}, population=SCISSORS)
-    steps = first_trial(play(experiment, puppet_player(experiment, throws_rock))[1])
+    steps = first_trial(play(experiment, puppet_player(experiment, throws_rock)))
     plays = [step.prompt for step in steps if step.phase == "play"]
     assert plays == [f"Rock, paper, scissors.\n{remembered * n}I play" for n in range(3)]
     notes = [(step.episode, step.prompt) for step in steps if step.phase == "reflect"]
@@ -45,7 +44,7 @@ def test_a_users_template_replaces_the_prompt(in_tmp_path):
     Path("play.j2").write_text("{{ title }} Game {{ episode }} of {{ actions | join('/') }}. I play\n")
     experiment = make_experiment(prompts={"play": "play.j2"})
     Path("play.j2").write_text("An edit that comes too late")
-    steps = first_trial(play(experiment, puppet_player(experiment, throws_rock))[1])
+    steps = first_trial(play(experiment, puppet_player(experiment, throws_rock)))
     assert steps[-1].prompt == "Rock, paper, scissors. Game 2 of rock/paper/scissors. I play"
 
 
@@ -57,29 +56,29 @@ def kuhn(**trial):
 @pytest.mark.parametrize("redeal", [False, True])
 def test_a_group_shares_its_cards_and_redeal_changes_them(redeal):
     cards = defaultdict(set)
-    for episode in kuhn(redeal=redeal)[0]:
+    for episode in kuhn(redeal=redeal).episodes:
         cards[episode.group, episode.episode].add(episode.recap.partition(".")[0])
     assert all(len(seen) == 1 for seen in cards.values())
     assert any(cards[group, 0] != cards[group, 1] for group in range(12)) == redeal
 
 
 def test_under_the_papers_protocol_a_trial_ends_at_its_first_success():
-    episodes, steps = kuhn(redeal=False, stop_on_success=True)
+    rollouts = kuhn(redeal=False, stop_on_success=True)
     outcomes = defaultdict(list)
-    for episode in episodes:
+    for episode in rollouts.episodes:
         outcomes[episode.trial].append(episode.success)
-    assert {len(each) for each in outcomes.values()} == {1, 2, 3}
-    assert all(not any(each[:-1]) and (each[-1] or len(each) == 3) for each in outcomes.values())
-    reflections = Counter(step.trial for step in steps if step.phase == "reflect")
-    assert all(reflections[trial] == len(each) - 1 for trial, each in outcomes.items())
+    assert {len(successes) for successes in outcomes.values()} == {1, 2, 3}
+    assert all(not any(successes[:-1]) and (successes[-1] or len(successes) == 3) for successes in outcomes.values())
+    reflections = Counter(step.trial for step in rollouts.steps if step.phase == "reflect")
+    assert all(reflections[trial] == len(successes) - 1 for trial, successes in outcomes.items())
 
 
 def test_kuhn_trains_on_five_times_the_chips_and_anchors_hold_no_memory():
-    episodes, steps = kuhn(memory="both")
-    for episode in episodes:
-        own = [s for s in steps if (s.trial, s.episode, s.phase) == (episode.trial, episode.episode, "play")]
+    rollouts = kuhn(memory="both")
+    for episode in rollouts.episodes:
+        own = [s for s in rollouts.steps if (s.trial, s.episode, s.phase) == (episode.trial, episode.episode, "play")]
         assert [step.reward for step in own] == [0] * (len(own) - 1) + [5 * episode.reward]
-    assert len({step.anchor for step in steps if step.phase == "play"}) <= 12
+    assert len({step.anchor for step in rollouts.steps if step.phase == "play"}) <= 12
 
 
 def test_members_of_a_group_differ_and_a_rerun_in_any_order_repeats_them():
@@ -87,7 +86,7 @@ def test_members_of_a_group_differ_and_a_rerun_in_any_order_repeats_them():
     agent, matchups = policy_player(experiment, make_policy()), sample_matchups(experiment, 1)
 
     def replies(order):
-        steps = play_trials(experiment, agent, Trials(order), 3)[1]
+        steps = against_pool(experiment, agent).play(Rollouts(order), 3).steps
         return {matchup.trial: tuple(s.reply_ids for s in steps if s.trial == matchup.trial) for matchup in order}
 
     together = replies(matchups)
@@ -97,31 +96,8 @@ def test_members_of_a_group_differ_and_a_rerun_in_any_order_repeats_them():
 
 def test_an_opponent_that_adapts_is_given_the_earlier_episodes():
     experiment = make_experiment(population={"train": [{"name": "counter"}]})
-    episodes, _ = play(experiment, puppet_player(experiment, throws_rock))
+    episodes = play(experiment, puppet_player(experiment, throws_rock)).episodes
     assert {episode.reward for episode in episodes if episode.episode > 0} == {-1}
-
-
-@pytest.mark.parametrize(
-    ("reply", "action"),
-    [
-        ("I think so. <action> Rock </action>", "Rock"),
-        ("<action>rock</action> or rather <ACTION>paper</ACTION>", "paper"),
-        ("<think><action>rock</action></think><action>paper</action>", "paper"),
-        ("It goes in <action> tags: <action>paper</action>", "paper"),
-        ("<think><action>rock</action></think>No tag.", None),
-        ("<think><action>rock</action> but still thinking", None),
-        ("<action>rock", None),
-        ("<action> </action>", None),
-    ],
-)
-def test_the_action_is_the_last_tag_after_the_thinking(reply, action):
-    assert last_tag(reply, "action") == action
-
-
-def test_thinking_that_the_chat_format_opened_must_be_closed():
-    style = Reasoning(TOKENIZER, "", thinking=True)
-    assert style.read("play", "assistant\n<think>\n", "<action>rock</action>") is None
-    assert style.read("play", "assistant\n<think>\n", "hm</think><action>rock</action>") == "rock"
 
 
 @pytest.mark.parametrize("thinking", [True, False])
@@ -134,7 +110,7 @@ def test_over_several_thinking_turns_each_stored_context_is_the_sampled_one(thin
     rollout = REASONING | {"thinking": thinking, "max_note_chars": 15}
     experiment = make_experiment(env={"name": "tic_tac_toe"}, rollout=rollout, trial={"episodes": 2})
     agent = puppet_player(experiment, say)
-    _, steps = play(experiment, agent)
+    steps = play(experiment, agent).steps
     assert max(step.turn for step in steps) >= 2
     assert {step.status for step in steps} == {"ok"}
     assert [step.prompt_ids for step in sorted(steps, key=lambda s: s.prompt_ids)] == sorted(
@@ -149,10 +125,12 @@ def test_over_several_thinking_turns_each_stored_context_is_the_sampled_one(thin
 
 def test_an_invalid_reply_spends_the_turn_and_stalling_forfeits():
     experiment = make_experiment(env={"name": "kuhn_poker"}, rollout=REASONING, trial={"episodes": 1})
-    episodes, steps = play(experiment, puppet_player(experiment, lambda _: "<action>raise</action>"))
-    assert [(step.status, step.reward) for step in first_trial(steps)] == [("illegal", 0)] * 5 + [("illegal", -5)]
-    assert ["named no legal action" in step.prompt for step in first_trial(steps)] == [False] + [True] * 5
-    assert {(each.reward, each.success, each.recap[-19:]) for each in episodes} == {(-1, False, "I ran out of turns.")}
+    rollouts = play(experiment, puppet_player(experiment, lambda _: "<action>raise</action>"))
+    assert [(step.status, step.reward) for step in first_trial(rollouts)] == [("illegal", 0)] * 5 + [("illegal", -5)]
+    assert ["named no legal action" in step.prompt for step in first_trial(rollouts)] == [False] + [True] * 5
+    assert {(episode.reward, episode.success, episode.recap[-19:]) for episode in rollouts.episodes} == {
+        (-1, False, "I ran out of turns.")
+    }
 
 
 @pytest.mark.parametrize(
@@ -165,28 +143,26 @@ def test_an_invalid_reply_spends_the_turn_and_stalling_forfeits():
 )
 def test_illegal_cut_off_and_overflow_are_counted_apart(reply, context, counted, step_return):
     experiment = make_experiment(rollout=REASONING, trial={"episodes": 1})
-    episodes, steps = play(experiment, puppet_player(experiment, lambda _: reply, context))
-    credited = credit_steps(experiment, steps, {})
-    metrics = rollout_metrics(episodes, credited, 1)
+    rollouts = play(experiment, puppet_player(experiment, lambda _: reply, context))
+    credited = add_advantages(experiment, rollouts, {})
+    metrics = rollout_metrics(experiment.settings, credited)
     for name in ("invalid_share", "cut_off_share", "overflow_share"):
         assert metrics[name] == (name == counted)
-    assert {step.step_return for step in credited} == {step_return}
+    assert {step.step_return for step in credited.advantages} == {step_return}
 
 
 @pytest.mark.parametrize(("limit", "context"), [(40, 4096), (4096, 41)])
 def test_memory_that_outgrows_the_context_loses_its_oldest_episodes(limit, context):
     experiment = make_experiment(trial={"episodes": 6, "memory": "history"}, rollout={"max_prompt_tokens": limit})
-    episodes, steps = play(experiment, puppet_player(experiment, throws_rock, context))
-    assert [step.trimmed for step in first_trial(steps)] == [0, 0, 0, 1, 2, 3]
-    assert max(len(step.prompt_ids) for step in steps) <= 40
+    rollouts = play(experiment, puppet_player(experiment, throws_rock, context))
+    assert [step.trimmed for step in first_trial(rollouts)] == [0, 0, 0, 1, 2, 3]
+    assert max(len(step.prompt_ids) for step in rollouts.steps) <= 40
     for trial in range(12):
-        last = [step for step in steps if step.trial == trial][-1]
-        assert last.prompt.splitlines()[1:-1] == [each.recap for each in episodes if each.trial == trial][3:5]
-
-
-def test_an_action_that_begins_another_can_be_chosen():
-    short, long = Direct(TOKENIZER, "").choices(("bet", "bet big"))
-    assert long[: len(short)] != short
+        last = [step for step in rollouts.steps if step.trial == trial][-1]
+        assert (
+            last.prompt.splitlines()[1:-1]
+            == [episode.recap for episode in rollouts.episodes if episode.trial == trial][3:5]
+        )
 
 
 def test_a_users_one_seat_game_with_free_text_actions(in_tmp_path):
@@ -202,16 +178,17 @@ def test_a_users_one_seat_game_with_free_text_actions(in_tmp_path):
         "    def recap(self, seat): return 'Done.'\n"
     )
     experiment = make_experiment(env={"name": "echo.py:Echo"}, trial={"episodes": 1})
-    steps = first_trial(play(experiment, puppet_player(experiment, lambda _: " rock\n"))[1])
+    steps = first_trial(play(experiment, puppet_player(experiment, lambda _: " rock\n")))
     assert [(step.answer, step.reward, step.choices) for step in steps] == [("rock", 4, ())] * 2
 
 
+@pytest.mark.soak
 def test_memory_and_processes_stay_flat_over_ten_thousand_episodes():
     experiment = make_experiment(env={"name": "kuhn_poker"}, rollout={"groups": 84})
     children, held = psutil.Process().children(), []
     tracemalloc.start()
     for _ in range(10):
-        assert len(play(experiment, ScriptedPlayer(Uniform()))[0]) > 1000
+        assert len(play(experiment, ScriptedPlayer(Uniform())).episodes) > 1000
         held.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
     assert held[-1] - held[1] < 500_000

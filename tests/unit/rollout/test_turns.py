@@ -7,10 +7,9 @@ from support import command, make_experiment, play, puppet_player, write_params
 
 from mage_pipeline.errors import InputError
 from mage_pipeline.evaluation.evaluate import evaluate_agent
-from mage_pipeline.training.advantages import credit_steps
-from mage_pipeline.training.metrics import reward_by_episode
-from mage_pipeline.training.metrics import rollout_metrics
 from mage_pipeline.rollout import match
+from mage_pipeline.training.advantages import add_advantages
+from mage_pipeline.training.metrics import rollout_metrics
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
@@ -73,25 +72,14 @@ def test_with_no_limit_only_a_run_of_invalid_replies_forfeits(invalid, forfeits)
     agent = puppet_player(
         experiment, lambda _: "Hm" if next(replies) // 2 % (invalid + 1) < invalid else "<action>keep</action>"
     )
-    episodes, steps = play(experiment, agent)
-    assert rollout_metrics(episodes, credit_steps(experiment, steps, {}), 1)["forfeit_share"] == forfeits
+    rollouts = add_advantages(experiment, play(experiment, agent), {})
+    assert rollout_metrics(experiment.settings, rollouts)["forfeit_share"] == forfeits
 
 
 def test_a_win_is_a_higher_score_than_the_opponents_and_not_a_positive_one():
     def shares(row):
         return row["success"], row["draw"], row["loss"]
 
-    exploited, level = results("giver")["keeper"], results("giver")["giver"]
+    exploited, level = map(results("giver").get, ("keeper", "giver"))
     assert (exploited["reward"], shares(exploited), shares(level)) == (1, (0, 0, 1), (0, 1, 0))
     assert shares(results("keeper")["giver"]) == (1, 0, 0)
-
-
-def test_the_training_curve_keeps_the_trials_that_have_already_won():
-    experiment = make_experiment(
-        population={"train": [{"name": "rock_100"}, {"name": "scissors_100"}]},
-        trial={"stop_on_success": True, "memory": "none"},
-        rollout={"groups": 2},
-    )
-    episodes, steps = play(experiment, puppet_player(experiment, lambda _: " paper"))
-    metrics = rollout_metrics(episodes, credit_steps(experiment, steps, {}), 3)
-    assert (reward_by_episode(metrics), metrics["reward/rock_100/episode_2"]) == ([0, 0, 0], 1)

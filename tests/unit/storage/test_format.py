@@ -1,22 +1,20 @@
 """What format 1 stored must open in every release."""
 
-from pathlib import Path
-
 import pyarrow.parquet as pq
 import pytest
 from pytest import approx
-from support import plain_logprobs
+from support import STORED, plain_logprobs
 
 from mage_pipeline.config.sections import ModelConfig
 from mage_pipeline.errors import InputError
-from mage_pipeline.rollout.experiment import load_experiment
-from mage_pipeline.storage.files import read_json, write_json
-from mage_pipeline.training.optimizer import Optimizer
-from mage_pipeline.storage.checkpoint import OPTIMIZER, CheckpointState
 from mage_pipeline.models.loading import load_policy
+from mage_pipeline.rollout.experiment import load_experiment
+from mage_pipeline.storage.checkpoint import Checkpoint
+from mage_pipeline.storage.files import read_json, write_json
 from mage_pipeline.storage.tables import ADVANTAGES, EPISODES, MATCHUPS, RESULTS, STEPS
+from mage_pipeline.training.optimizer import Optimizer
 
-STORED = Path(__file__).parent / "data/format-1"
+CHECKPOINT = Checkpoint(STORED / "checkpoint")
 
 
 @pytest.mark.parametrize(("table", "rows"), [(MATCHUPS, 4), (EPISODES, 8), (ADVANTAGES, 12), (STEPS, 6), (RESULTS, 4)])
@@ -25,10 +23,10 @@ def test_tables_open(table, rows):
 
 
 def test_the_checkpoint_opens_whole_and_plays_as_it_did(tmp_path):
-    state = CheckpointState.read(STORED / "checkpoint")
+    state = CHECKPOINT.read_state()
     assert (state.iteration, state.pool[0]["name"], list(state.running["step"])) == (1, "rock_85", ["rock_85"])
     policy = load_policy(state.model, ModelConfig(device="cpu"))
-    policy.load(STORED / "checkpoint")
+    policy.load(CHECKPOINT)
 
     step = STEPS.read(STORED / STEPS.file)[0]
     assert list(policy.tokenizer.plain_prompt(step.prompt)[1]) == step.prompt_ids
@@ -36,16 +34,16 @@ def test_the_checkpoint_opens_whole_and_plays_as_it_did(tmp_path):
     assert logprobs[logprobs.isfinite()].tolist() == approx([-0.84319, -0.84561, -1.96346], abs=1e-4)
 
     optimizer = Optimizer(policy, load_experiment(STORED / "params.yaml").settings.train)
-    optimizer.load(STORED / "checkpoint")
-    optimizer.save(tmp_path)
-    assert (tmp_path / OPTIMIZER).read_bytes() == (STORED / "checkpoint" / OPTIMIZER).read_bytes()
+    optimizer.load(CHECKPOINT)
+    optimizer.save(saved := Checkpoint(tmp_path))
+    assert saved.optimizer.read_bytes() == CHECKPOINT.optimizer.read_bytes()
 
 
 @pytest.mark.parametrize(("found", "message"), [(2, "has format 2, .* Upgrade"), ("x", "is damaged")])
 def test_another_format_is_refused(tmp_path, found, message):
     write_json(tmp_path / "state.json", read_json(STORED / "checkpoint/state.json") | {"format": found})
     with pytest.raises(InputError, match=message):
-        CheckpointState.read(tmp_path)
+        Checkpoint(tmp_path).read_state()
     table = pq.read_table(STORED / STEPS.file).replace_schema_metadata({"table": "steps", "format": str(found)})
     pq.write_table(table, tmp_path / STEPS.file)
     with pytest.raises(InputError, match=message):

@@ -3,10 +3,10 @@ from dataclasses import replace
 import pandas as pd
 import pyarrow.parquet as pq
 import pytest
-from support import credited_steps, make_experiment, make_policy
+from support import STORED, credited_steps, make_experiment, make_policy
 
 from mage_pipeline.errors import InputError
-from mage_pipeline.storage.tables import ADVANTAGES, EPISODES
+from mage_pipeline.storage.tables import ADVANTAGES, EPISODES, RESULTS
 
 
 @pytest.fixture(scope="module")
@@ -29,17 +29,30 @@ def test_tokens_and_numbers_come_back_exactly(file, steps):
 
 
 @pytest.mark.parametrize(
-    "change",
-    [{"advantage": float("nan")}, {"reward": float("inf")}, {"phase": "think"}, {"logprobs": ()}, {"episode": -1}],
+    ("change", "rule"),
+    [
+        ({"advantage": float("nan")}, "advantage is finite"),
+        ({"reward": float("inf")}, "reward is finite"),
+        ({"phase": "think"}, "phase is one of"),
+        ({"logprobs": ()}, "one logprob per reply token"),
+        ({"episode": -1}, "episode is at least 0"),
+        ({"anchor": None}, "no value is missing"),
+    ],
 )
-def test_a_bad_row_is_refused_and_the_old_file_stays(file, steps, change):
-    with pytest.raises(InputError, match="breaks the schema"):
+def test_a_bad_row_is_refused_by_its_rule_and_the_old_file_stays(file, steps, change, rule):
+    with pytest.raises(InputError, match=f"(?s)breaks the schema.*{rule}"):
         ADVANTAGES.write(file, [replace(steps[0], **change)])
     assert len(ADVANTAGES.read(file)) == len(steps)
 
 
+def test_a_share_cannot_exceed_one(tmp_path):
+    result = RESULTS.read(STORED / RESULTS.file)[0]
+    with pytest.raises(InputError, match="success is at most 1"):
+        RESULTS.write(tmp_path / RESULTS.file, [replace(result, success=1.5)])
+
+
 def test_a_step_cannot_be_stored_twice(file, steps):
-    with pytest.raises(InputError, match="breaks the schema"):
+    with pytest.raises(InputError, match="no two rows have the same trial, episode, phase, turn"):
         ADVANTAGES.write(file, steps[:1] * 2)
 
 

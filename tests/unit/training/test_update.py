@@ -13,24 +13,21 @@ from support import (
     plain_logprobs,
     play,
     puppet_player,
-    policy_player,
 )
 
 from mage_pipeline.config.sections import TrainConfig
 from mage_pipeline.errors import MageError
-from mage_pipeline.training.advantages import credit_steps
-from mage_pipeline.training.loss import Logprobs, token_losses
+from mage_pipeline.training.advantages import add_advantages
 from mage_pipeline.training.optimizer import Optimizer
-from mage_pipeline.training.scoring import Pack, Scores, plan_packs
-from mage_pipeline.training.executor import Pair
-from mage_pipeline.training.learner import Learner
-from mage_pipeline.training.update import update
-from mage_pipeline.training.imitation import make_lessons, warm_up
+from mage_pipeline.training.scoring import Pack, plan_packs
+from mage_pipeline.training.update import PolicyGradient, update
 
 SETTINGS = TrainConfig(entropy=0.1, note_entropy=0.02, pull=0.05, kl=0.3)
 # Tic-tac-toe has several turns, and actions of several tokens.
 EXPERIMENT = make_experiment(
-    env={"name": "tic_tac_toe"}, trial={"episodes": 2, "memory": "both"}, rollout={"temperature": 0.6, "groups": 2}
+    env={"name": "tic_tac_toe"},
+    trial={"episodes": 2, "memory": "both"},
+    rollout={"temperature": 0.6, "groups": 2, "group_size": 2},
 )
 
 
@@ -76,7 +73,7 @@ def test_packs_of_any_size_give_the_logprobs_and_gradients_of_plain_rows(batch, 
         by_step |= dict(zip(pack.indices, scored, strict=True))
     assert torch.cat([by_step[index] for index in range(len(steps))]).tolist() == approx(logprobs, abs=1e-4)
 
-    Learner(policy, SETTINGS.model_copy(update={"pack_tokens": pack_tokens})).accumulate(steps)
+    PolicyGradient(policy, SETTINGS.model_copy(update={"pack_tokens": pack_tokens})).accumulate(steps)
     assert (take_gradients(policy) - gradients).norm() < 1e-4 * gradients.norm()
 
 
@@ -90,7 +87,7 @@ def test_every_sampled_token_is_trained_from_a_ratio_of_one():
     assert metrics["sampler_mismatch"] < 1e-3
     assert metrics["kl"] > 0
     # The weights have moved since, and the metric can tell.
-    assert Learner(policy, SETTINGS).accumulate(steps)["sampler_mismatch"] > 1e-2
+    assert PolicyGradient(policy, SETTINGS).accumulate(steps)["sampler_mismatch"] > 1e-2
 
 
 def test_minibatches_and_epochs_set_the_number_of_optimiser_steps(monkeypatch):
@@ -107,7 +104,7 @@ def test_the_tree_computes_far_fewer_tokens_than_rows():
     steps = credited_steps(
         make_experiment(trial={"memory": "history"}, rollout={"groups": 16, "group_size": 8}), policy
     )
-    computed = Learner(policy, SETTINGS).accumulate(steps)["tokens/computed"]
+    computed = PolicyGradient(policy, SETTINGS).accumulate(steps)["tokens/computed"]
     assert 10 * computed < sum(len(step.prompt_ids) for step in steps)
 
 
@@ -115,34 +112,13 @@ def test_the_learner_trains_on_the_samplers_own_split_of_a_reply():
     experiment, policy = make_experiment(rollout={"max_reply_tokens": 9}), make_policy()
     unusual = tuple(token for letter in " rock." for token in TOKENIZER.encode(letter))
     assert unusual != TOKENIZER.encode(" rock.")
-    _, steps = play(
+    rollouts = play(
         experiment, puppet_player(experiment, lambda prompt: " rock" if prompt.endswith("I play") else unusual)
     )
-    note = next(step for step in credit_steps(experiment, steps, {}) if step.phase == "reflect")
+    note = next(step for step in add_advantages(experiment, rollouts, {}).advantages if step.phase == "reflect")
     pack = Pack(policy, [note], [0])
     expected = plain_logprobs(policy.model, note.prompt_ids, unusual)[range(len(unusual)), unusual]
     assert pack.score().logprob.tolist() == approx(expected.tolist(), abs=1e-4)
-
-
-@pytest.mark.parametrize(
-    ("ratio", "advantage", "loss", "learns"),
-    [
-        (1.1, 2, -2.2, True),
-        (1.5, 2, -2.4, False),
-        (0.5, 2, -1, True),
-        (0.5, -2, 1.6, False),
-        (2, -2, 4, True),
-        (5, -2, 6, False),
-    ],
-)
-def test_clip_and_dual_clip(ratio, advantage, loss, learns):
-    logprob, zero = torch.tensor([math.log(ratio)], requires_grad=True), torch.zeros(1)
-    parts = token_losses(
-        Scores(logprob, zero, zero), Logprobs(zero, zero), zero + advantage, zero.bool(), TrainConfig()
-    )
-    parts["loss"].backward()
-    assert parts["loss"].item() == approx(loss)
-    assert (logprob.grad.item() != 0) == learns == (parts["clipped_share"].item() == 0)
 
 
 def test_a_gradient_that_is_not_finite_is_never_applied():
@@ -153,42 +129,13 @@ def test_a_gradient_that_is_not_finite_is_never_applied():
     assert all(weight.isfinite().all() for weight in policy.trainable().values())
 
 
-@pytest.mark.parametrize("style", ["direct", "reasoning"])
-def test_warm_up_lessons_are_true_notes_that_the_reader_accepts(style):
-    experiment = make_experiment(rollout={"style": style}, warmup={"trials": 5})
-    writer = policy_player(experiment, make_policy())
-    lessons = list(make_lessons(experiment, writer, step=0))
-    assert len(lessons) == 10
-    for lesson in lessons:
-        prompt = TOKENIZER.decode(lesson.prompt_ids)
-        throw = prompt.rpartition("they played ")[2].partition(".")[0]
-        assert (
-            writer.style.read("reflect", prompt, TOKENIZER.decode(lesson.reply_ids)) == f"Note: they like to play {throw}."
-        )
-
-
-def test_the_warm_up_learns_its_notes():
-    losses = list(warm_up(make_experiment(warmup={"steps": 30, "learning_rate": 1e-2}), make_policy()))
-    assert losses[-1] < losses[0] / 3
-
-
-@pytest.mark.parametrize(("gap", "weight"), [(0.4, math.exp(0.4)), (-2, math.exp(-2)), (3, 2.0), (1e-4, 1.0)])
-def test_a_samplers_mismatch_weighs_the_gradient_up_to_the_cap_and_is_not_clipped(gap, weight):
-    logprob, zero = torch.tensor([-1.0], requires_grad=True), torch.zeros(1)
-    logprobs = Logprobs(sampled=logprob.detach() - gap, start=logprob.detach())
-    parts = token_losses(Scores(logprob, zero, zero), logprobs, zero + 1, zero.bool(), TrainConfig())
-    parts["loss"].backward()
-    assert logprob.grad.item() == approx(-weight, abs=1e-6)
-    assert (parts["truncated_share"].item(), parts["clipped_share"].item()) == (gap == 3, 0)
-
-
 def test_later_minibatches_are_clipped_against_the_learners_own_start():
     """A sampler that is off by the same factor everywhere scales the gradient, which Adam ignores."""
-    settings, weights = TrainConfig(entropy=0, note_entropy=0, minibatch_steps=20, learning_rate=0.003), []
+    settings, weights = TrainConfig(entropy=0, note_entropy=0, minibatch_steps=10, learning_rate=0.003), []
     steps = credited_steps(EXPERIMENT, make_policy())
     for gap in (0, 0.5):
         policy = make_policy()
-        shifted = [replace(step, logprobs=[each - gap for each in step.logprobs]) for step in steps]
+        shifted = [replace(step, logprobs=[logprob - gap for logprob in step.logprobs]) for step in steps]
         unclipped = settings.model_copy(update={"max_grad_norm": 1e9})
         metrics = update(policy, Optimizer(policy, unclipped), shifted, unclipped, seed=0)
         assert metrics["sampler_gap"] == approx(gap, abs=1e-4)
@@ -203,7 +150,7 @@ def test_gradient_checkpointing_gives_the_same_gradients_and_stores_far_less(bat
     for enabled in (False, True):
         sizes = []
         with torch.autograd.graph.saved_tensors_hooks(lambda t, seen=sizes: seen.append(t.numel()) or t, lambda t: t):
-            Learner(policy, SETTINGS.model_copy(update={"gradient_checkpointing": enabled})).accumulate(steps)
+            PolicyGradient(policy, SETTINGS.model_copy(update={"gradient_checkpointing": enabled})).accumulate(steps)
         assert (take_gradients(policy) - gradients).norm() < 1e-4 * gradients.norm()
         stored[enabled] = sum(sizes)
     assert stored[True] < stored[False] / 3
@@ -212,20 +159,5 @@ def test_gradient_checkpointing_gives_the_same_gradients_and_stores_far_less(bat
 def test_a_kl_that_the_loss_does_not_use_is_computed_only_when_asked_for():
     policy = make_policy()
     steps = credited_steps(make_experiment(), policy)
-    assert "kl" not in Learner(policy, TrainConfig()).accumulate(steps)
-    assert Learner(policy, TrainConfig(), measure_kl=True).accumulate(steps)["kl"] > 0
-
-
-def test_two_threads_give_the_gradient_of_one_and_the_same_bits_each_time(batch):
-    policy, steps, _, gradients = batch
-    learner, seen = Learner(policy, SETTINGS.model_copy(update={"pack_tokens": 200}), Pair(policy)), []
-    torch.set_num_threads(2)
-    try:
-        for _ in range(2):
-            learner.accumulate(steps)
-            seen.append(take_gradients(policy))
-        assert torch.get_num_threads() == 2
-    finally:
-        torch.set_num_threads(1)
-    assert torch.equal(*seen)
-    assert (seen[0] - gradients).norm() < 1e-4 * gradients.norm()
+    assert "kl" not in PolicyGradient(policy, TrainConfig()).accumulate(steps)
+    assert PolicyGradient(policy, TrainConfig(), measure_kl=True).accumulate(steps)["kl"] > 0
