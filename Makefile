@@ -10,15 +10,19 @@ export PATH := $(if $(filter /%,$(VENV)),,$(CURDIR)/)$(VENV)/bin:$(PATH)
 export DO_NOT_TRACK ?= 1
 export MLFLOW_DISABLE_TELEMETRY ?= true
 
-.PHONY: run test lint docs serve mlflow install install-gpu install-games repository lock moved
+.PHONY: run test test-all lint docs serve mlflow install install-gpu install-games repository lock moved
 
 run: install repository ## Train, evaluate and report, doing only what is out of date
 	@before=$$(cksum dvc.lock 2>/dev/null); \
 	python -m mage_pipeline.stages resolve && MAGE_MAKE_PID=$$PPID dvc repro && python -m mage_pipeline.stages show && \
 	if [ "$$before" = "$$(cksum dvc.lock)" ]; then printf '\nNothing to do: these results are up to date.\n'; fi
 
-test: lint ## Lint, then run the tests
+test: lint ## Lint, then run the tests that need no extra
 	@pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+test-all: install-games test ## Also run the tests of Ray, the browser, the games' extras and vLLM
+	@pytest --numprocesses 2 --dist loadfile -m extra
+	@.ci/vllm
 
 lint: install
 	@ruff check . && ruff format --check . && mypy && lint-imports

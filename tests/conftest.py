@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 from importlib.metadata import distributions
 from importlib.util import find_spec
@@ -64,15 +65,49 @@ def tiny_run(prefect_url, tmp_path_factory):
 
 
 @pytest.fixture
+def episodes_played(monkeypatch):
+    """Gets an item for each batch of episodes that is really played, and not read from a cache."""
+    from mage_pipeline.rollout.trials import Referee
+
+    calls, real = [], Referee.play_episode
+
+    def play_episode(referee, rollouts, episode):
+        if referee.shard:  # The warm-up and validation play outside the episode's task.
+            calls.append(episode)
+        return real(referee, rollouts, episode)
+
+    monkeypatch.setattr(Referee, "play_episode", play_episode)
+    return calls
+
+
+@pytest.fixture
 def in_tmp_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     return tmp_path
 
 
+@pytest.fixture(scope="session")
+def blank_mlflow_store(tmp_path_factory):
+    from mage_pipeline.runtime import tracking
+
+    tracking.create_local_store(out := tmp_path_factory.mktemp("mlflow"))
+    return out / tracking.DATABASE
+
+
 @pytest.fixture
-def connected(prefect_url, in_tmp_path):
+def connected(prefect_url, blank_mlflow_store, in_tmp_path, monkeypatch):
     """For flows that run in this process, in an empty folder."""
     from prefect.settings import PREFECT_API_URL, temporary_settings
 
+    from mage_pipeline.runtime import tracking
+
+    def open_local_store(out, real=tracking._open_local_store):
+        """MLflow takes seconds to make a store's tables, so each folder gets a copy of one that has them."""
+        if not (out / tracking.DATABASE).exists():
+            out.mkdir(parents=True, exist_ok=True)
+            shutil.copy(blank_mlflow_store, out)
+        return real(out)
+
+    monkeypatch.setattr(tracking, "_open_local_store", open_local_store)
     with temporary_settings({PREFECT_API_URL: prefect_url}):
         yield

@@ -33,6 +33,7 @@ ROOT = Path(__file__).parent.parent
 NEGOTIATION = f"{ROOT}/examples/negotiation.py:Negotiation"
 GAMES = [*BUILT_IN, "leduc_poker", "connect_four", "liars_dice", "TicTacToe-v0", "GuessTheNumber-v0", NEGOTIATION]
 TINY_PRESET = ROOT / "presets/tiny-rps.yaml"
+THROWS = ["rock", "paper", "scissors"]
 STORED = ROOT / "tests/data/format-1"
 BACKEND = tiny.build_tokenizer()
 TOKENIZER = Tokenizer(BACKEND, context=tiny.CONTEXT)
@@ -111,6 +112,17 @@ def play(experiment, agent):
     """The rollouts of the first iteration's trials, without those that failed."""
     matchups = Rollouts(sample_matchups(experiment, 1))
     return against_pool(experiment, agent).play(matchups, experiment.settings.trial.episodes).without_failed()
+
+
+def play_series(agent, theirs, episodes=3):
+    """An `Agent`'s throws, in a user's own loop against an opponent with one throw."""
+    own = []
+    for _ in range(episodes):
+        own.append(agent.act("", THROWS))
+        result = ["We drew.", "I won.", "I lost."][THROWS.index(own[-1]) - THROWS.index(theirs)]
+        agent.end_episode(f"I played {own[-1]}, they played {theirs}. {result}")
+        agent.reflect()
+    return own
 
 
 def credited_steps(experiment, policy):

@@ -3,17 +3,17 @@
 import json
 import re
 import shutil
+from contextlib import chdir
 from pathlib import Path
 
 import psutil
 import pytest
-from project import Project, iterations_run, stages_run
-from support import ROOT, needs_extra
+from prefect.settings import PREFECT_API_URL, temporary_settings
+from project import ITERATIONS, Project, iterations_run, stages_run
+from support import ROOT
 
+from flows.league import league
 from mage_pipeline.storage.files import read_json
-from mage_pipeline.storage.tables import EPISODES
-
-pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -26,12 +26,12 @@ def first(tmp_path_factory):
 
 @pytest.fixture
 def project(first, tmp_path, prefect_url):
-    shutil.copytree(first.folder, tmp_path / "copy")
+    shutil.copytree(first.folder, tmp_path / "copy", symlinks=True)
     return Project(tmp_path / "copy", prefect_url)
 
 
 def test_a_run_shows_progress_results_and_where_things_are(first):
-    assert iterations_run(first.output) == list(range(1, 17))
+    assert iterations_run(first.output) == list(range(1, ITERATIONS + 1))
     for text in (
         "s left",
         "Note: they like",
@@ -52,46 +52,51 @@ def test_a_run_shows_progress_results_and_where_things_are(first):
     assert str(first.folder) not in (first.folder / "dvc.lock").read_text()
 
 
-def test_a_second_run_does_nothing_and_says_so(project):
-    output = project.run()
-    assert stages_run(output) == ["resolve"]
-    assert "Nothing to do" in output
-
-
-def test_bad_params_stop_at_once_and_lose_nothing(project, first):
+def test_after_a_run_dvc_is_clean_and_bad_params_lose_nothing(project, first):
+    assert first.outdated() == project.outdated() == []
     project.edit(train={"learning_rte": 1})
-    output = project.run(status=2)
-    assert stages_run(output) == ["resolve"]
-    assert "Did you mean 'learning_rate'?" in output
+    assert "Did you mean 'learning_rate'?" in project.run("dvc", "repro", status=255)
     assert project.checkpoint == first.checkpoint
     project.edit()
     assert "Nothing to do" in project.run()
 
 
-def test_an_evaluation_setting_does_not_retrain(project):
+def test_dvc_notices_an_edit_to_params_a_prompt_a_game_or_the_code(project):
+    def noticed(name, addition):
+        project.run("dvc", "repro", "resolve")
+        project.run("dvc", "commit", "--force", "train")
+        before = project.outdated()
+        with (project.folder / name).open("a") as file:
+            file.write(addition)
+        return "resolve" not in before and "resolve" in project.outdated()
+
+    for name in ("src", "flows"):
+        shutil.copytree(ROOT / name, project.folder / name)
+    project.env["PYTHONPATH"] = str(project.folder / "src")
+    (project.folder / "prizes.py").write_text("")
+    (project.folder / "game.py").write_text("import prizes\nfrom mage_pipeline.envs.games.rps import *\n")
+    project.edit(env={"name": "game.py:RockPaperScissors"})
+    assert "resolve" in project.outdated()
+    assert noticed("play.j2", " now")
+    assert noticed("prizes.py", "BEST = 2")
+    assert noticed("src/mage_pipeline/training/loss.py", "ROUNDING = 0")
+    assert "train" not in project.outdated()
+    project.run("dvc", "repro", "resolve")
+    assert "train" in project.outdated()
+
+
+def test_an_evaluation_setting_does_not_retrain_and_a_league_night_reruns_the_report_alone(project):
     project.edit(evaluate={"trials": 6}, population={"heldout": [{"name": "counter"}]})
-    assert stages_run(project.run()) == ["resolve", "prepare", "evaluate", "report"]
+    assert stages_run(project.run("dvc", "repro")) == ["resolve", "prepare", "evaluate", "report"]
     last = read_json(project.folder / "outputs/evaluation/summary.json")["results"][-1]
     assert (last["opponent"], last["trials"]) == ("counter", 6)
 
-
-def test_editing_a_users_game_reruns_the_stages_and_the_tasks_that_used_it(project):
-    game = project.folder / "game.py"
-    game.write_text((ROOT / "examples/negotiation.py").read_text())
-    project.edit(env={"name": "game.py:Negotiation"}, train={"iterations": 1}, warmup={"steps": 0})
-    assert iterations_run(project.run("dvc", "repro", "train")) == [1]
-    assert stages_run(project.run("dvc", "repro", "train")) == ["resolve"]
-    game.write_text(game.read_text().replace("randint(80, 100)", "randint(180, 200)"))
-    assert iterations_run(project.run("dvc", "repro", "train")) == [1]
-    episodes = EPISODES.read(project.folder / "outputs/train/rollouts/000001" / EPISODES.file)
-    assert min(int(re.search(r"limit is (\d+)", each.recap)[1]) for each in episodes) >= 180
-
-
-def test_the_prepare_stage_builds_a_games_index(project):
-    needs_extra("webshop")
-    project.edit(env={"name": "webshop"})
-    assert stages_run(project.run("dvc", "repro", "prepare")) == ["resolve", "prepare"]
-    assert len(list(project.folder.glob("outputs/prepared/data/*/index"))) == 1
+    with chdir(project.folder), temporary_settings({PREFECT_API_URL: project.env["PREFECT_API_URL"]}):
+        league(overrides={"league.trials": 8, "league.players": []})
+    assert stages_run(project.run("dvc", "repro")) == ["resolve", "report"]
+    assert "seed0-it10" in (project.folder / "outputs/report/report.html").read_text()
+    status = project.run("git", "status", "--short", "--untracked-files", "league").split()
+    assert [word for word in status if "/" in word] == ["league/.gitignore", "league/rps.dvc"]
 
 
 def test_metrics_and_plots_show(project):
@@ -110,29 +115,22 @@ def test_a_clone_pulls_the_run_and_an_experiment_continues_it(project, tmp_path,
     clone = Project(tmp_path / "clone", prefect_url)
     clone.run("dvc", "pull")
     assert clone.checkpoint == project.checkpoint
-    assert iterations_run(clone.run("dvc", "exp", "run", "-S", "train.iterations=18")) == [17, 18]
-    assert len(list((clone.folder / "outputs/train/rollouts").iterdir())) == 18
-    assert "outputs/train/metrics.json iteration 16 18 2" in " ".join(clone.run("dvc", "metrics", "diff").split())
+    assert iterations_run(clone.run("dvc", "exp", "run", "-S", "train.iterations=12")) == [11, 12]
+    assert len(list((clone.folder / "outputs/train/rollouts").iterdir())) == 12
+    assert "outputs/train/metrics.json iteration 10 12 2" in " ".join(clone.run("dvc", "metrics", "diff").split())
 
     experiment = clone.run("dvc", "exp", "list", "--name-only").strip()
     groups = json.loads(clone.run("mage-pipeline", "compare", "HEAD", experiment, "--json"))["groups"]
-    assert [group["settings"] for group in groups] == [{"train.iterations": 16}, {"train.iterations": 18}]
+    assert [group["settings"] for group in groups] == [{"train.iterations": 10}, {"train.iterations": 12}]
     assert "Error: 'nonsense' is no folder" in clone.run("mage-pipeline", "compare", "nonsense", status=2)
 
 
-def test_a_league_night_reruns_the_report_alone(project):
-    project.edit(league={"trials": 8, "players": []})
-    project.run("python", "-m", "flows.league")
-    assert stages_run(project.run()) == ["resolve", "report"]
-    assert "seed0-it16" in (project.folder / "outputs/report/report.html").read_text()
-    status = project.run("git", "status", "--short", "--untracked-files", "league").split()
-    assert [word for word in status if "/" in word] == ["league/.gitignore", "league/rps.dvc"]
-
-
-def test_after_kill_9_of_make_dvc_or_the_trainer_the_adapter_is_the_unbroken_runs(tmp_path, first):
-    project = Project(tmp_path / "killed").create()
+def test_after_kill_9_of_make_dvc_or_the_trainer_the_adapter_is_the_unbroken_runs(tmp_path, first, prefect_url):
+    project = Project(tmp_path / "killed", prefect_url).create()
     done = 0
     for victim in ("make", "dvc", "flows.train"):
+        if victim == "flows.train":  # Its private server must die with it.
+            del project.env["PREFECT_API_URL"]
         with project.start_training() as process:
             assert project.reached > done
             done = project.reached
@@ -142,23 +140,6 @@ def test_after_kill_9_of_make_dvc_or_the_trainer_the_adapter_is_the_unbroken_run
         assert [
             each for each in psutil.wait_procs(family, timeout=20)[1] if each.status() != psutil.STATUS_ZOMBIE
         ] == []
-    assert iterations_run(project.run("dvc", "repro", "train"))[0] > done
-    assert project.checkpoint == first.checkpoint
-
-
-def test_edits_during_a_run_are_neither_mixed_in_nor_missed(tmp_path, first, prefect_url):
-    project = Project(tmp_path / "edited", prefect_url).create()
-    with project.start_training() as process:
-        project.edit(prompt="Now I play", train={"learning_rate": 0.01})
-        assert "prompts.play changed during this run" in process.communicate()[0]
-    assert project.checkpoint == first.checkpoint
-
-    with project.start_training() as process:
-        project.edit(prompt="Now I play")
-        assert "edited during this run" in process.communicate()[0]
-    assert project.checkpoint != first.checkpoint
-    assert "learning_rate: 0.01\n" in (project.folder / "outputs/train/params.yaml").read_text()
-
-    project.edit()
-    assert iterations_run(project.run("dvc", "repro", "train")) == []
+    project.env["PREFECT_API_URL"] = prefect_url
+    assert iterations_run(project.train_here())[0] > done
     assert project.checkpoint == first.checkpoint

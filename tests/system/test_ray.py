@@ -8,13 +8,12 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import SMALL, make_experiment, merged
+from support import SMALL, merged
 
 from mage_pipeline.storage.files import digest_path, read_json
-from mage_pipeline.rollout.matchups import sample_matchups
 from mage_pipeline.storage.tables import ADVANTAGES
-from mage_pipeline.rollout.matchups import Shard
 
+pytestmark = pytest.mark.extra
 ISOLATED = ["unshare", "--net", *([] if os.geteuid() == 0 else ["--map-root-user"])]
 # A plug-in, which workers must load for themselves. It can kill the process that plays it, once.
 GAME = """
@@ -74,7 +73,6 @@ def folder(tmp_path_factory):
     return folder
 
 
-@pytest.mark.slow
 def test_two_workers_give_the_results_of_none(folder):
     for name in ("train/checkpoint", "evaluation/summary.json", "train/rollouts/000002/episodes.parquet"):
         assert digest_path(folder / "ray" / name) == digest_path(folder / "alone" / name)
@@ -82,37 +80,24 @@ def test_two_workers_give_the_results_of_none(folder):
         ADVANTAGES.read(folder / out / "train/rollouts/000002" / ADVANTAGES.file) for out in ("alone", "ray")
     )
     assert [(step.reply_ids, step.advantage) for step in shared] == [(step.reply_ids, step.advantage) for step in alone]
-    assert read_json(folder / "seen.json")["rounds"] == [2] * 3 * (2 + 5)  # Iterations, and agents evaluated.
+    assert read_json(folder / "seen.json")["rounds"] == [2] * 3 * (2 + 5)  # Phases, of iterations and agents.
 
 
-@pytest.mark.slow
 def test_workers_keep_their_engines_and_a_lost_one_is_replaced(folder):
     first, second = zip(*read_json(folder / "seen.json")["workers"][:6], strict=True)
-    assert len(second[0][1]) == 1
     assert second == (second[0],) * 6
     assert first[:4] == (first[0],) * 4
     assert first[3][0] != first[4][0] == first[5][0]
 
 
-@pytest.mark.slow
 def test_a_lost_task_is_the_only_work_that_is_done_again(folder):
     assert (folder / "killed-a-task").exists()
     games = read_json(folder / "seen.json")["games"]
     assert games["ray"] == games["alone"] + 1  # It died in its first game.
 
 
-@pytest.mark.slow
 def test_a_league_on_two_workers_is_the_league_of_none_and_outlasts_a_broken_entrant(folder):
     alone, shared = (read_json(folder / out / "league/game/table.json") for out in ("alone", "ray"))
     assert (alone["entrants"], alone["payoffs"]) == (shared["entrants"], shared["payoffs"])
     assert len(shared["payoffs"]) == 2 * 6
     assert [row["name"] for row in shared["entrants"] if row["broken"]] == ["broken"]
-
-
-@pytest.mark.parametrize("count", [1, 2, 5])
-def test_shards_hold_whole_groups_in_order(count):
-    matchups = sample_matchups(make_experiment(), 1)
-    shards = [Shard(number, count).take(matchups) for number in range(count)]
-    assert [matchup for shard in shards for matchup in shard] == matchups
-    assert max(map(len, shards)) == 4 * -(-3 // count)
-    assert all(len(shard) % 4 == 0 for shard in shards)

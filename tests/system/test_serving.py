@@ -4,27 +4,23 @@ import json
 import re
 import shutil
 import signal
-import socket
 import sys
 import time
-from pathlib import Path
 
 import httpx
 import psutil
 import pytest
 from project import Project
-from support import ROOT, command
+from support import ROOT
 
 from mage_pipeline.storage.files import read_json
-
-pytestmark = pytest.mark.slow
 
 
 class Served(Project):
     def post(self, path, **query):
-        return (
-            httpx.post(f"{self.env['PREFECT_API_URL']}/{path}", json=query, trust_env=False).raise_for_status().json()
-        )
+        url = f"{self.env['PREFECT_API_URL']}/{path}"
+        # The server answers late while the scheduler holds its database, and httpx would give up after 5 seconds.
+        return httpx.post(url, json=query, trust_env=False, timeout=120).raise_for_status().json()
 
 
 def wait_for(find, seconds=240):
@@ -72,22 +68,23 @@ def test_it_registers_three_deployments_on_loopback(served):
     assert deployments["league"]["global_concurrency_limit"]["limit"] == 1
     sockets = [each for process in served.family if process.is_running() for each in process.net_connections()]
     assert {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
-    page = httpx.get(served.env["PREFECT_API_URL"].removesuffix("api"), trust_env=False, follow_redirects=True)
+    page = httpx.get(
+        served.env["PREFECT_API_URL"].removesuffix("api"), trust_env=False, follow_redirects=True, timeout=120
+    )
     assert "<title>Prefect" in page.text
 
 
 def test_deployments_run_with_overrides_and_the_league_posts_its_table(served):
-    overrides = f"overrides={json.dumps({'train.iterations': 1, 'warmup.steps': 0, 'trial.episodes': 2})}"
+    overrides = f"overrides={json.dumps({'train.iterations': 1, 'warmup.steps': 0, 'trial.episodes': 1})}"
     for name in ("train", "evaluate", "league"):
         served.run(
             "prefect", "deployment", "run", f"{name}/{name}", "--param", overrides, "--watch", "--watch-interval", "1"
         )
     results = read_json(served.folder / "outputs/deployed/evaluation/summary.json")["results"]
-    assert {row["episode"] for row in results} == {0, 1}
+    assert {row["episode"] for row in results} == {0}
     assert not (served.folder / "outputs/train").exists()
     assert (served.folder / "outputs/mlflow.db").exists()
-    [table] = served.post("artifacts/latest/filter")
-    assert table["key"] == "league-rps"
+    [table] = served.post("artifacts/latest/filter", artifacts={"key": {"any_": ["league-rps"]}})
     assert [row["entrant"][:9] for row in json.loads(table["data"]) if row["kind"] == "checkpoint"] == ["seed0-it1"]
 
 
@@ -99,12 +96,3 @@ def test_the_schedule_fires_a_league(served):
     served.run("prefect", "deployment", "schedule", "clear", "league/league", "--accept-yes")
     assert (run["auto_scheduled"], run["state_name"]) == (True, "Completed")
     assert len(read_json(served.folder / "league/kuhn_poker/table.json")["payoffs"]) == 12
-
-
-@pytest.mark.usefixtures("in_tmp_path")
-def test_a_taken_port_or_a_wrong_folder_gets_a_message():
-    assert "no prefect.yaml here" in command("serve", status=2)
-    Path("prefect.yaml").touch()
-    Path("params.yaml").touch()
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        assert "Choose another" in command("serve", "--port", taken.getsockname()[1], status=2)

@@ -12,7 +12,7 @@ from mage_pipeline.storage.files import digest_of, remove
 
 FOLDER = Path("outputs/watched")
 _LEAGUE = FOLDER / "league.json"
-"""A link to the league's table, or an empty file while there is none."""
+"""A link to the league's table, or a plain file while there is none."""
 
 
 def watch(files: Iterable[Path], league_table: Path) -> None:
@@ -26,7 +26,7 @@ def watch(files: Iterable[Path], league_table: Path) -> None:
     if league_table.exists():
         _link(_LEAGUE, league_table)
     else:
-        _LEAGUE.touch()
+        _LEAGUE.write_text("null\n")
 
 
 def notice_league() -> None:

@@ -135,8 +135,8 @@ def spiel_environment(name: str) -> type[AnySpiel]:
         "max_turns": game.max_game_length(),
         "forfeit_reward": game.min_utility(),
         "opponents": {"first": Extreme(), "last": Extreme(last=True), **solvers},
-        "train_pool": [OpponentConfig(name=entry, weight=weight) for entry, weight in train.items()],
-        "heldout_pool": [OpponentConfig(name=entry) for entry in heldout],
+        "train_pool": [OpponentConfig(name=player, weight=weight) for player, weight in train.items()],
+        "heldout_pool": [OpponentConfig(name=player) for player in heldout],
     }
     return type(re.sub(r"\W+", "_", name).strip("_"), (AnySpiel,), members)
 

@@ -1,16 +1,9 @@
 """An opponent that the weights have met is never reported as held out."""
 
-import json
-import shutil
-from pathlib import Path
-
 import pytest
-from support import ROOT, command, make_experiment, needs_extra, write_params
+from support import STORED, case, make_experiment
 
-from flows.evaluate import evaluate
-from flows.train import train
 from mage_pipeline.errors import InputError
-from mage_pipeline.storage.files import read_json
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
@@ -36,7 +29,6 @@ def chat(**options):
 
 
 def refuses(game, trained, heldout):
-    needs_extra(game)
     pools = {"train": [{"name": "seen", **trained}], "heldout": [{"name": "new", **heldout}]}
     try:
         make_experiment(env={"name": game}, population=pools)
@@ -74,8 +66,8 @@ def refuses(game, trained, heldout):
         ("rps", chat(), chat(persona="Bold."), False),
         ("kuhn_poker", {"kind": "probabilistic"}, {"kind": "random"}, True),
         ("kuhn_poker", {"kind": "caller"}, {"kind": "maniac"}, False),
-        ("alfworld", {"kind": "pick"}, {"kind": "chores"}, True),
-        ("alfworld", {"kind": "pick"}, {"kind": "look"}, False),
+        case("alfworld", {"kind": "pick"}, {"kind": "chores"}, True),
+        case("alfworld", {"kind": "pick"}, {"kind": "look"}, False),
     ],
 )
 def test_an_overlap_is_found_whichever_side_it_is_on(game, one, other, same):
@@ -96,31 +88,4 @@ def test_a_checkpoint_of_format_1_is_known_by_its_pool():
     with pytest.raises(
         InputError, match="'mine' was trained on by the weights that this run starts from, as 'rock_85'"
     ):
-        held_out(population=pools, train={"init_adapter": str(ROOT / "tests/data/format-1/checkpoint")})
-
-
-@pytest.mark.slow
-@pytest.mark.usefixtures("connected")
-def test_what_weights_have_met_follows_them_by_every_route(capsys):
-    def reported(summary):
-        return {row["opponent"] for row in summary["results"] if row["split"] == "heldout"}
-
-    small = {"trial": {"episodes": 1}, "evaluate": {"trials": 2}}
-    write_params(**small, population={"train": [{"name": "mine", **biased(p=0.7)}]}, train={"iterations": 1})
-    train()
-    shutil.copytree("outputs/train/checkpoint", "first")
-    usual = held_out()
-    assert usual - held_out(train={"init_adapter": "first"}) == {"rock_70"}
-
-    write_params(**small, population={"train": [{"name": "counter"}]}, train={"iterations": 1, "init_adapter": "first"})
-    train()
-    command("export", "outputs/train/checkpoint", "merged", "--merge")
-    assert usual - held_out(model={"name": "merged"}) == {"rock_70", "counter"}
-
-    write_params(**small)
-    evaluate()
-    assert "was trained against rock_70, counter" in capsys.readouterr().err
-    printed = json.loads(command("eval", "--agent", "outputs/train/checkpoint", "--json"))
-    for summary in (printed, read_json(Path("outputs/evaluation/summary.json"))):
-        assert usual - reported(summary) == {"rock_70", "counter"}
-    assert "counter" not in command("eval", "--agent", "outputs/train/checkpoint")
+        held_out(population=pools, train={"init_adapter": str(STORED / "checkpoint")})

@@ -9,12 +9,12 @@ from support import write_params
 
 from flows.evaluate import evaluate
 from flows.train import train
-from mage_pipeline.errors import InputError
-from mage_pipeline.storage.files import digest_path, write_text
-from mage_pipeline.league.entrants import checkpoints
+from mage_pipeline.errors import InputError, MageError
 from mage_pipeline.runtime.tracking import local_store, mlflow_name, open_store
+from mage_pipeline.storage.files import digest_path, write_text
+from mage_pipeline.training.learner import Learner
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("in_tmp_path")]
+pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
 
 def client(out="outputs"):
@@ -44,7 +44,7 @@ def test_no_later_run_changes_a_finished_one(monkeypatch):
 
     monkeypatch.setenv("MLFLOW_TRACKING_URI", local_store(Path("outputs").absolute()))  # As `serve` sets it.
     with monkeypatch.context() as patched, pytest.raises(RuntimeError, match="cancelled"):
-        patched.setattr(checkpoints, "update", interrupt)
+        patched.setattr(Learner, "update", interrupt)
         train("params.yaml", "outputs/deployed")
     train("params.yaml", "outputs/deployed", {"train.iterations": 1})
     evaluate(overrides={"evaluate.trials": 4})
@@ -52,7 +52,30 @@ def test_no_later_run_changes_a_finished_one(monkeypatch):
         train(overrides={"train.iterations": iterations})
     assert record.items() <= finished().items()
     [longest] = client().search_runs(["1"], "tags.`train.iterations` = '3'")
-    assert sorted(each.step for each in client().get_metric_history(longest.info.run_id, "loss")) == [1, 2, 3]
+    assert sorted(metric.step for metric in client().get_metric_history(longest.info.run_id, "loss")) == [1, 2, 3]
+
+
+def test_mlflow_gets_params_metrics_and_artifacts(tiny_run):
+    store = client(tiny_run)
+    evaluation, training = store.search_runs(["1"])
+    assert training.data.params["train.learning_rate"] == "0.003"
+    assert set(training.data.metrics) >= {
+        *("reward/all/episode_1", "reward/rock_85/episode_0", "entropy", "kl", "sampler_mismatch", "invalid_share"),
+        *("cut_off_share", "zero_advantage_share", "forfeit_share", "tokens/sampled"),
+        *("seconds/play_episode", "seconds/update_policy"),
+    }
+    assert evaluation.data.tags["mlflow.parentRunId"] == training.info.run_id
+    assert len(store.get_metric_history(evaluation.info.run_id, "evaluation/trained/heldout/all/episode_1")) == 1
+    for run, path in ((training, "adapter/adapter_model.safetensors"), (evaluation, "evaluation/summary.json")):
+        assert path in {file.path for file in store.list_artifacts(run.info.run_id, path.split("/")[0])}
+
+
+def test_a_damaged_store_is_named():
+    write_text(Path("outputs/mlflow.db"), "What is left of an earlier database.")
+    with pytest.raises(MageError, match=r"mlflow\.db is damaged\. Delete it"):
+        crown("outputs", "first")
+    Path("outputs/mlflow.db").unlink()
+    crown("outputs", "first")
 
 
 def crown(out, entrant):

@@ -2,7 +2,6 @@
 
 import re
 from itertools import pairwise
-from pathlib import Path
 
 import pytest
 from support import (
@@ -11,22 +10,17 @@ from support import (
     make_experiment,
     make_policy,
     play,
-    puppet_player,
     policy_player,
-    write_params,
+    puppet_player,
 )
 
-from flows.train import train
 from mage_pipeline.errors import InputError
-from mage_pipeline.storage.files import read_json
-from mage_pipeline.training.optimizer import Optimizer
-from mage_pipeline.training.update import update
-from mage_pipeline.storage.checkpoint import digest_weights
-from mage_pipeline.rollout.memory import Memory
-from mage_pipeline.rollout.prompts import Situation
 from mage_pipeline.rollout.bank import Bank
 from mage_pipeline.rollout.form import FIELDS
-from mage_pipeline.storage.tables import ADVANTAGES, BANK, EPISODES, Case
+from mage_pipeline.rollout.prompts import PastEpisode, Situation
+from mage_pipeline.storage.tables import Case
+from mage_pipeline.training.optimizer import Optimizer
+from mage_pipeline.training.update import update
 
 
 @pytest.mark.parametrize(("style", "replies"), [("direct", 4), ("reasoning", 5)])
@@ -59,7 +53,7 @@ def test_thinking_that_is_cut_off_is_closed_before_the_form():
         return fields.get(prompt.split()[-1], "<think>on and on and on and on")
 
     experiment = make_experiment(trial={"episodes": 2}, rollout={"note_form": True, "style": "reasoning"})
-    last = [step for step in play(experiment, puppet_player(experiment, say))[1] if step.phase == "reflect"][-1]
+    last = [step for step in play(experiment, puppet_player(experiment, say)).steps if step.phase == "reflect"][-1]
     assert "Error: none | bad luck" in last.prompt
     assert "</think>\nOutcome: lost.\nOpponent: rock." in last.prompt
     assert last.answer == "Outcome: lost. Opponent: rock. Error: none. Plan: paper."
@@ -67,7 +61,9 @@ def test_thinking_that_is_cut_off_is_closed_before_the_form():
 
 def test_a_form_with_no_room_overflows_without_ending_the_run():
     experiment = make_experiment(trial={"episodes": 2}, rollout={"note_form": True, "max_prompt_tokens": 45})
-    notes = [step for step in play(experiment, policy_player(experiment, make_policy()))[1] if step.phase == "reflect"]
+    notes = [
+        step for step in play(experiment, policy_player(experiment, make_policy())).steps if step.phase == "reflect"
+    ]
     assert {step.status for step in notes if step.turn == 3} == {"overflow"}
     assert max(len(step.prompt_ids) + len(step.reply_ids) for step in notes if step.reply_ids) <= 49
 
@@ -84,7 +80,7 @@ def test_only_the_newest_notes_are_kept():
     def say(prompt):
         return " rock" if prompt.endswith("I play") else f" {next(numbers) // 2}."
 
-    steps = play(experiment, puppet_player(experiment, say))[1]
+    steps = play(experiment, puppet_player(experiment, say)).steps
     shown = [re.findall(r"\d", step.prompt) for step in steps if (step.trial, step.phase) == (0, "play")]
     assert shown == [[], ["0"], ["0", "1"], ["1", "2"], ["2", "3"]]
 
@@ -96,7 +92,7 @@ def test_the_bank_recalls_the_most_similar_cases_and_among_equals_the_best():
         Case("They played paper.", "near", 1),
         Case("I have the King.", "far", 9),
     ]
-    situation = Situation(1, (Memory(0, "They played rock.", ""),))
+    situation = Situation(1, (PastEpisode(0, "They played rock.", ""),))
     assert Bank(cases, 3).recall(situation) == ("good", "bad", "near")
     assert Bank(cases, 1).recall(Situation(0, observation="I have the Jack.")) == ("far",)
 
@@ -104,26 +100,5 @@ def test_the_bank_recalls_the_most_similar_cases_and_among_equals_the_best():
 def test_cases_give_way_before_the_trials_own_memory():
     player = puppet_player(make_experiment(rollout={"max_prompt_tokens": 30}), None)
     player.bank = Bank([Case("", "paper", 1), Case("", "x" * 99, 0)], 2)
-    prompt = player.prompt("play", Situation(1, (Memory(0, "I won.", ""),), actions=("rock",)))
+    prompt = player.prompt("play", Situation(1, (PastEpisode(0, "I won.", ""),), actions=("rock",)))
     assert prompt.text == "Rock, paper, scissors.\nOnce before: paper\nI won.\nI play"
-
-
-@pytest.mark.slow
-@pytest.mark.usefixtures("connected")
-def test_a_bank_grows_to_its_size_and_is_shown_while_the_weights_stay_as_they_were():
-    write_params(
-        trial={"memory": "history"}, bank={"size": 20, "shown": 2}, train={"iterations": 3, "learning_rate": 0}
-    )
-    train()
-    run = Path("outputs/train")
-    assert digest_weights(run / "checkpoint") == digest_weights(run / "start")
-    cases = BANK.read(run / "checkpoint" / BANK.file)
-    assert len(cases) == 20
-    assert cases[-1].recap == EPISODES.read(run / "rollouts/000003" / EPISODES.file)[-1].recap
-    shown = [
-        {step.prompt.count("Once before:") for step in ADVANTAGES.read(folder / ADVANTAGES.file)}
-        for folder in sorted((run / "rollouts").iterdir())
-    ]
-    assert shown == [{0}, {2}, {2}]
-    [entrant] = Path("league").rglob("state.json")
-    assert BANK.file in read_json(entrant)["files"]

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from project import Project, iterations_run
-from support import ROOT, TINY_PRESET, command
+from support import ROOT, TINY_PRESET
 
 from mage_pipeline.storage.files import read_json
 
@@ -27,7 +27,6 @@ def install_wheel(folder):
     return folder / "venv"
 
 
-@pytest.mark.slow
 def test_the_wheel_makes_a_project_that_runs_with_no_git_identity(tmp_path, prefect_url):
     venv, project = install_wheel(tmp_path), Project(tmp_path / "my démo", prefect_url)
     project.env = {name: value for name, value in project.env.items() if not name.startswith(("GIT_", "PYTHONPATH"))}
@@ -38,7 +37,7 @@ def test_the_wheel_makes_a_project_that_runs_with_no_git_identity(tmp_path, pref
     # As Windows saves it, and a person types it. DVC reads this file too.
     (project.folder / "params.yaml").write_bytes(
         b"\xef\xbb\xbfx-few: &few {Trials: '4'}\r\nModel:\r\n  name: Tiny-Llama\r\ncredit:\r\nevaluate: *few\r\n"
-        b'trial: {redeal: yes, memory: History}\r\ntrain: {iterations: "2", learning_rate: 1e-6}\r\n'
+        b'trial: {redeal: yes, memory: History, episodes: 1}\r\ntrain: {iterations: "2", learning_rate: 1e-6}\r\n'
     )
     output = project.run("dvc", "repro")
     assert iterations_run(output) == [1, 2]
@@ -51,22 +50,6 @@ def test_the_wheel_makes_a_project_that_runs_with_no_git_identity(tmp_path, pref
         "from prefect.flows import load_flow_from_entrypoint as load; print(load('flows/league.py:league').fn.__code__)"
     )
     assert str(venv) in project.run("python", "-c", load)
-
-
-def test_a_project_has_its_own_repository_unless_one_around_it_will_track_it():
-    assert "dvc repro" in command("init", "outer")
-    command("init", "outer/inner")
-    command("init", "outer/outputs/ignored")
-    assert sorted(str(each.parent) for each in Path().rglob(".git")) == ["outer", "outer/outputs/ignored"]
-    assert Path("outer/params.yaml").read_text() == (ROOT / "params.yaml").read_text()
-
-
-def test_a_refusal_writes_nothing():
-    Path("params.yaml").write_text("mine")
-    assert "already has params.yaml" in command("init", ".", status=2)
-    assert "Did you mean 'tiny-rps'?" in command("init", "demo", "--preset", "tiny-rsp", status=2)
-    assert "cannot write to" in command("init", "params.yaml", status=2)
-    assert {each.name: each.read_text() for each in Path().iterdir()} == {"params.yaml": "mine"}
 
 
 def test_a_failed_gpu_install_or_a_moved_venv_is_mended_by_the_next_install():

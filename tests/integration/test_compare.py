@@ -8,11 +8,11 @@ from pytest import approx
 from scipy import stats
 from support import command
 
-from mage_pipeline.storage.files import read_json
 from mage_pipeline.config.params import read_params, to_yaml
+from mage_pipeline.storage.files import read_json
 from mage_pipeline.storage.tables import EPISODES
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("in_tmp_path")]
+pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
 
 @pytest.fixture

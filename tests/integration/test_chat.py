@@ -1,7 +1,4 @@
-"""Chat models as opponents and as agents, behind a small endpoint that misbehaves on request.
-
-test_engine_contract.py does the same against vLLM's own endpoint.
-"""
+"""Chat models as opponents and as agents, behind a small endpoint that misbehaves on request."""
 
 import json
 import threading
@@ -18,8 +15,8 @@ from mage_pipeline.engines.chat import ChatModel
 from mage_pipeline.envs.base import Uniform
 from mage_pipeline.errors import InputError, MageError
 from mage_pipeline.evaluation.evaluate import evaluate_agent
-from mage_pipeline.storage.files import digest_path, read_json
 from mage_pipeline.rollout.players import ScriptedPlayer
+from mage_pipeline.storage.files import digest_path, read_json
 
 KEY = "sk-not-for-logs"
 
@@ -78,7 +75,7 @@ def endpoint(in_tmp_path, monkeypatch):
 
 
 def episodes_against(endpoint, **options):
-    return play(make_experiment(population=endpoint.pool(**options)), ScriptedPlayer(Uniform()))[0]
+    return play(make_experiment(population=endpoint.pool(**options)), ScriptedPlayer(Uniform())).episodes
 
 
 def test_an_opponent_gets_its_persona_and_a_group_shares_its_replies(endpoint):

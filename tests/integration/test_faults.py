@@ -77,16 +77,17 @@ def test_a_fault_costs_its_own_trial_and_no_other(where, fault, shown, capsys):
     write_game(where, fault, "False")
     whole = play_all()
     write_game(where, fault, f"Game.calls == {1 if 'nan' in fault else 17}")
-    episodes, steps = play_all()
-    [lost] = {each.trial for each in whole[0]} - {each.trial for each in episodes}
-    assert [episodes, steps] == [[each for each in rows if each.trial != lost] for rows in whole]
+    kept = play_all()
+    [lost] = (failure.trial for failure in kept.failures)
+    assert kept.episodes == [episode for episode in whole.episodes if episode.trial != lost] != whole.episodes
+    assert kept.steps == [step for step in whole.steps if step.trial != lost]
     warning = capsys.readouterr().err
     assert all(text in warning for text in ("1 of 12 trials failed", "Traceback", shown))
 
 
 def test_past_the_stated_rate_the_run_stops_at_once():
     write_game("act", "1 / 0", "Game.calls <= 3")
-    assert len(play_all()[0]) == 3 * 9
+    assert len(play_all().episodes) == 3 * 9
     write_game("act", "1 / 0", "True")
     with pytest.raises(MageError, match=r"(?s)4 of 12 trials failed, against rock.*0\.25.*ZeroDivisionError"):
         play_all()
@@ -94,7 +95,6 @@ def test_past_the_stated_rate_the_run_stops_at_once():
         play_all(max_failure_rate=0)
 
 
-@pytest.mark.slow
 @pytest.mark.usefixtures("connected")
 def test_the_flows_go_on_without_the_failed_trials_and_store_their_tracebacks():
     write_game("step", "time.sleep(600) if Game.calls == 40 else 1 / 0", "Game.calls == 40 or Game.calls % 101 == 0")
@@ -113,7 +113,6 @@ def test_the_flows_go_on_without_the_failed_trials_and_store_their_tracebacks():
     assert [row["broken"] for row in read_json(Path("league/game/table.json"))["entrants"]] == [None] * 3
 
 
-@pytest.mark.slow
 @pytest.mark.usefixtures("connected")
 def test_a_run_that_stopped_plays_its_failed_trials_again():
     write_game("reset", "1 / 0", "Path('broken').exists() and Game.calls % 6 == 0")

@@ -1,9 +1,5 @@
 """An edit that can change a result changes a digest, and no other edit does."""
 
-import json
-import os
-import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -65,7 +61,7 @@ def test_a_module_that_a_game_imports_is_part_of_it(name, files, edited):
     def load(text):
         write(files | {edited: text})
         experiment = make_experiment(env={"name": name})
-        return experiment.digests["env.name"], experiment.new_game(0).score(0)
+        return experiment.digests["env.name"], experiment.game.start(0).score(0)
 
     first, second = load("def prize(): return 1"), load("def prize(): return 2")
     assert (first[0] != second[0], first[1], second[1]) == (True, 1, 2)
@@ -95,43 +91,8 @@ def test_each_flow_depends_on_what_it_imports_and_on_no_more():
         return {file.relative_to(ROOT).as_posix().removeprefix("src/mage_pipeline/") for file in files}
 
     train, evaluate = names("train"), names("evaluate")
-    assert {"tasks/training_run.py", "report/metrics.py", "learner/loss.py", "flows/trials.py"} <= train
-    assert {"tasks/evaluation_run.py", "report/metrics.py", "evaluation/solver.py"} <= evaluate
-    assert not {"report/plot.py", "cli.py", "agent.py", "envs/sokoban.py", "tasks/evaluation_run.py"} & train
-
-
-DIGESTS = """
-import json, sys
-from pathlib import Path
-from mage_pipeline.rollout.experiment import load_experiment
-from mage_pipeline.runtime.fingerprint import fingerprint
-
-def digests():
-    experiment = load_experiment("params.yaml")
-    return {stage: fingerprint(experiment, stage).digests for stage in ("train", "evaluate", "report")}
-
-for pattern, addition in json.loads(sys.argv[1]):
-    before = digests()
-    for file in Path("src/mage_pipeline").glob(pattern):
-        file.write_text(file.read_text() + addition)
-    print(json.dumps([stage for stage, after in digests().items() if after != before[stage]]))
-"""
-
-
-def test_an_edit_to_the_package_reaches_the_stages_that_use_it():
-    for folder in ("src", "flows"):
-        shutil.copytree(ROOT / folder, folder, ignore=shutil.ignore_patterns("__pycache__"))
-    write({"params.yaml": "model: {name: tiny-llama}"})
-    edits = {
-        ("**/*.py", '\n\n# A comment.\n"""A docstring."""\n'): [],
-        ("tasks/training_run.py", "X = 1\n"): ["train"],
-        ("tasks/evaluation_run.py", "X = 1\n"): ["evaluate"],
-        ("report/metrics.py", "X = 1\n"): ["train", "evaluate", "report"],
-        ("envs/rps.py", "X = 1\n"): ["train", "evaluate"],
-        ("envs/sokoban.py", "X = 1\n"): [],
-        ("report/page.css", "b {}\n"): ["report"],
-    }
-    printed = subprocess.check_output(
-        [sys.executable, "-c", DIGESTS, json.dumps([*edits])], env=os.environ | {"PYTHONPATH": "src"}, text=True
+    assert {"runtime/training_run.py", "training/metrics.py", "training/loss.py", "flows/trials.py"} <= train
+    assert {"runtime/evaluation_run.py", "report/metrics.py", "evaluation/exact/solver.py"} <= evaluate
+    assert (
+        not {"report/plot.py", "cli/play.py", "agent.py", "envs/games/sokoban.py", "runtime/evaluation_run.py"} & train
     )
-    assert list(map(json.loads, printed.splitlines())) == list(edits.values())

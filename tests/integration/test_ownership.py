@@ -14,11 +14,11 @@ from flows.league import league
 from flows.train import train
 from mage_pipeline import Agent, stages
 from mage_pipeline.errors import InputError
-from mage_pipeline.storage.files import write_text
 from mage_pipeline.runtime.connection import prefect_api
 from mage_pipeline.runtime.workspace import Workspace
+from mage_pipeline.storage.files import write_text
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("connected")]
+pytestmark = pytest.mark.usefixtures("connected")
 
 
 def assert_kept(name, action):

@@ -16,7 +16,7 @@ from flows.train import train
 from mage_pipeline.storage.files import read_json
 from mage_pipeline.storage.tables import ADVANTAGES, STEPS
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("connected")]
+pytestmark = [pytest.mark.extra, pytest.mark.usefixtures("connected")]
 MARKUP = "</script><img src=x onerror=\"document.title='run'\"><b>&amp; {{ 7 }} $\\frac$ <!--"
 QUIET = (
     "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update disable-sync"

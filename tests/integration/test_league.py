@@ -12,23 +12,21 @@ from mlflow import MlflowClient
 from mlflow.artifacts import download_artifacts
 from prefect import get_client
 from prefect.artifacts import Artifact
-from support import SMALL, command, make_experiment, merged, write_params
+from support import SMALL, command, merged, write_params
 
 from flows.league import league
 from flows.train import train
 from mage_pipeline.errors import InputError, MageError
-from mage_pipeline.rollout.experiment import load_experiment
-from mage_pipeline.storage.files import digest_path, read_json, write_json
 from mage_pipeline.league import entrants, matches, ratings
-from mage_pipeline.league.ledger import Ledger
-from mage_pipeline.league.entrants import checkpoints
-from mage_pipeline.storage.checkpoint import ADAPTER_WEIGHTS
-from mage_pipeline.rollout.spec import manner_of
+from mage_pipeline.rollout.experiment import load_experiment
 from mage_pipeline.rollout.speakers import ModelPlayer
-from mage_pipeline.storage.files import claim
+from mage_pipeline.storage.checkpoint import Checkpoint
+from mage_pipeline.storage.files import claim, digest_path, read_json
+from mage_pipeline.training.learner import Learner
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("connected")]
+pytestmark = pytest.mark.usefixtures("connected")
 BASE = merged(SMALL, trial={"memory": "history"}, league={"trials": 64})
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 REGULARS = {"random", "rock_85", "paper_85", "scissors_85"}
 FAULTY = """
 from pathlib import Path
@@ -49,9 +47,9 @@ def night(monkeypatch):
     """Plays one, and returns its table with the run's `state` and the pairs `played`."""
     pairs, real = [], matches.play_match
 
-    def play_match(experiment, first, second, relay):
+    def play_match(experiment, engine, first, second):
         pairs.append({first.name, second.name})
-        return real(experiment, first, second, relay)
+        return real(experiment, engine, first, second)
 
     def run(game="rps", **sections):
         pairs.clear()
@@ -72,7 +70,7 @@ def enter(tiny_run):
     def publish(which, run="run", **sections):
         write_params(BASE, **sections)
         before = {*Path("league/inbox").glob("*/*/entrant.json")}
-        entrants.publish(load_experiment("params.yaml"), tiny_run / "train" / which, run)
+        entrants.publish(load_experiment("params.yaml"), Checkpoint(tiny_run / "train" / which), run)
         [record] = {*Path("league/inbox").glob("*/*/entrant.json")} - before
         return read_json(record)["name"]
 
@@ -176,26 +174,6 @@ def test_a_runs_last_checkpoint_challenges_before_it_retires(night, enter):
     assert night(league=league)["by_name"][weak]["retired"]
 
 
-def test_each_game_has_a_ledger_of_its_own():
-    def ledger(name):
-        (found := Ledger(make_experiment(env={"name": name}))).open_inbox()
-        return found.game
-
-    for file in ("a.py", "b.py"):
-        Path(file).write_text(FAULTY + "class Rps(Game): pass")
-    names = ["openspiel:kuhn_poker", "kuhn_poker", "a.py:Game", "b.py:Game", "a.py:Rps", "rps", "leduc_poker"]
-    ledgers = ["openspiel_kuhn_poker", "kuhn_poker", "game", "b_py_game", "a_py_rps", "rps", "leduc_poker"]
-    assert [*map(ledger, names)] == [*map(ledger, names)] == ledgers
-    assert [ledger("./a.py:Game"), ledger("OpenSpiel:Leduc_Poker")] == ["game", "leduc_poker"]
-
-
-@pytest.mark.parametrize("owner", ["kuhn_poker", "openspiel:kuhn_poker"])
-def test_a_ledger_that_names_no_game_stays_with_that_of_its_entrants(owner):
-    games = {name: make_experiment(env={"name": name}) for name in ("kuhn_poker", "openspiel:kuhn_poker")}
-    write_json(Path("league/kuhn_poker/entrants/0/state.json"), {"manner": manner_of(games[owner])})
-    assert [name for name, game in games.items() if Ledger(game).game == "kuhn_poker"] == [owner]
-
-
 def test_checkpoints_meet_with_their_own_memories_and_prompts(night, enter, monkeypatch):
     Path("mine.j2").write_text("Mine {% for past in memory %}{{ past.note }}{% endfor %} I play")
     enter("start", trial={"memory": "reflection"}, prompts={"play": "mine.j2"})
@@ -247,19 +225,20 @@ def test_deals_lost_to_a_time_limit_are_counted_and_played_once_it_is_raised(nig
     assert [deals(1), deals(1), deals(60), deals(99)] == [(1, 63, True), (0, 63, True), (1, 64, False), (0, 64, False)]
 
 
-def test_a_league_finds_the_checkpoints_of_a_run_that_is_still_going(night, monkeypatch):
-    calls, real = [], checkpoints.update
+def test_a_league_finds_the_checkpoints_of_a_run_that_is_still_going(night, monkeypatch, prefect_url):
+    calls, real = [], Learner.update
 
     def update(*arguments, **options):
         calls.append(1)
         if len(calls) == 3:
-            subprocess.run([sys.executable, "-m", "flows.league"], check=True, timeout=300)
+            environment = os.environ | {"PREFECT_API_URL": prefect_url}
+            subprocess.run([sys.executable, "-m", "flows.league"], env=environment, check=True, timeout=300)
         return real(*arguments, **options)
 
     def iterations(table):
         return sorted(row["name"].split("-")[1] for row in table["entrants"] if row["kind"] == "checkpoint")
 
-    monkeypatch.setattr(checkpoints, "update", update)
+    monkeypatch.setattr(Learner, "update", update)
     write_params(BASE, train={"iterations": 5}, league={"publish_every": 2, "trials": 8, "players": []})
     train()
     assert iterations(read_json(Path("league/rps/table.json"))) == ["it2"]

@@ -1,0 +1,59 @@
+"""The baselines, and the matrix that compares them."""
+
+import json
+from pathlib import Path
+
+import pytest
+from pytest import approx
+from support import ROOT, SMALL, command, merged, write_params
+
+from experiments.cells import read_cells, vary
+from flows.evaluate import evaluate
+from flows.train import train
+from mage_pipeline.config import Settings
+from mage_pipeline.config.params import read_yaml
+from mage_pipeline.config.validation import parse
+from mage_pipeline.storage.checkpoint import Checkpoint
+from mage_pipeline.storage.files import read_json
+from mage_pipeline.storage.tables import EPISODES
+
+VARIANTS = read_yaml(ROOT / "experiments/variants.yaml")
+
+
+def test_the_yardsticks_of_doors(in_tmp_path):
+    write_params(env={"name": "doors"}, trial={"episodes": 2})
+    [seat] = json.loads(command("bounds", "--json"))["seats"]
+    assert [seat["uniform"], seat["memoryless"], seat["adaptive"]] == approx([1 / 7, 1 / 6, 1])
+
+
+def test_all_cells_of_a_study_train_on_as_many_episodes_and_meet_the_same_trials(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    budgets = {
+        (
+            cell.study,
+            cell.train.train.iterations
+            * cell.train.rollout.groups
+            * cell.train.rollout.group_size
+            * cell.train.trial.episodes,
+            cell.evaluate.evaluation_episodes,
+            cell.evaluate.population,
+        )
+        for cell in read_cells()
+    }
+    assert sorted(study for study, *_ in budgets) == ["doors", "kuhn_poker", "rps"]
+
+
+@pytest.mark.usefixtures("connected")
+@pytest.mark.parametrize("method", ["react", "reflexion", "memento", "grpo"])
+def test_each_baseline_runs_through_the_flows_and_only_grpo_changes_the_weights(method):
+    base = parse(Settings, merged(SMALL, env={"name": "doors"}, train={"iterations": 1}, evaluate={"trials": 4}))
+    for flow, settings in zip((train, evaluate), vary(base, VARIANTS[method]), strict=True):
+        write_params(settings.model_dump(mode="json"))
+        flow()
+    run = Path("outputs/train")
+    assert (Checkpoint(run / "checkpoint").digest_weights() != Checkpoint(run / "start").digest_weights()) == (
+        method == "grpo"
+    )
+    played = sum(len(EPISODES.read(file)) for file in run.glob("rollouts/*/episodes.parquet"))
+    assert played == (0 if method in ("react", "reflexion") else 3 * 4 * 3)
+    assert len(read_json(Path("outputs/evaluation/curve.json"))) == 3

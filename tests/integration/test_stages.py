@@ -1,0 +1,61 @@
+"""DVC's stages in this process, in the order in which `dvc repro` runs them."""
+
+from pathlib import Path
+
+import pytest
+from support import SMALL, merged, write_params
+
+from flows.evaluate import evaluate
+from flows.train import train
+from mage_pipeline import stages
+from mage_pipeline.errors import MageError
+from mage_pipeline.runtime.workspace import Workspace
+from mage_pipeline.storage.files import digest_path
+from mage_pipeline.training.learner import Learner
+
+pytestmark = pytest.mark.usefixtures("connected")
+OUT = Workspace("outputs")
+
+
+def edit(prompt, **sections):
+    small = {"trial": {"episodes": 1}, "train": {"iterations": 2}, "evaluate": {"trials": 2}}
+    write_params(merged(SMALL, **small), prompts={"play": "play.j2"}, **sections)
+    Path("play.j2").write_text(prompt)
+
+
+def train_staged(meanwhile=lambda: None):
+    """Returns the digest of the checkpoint. `meanwhile` is called during each update."""
+    for stage in (stages.resolve, stages.pin, stages.prepare):
+        stage(OUT)
+    real = Learner.update
+    with pytest.MonkeyPatch.context() as patched:
+        patched.setattr(Learner, "update", lambda *given: meanwhile() or real(*given))
+        train("outputs/resolved/train/params.yaml", staged=True)
+    return digest_path(OUT.train / "checkpoint")
+
+
+def test_edits_during_a_run_are_neither_mixed_in_nor_missed(capsys, episodes_played):
+    edit("I play")
+    first = train_staged(lambda: edit("Now I play", train={"learning_rate": 0.01}))
+    with pytest.raises(MageError, match=r"prompts\.play changed during this run"):
+        evaluate("outputs/resolved/evaluate/params.yaml", staged=True)
+
+    assert train_staged(lambda: edit("Now I play")) != first
+    evaluate("outputs/resolved/evaluate/params.yaml", staged=True)
+    stages.show(OUT)
+    assert "edited during this run" in capsys.readouterr().out
+    assert "learning_rate: 0.01\n" in (OUT.train / "params.yaml").read_text()
+
+    edit("I play")
+    episodes_played.clear()
+    assert (train_staged(), episodes_played) == (first, [])
+    train("params.yaml", "unedited")
+    assert digest_path(Path("unedited/train/checkpoint")) == first
+
+
+@pytest.mark.extra
+def test_the_prepare_stage_builds_a_games_index():
+    write_params(env={"name": "webshop"})
+    stages.resolve(OUT)
+    stages.prepare(OUT)
+    assert len(list(Path().glob("outputs/prepared/data/*/index"))) == 1

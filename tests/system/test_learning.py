@@ -1,0 +1,82 @@
+"""A tiny model really learns to adapt."""
+
+import shutil
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from pytest import approx
+from support import THROWS, TINY_PRESET, PlainRun, play_series
+
+from mage_pipeline import Agent
+from mage_pipeline.config.params import read_params
+from mage_pipeline.evaluation.evaluate import evaluate_agent
+from mage_pipeline.rollout.experiment import resolve
+from mage_pipeline.storage.checkpoint import Checkpoint
+from mage_pipeline.storage.files import read_json
+from mage_pipeline.training.metrics import by_learner
+from mage_pipeline.training.population import run_selection, validate
+
+
+def test_a_tiny_model_learns_to_adapt_and_owes_it_to_its_memory(tiny_run):
+    first, *_, last = read_json(tiny_run / "evaluation/curve.json")
+    for split in ("train", "heldout"):
+        assert first[f"{split}_trained"] == approx(0, abs=0.1)
+        assert last[f"{split}_base"] == approx(0, abs=0.2)
+        assert [last[f"{split}_random"], last[f"{split}_no_memory"]] == approx([0, 0], abs=0.1)
+    assert last["train_trained"] > 0.5
+    assert last["train_swapped"] < -0.2
+    *_, favourites = (
+        row for row in read_json(tiny_run / "evaluation/summary.json")["subgroups"] if row["opponent"] == "others"
+    )
+    assert favourites["reward"] > 0.5 > last["heldout_trained"]
+
+
+def test_it_adapts_in_a_users_own_loop_and_starts_afresh_when_it_forgets(tiny_run):
+    agent, wins = Agent(tiny_run / "train/checkpoint"), Counter()
+    for number in range(60):
+        agent.forget()
+        for episode, throw in enumerate(play_series(agent, THROWS[number % 3])):
+            wins[episode] += throw == THROWS[(number + 1) % 3]
+    assert wins[0] < 32
+    assert wins[2] > 50
+
+
+def test_exploring_tries_each_action_in_turn_and_then_exploits(tiny_run):
+    agent = Agent(tiny_run / "train/checkpoint", explore=2, temperature=0.1)
+    for _ in range(10):
+        agent.forget()
+        first, second, last = play_series(agent, "rock")
+        assert (first != second, last) == (True, "paper")
+
+
+@pytest.mark.usefixtures("in_tmp_path")
+def test_trained_without_a_memory_it_gains_nothing():
+    preset = read_params(TINY_PRESET).changed(trial={"memory": "none"}, evaluate={"trials": 256})
+    experiment = resolve(preset.changed(population={"heldout": []}))
+    summary = evaluate_agent(experiment, str(PlainRun(experiment).train(20).checkpoint), controls=True)
+    assert [row["reward"] for row in summary["results"] if row["opponent"] == "all"] == approx([0, 0, 0], abs=0.1)
+    assert list(summary["controls"]) == ["random", "base"]
+
+
+@pytest.mark.usefixtures("in_tmp_path")
+def test_selection_replaces_a_learner_whose_learning_rate_is_useless(tiny_run):
+    learners = {"members": [{"learning_rate": 1e-9}, {}], "trials": 512}
+    experiment = resolve(read_params(TINY_PRESET).changed(learners=learners))
+    run = PlainRun(experiment).train(2)
+    useless, sound = run.checkpoint, Checkpoint(Path(shutil.copytree(tiny_run / "train/checkpoint", "sound")))
+    sound.write_state(replace(sound.read_state(), iteration=2, learner=1, traits=experiment.members[1]))
+
+    def select():
+        validations = [validate(experiment, run.engine, learner) for learner in (useless, sound)]
+        return run_selection(experiment, [useless, sound], validations)
+
+    leader, before = select()
+    assert by_learner(before, "validation") == [approx(0, abs=0.15), approx(0.65, abs=0.25)]
+    assert (leader, by_learner(before, "parent")) == (1, [1, 1])
+    assert useless.traits["learning_rate"] in (approx(0.003 * 1.25), approx(0.003 / 1.25))
+    assert useless.optimizer.read_bytes() == sound.optimizer.read_bytes()
+    _, after = select()
+    assert min(by_learner(after, "validation")) > 0.4
+    assert before["learners/diversity"] > after["learners/diversity"] == 0

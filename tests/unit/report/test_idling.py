@@ -1,0 +1,22 @@
+import pytest
+from support import make_experiment, play, puppet_player
+
+from mage_pipeline.report.idling import why_idle
+from mage_pipeline.training.advantages import add_advantages
+
+
+@pytest.mark.parametrize(
+    ("reply", "rollout", "reason"),
+    [
+        ("Hm", {}, "no reply was a valid action. The model does not keep to the format"),
+        ("Hm " * 99, {}, "no reply was a valid action. The replies were cut off"),
+        ("Hm", {"max_prompt_tokens": 2}, "no reply was a valid action. The prompts did not fit"),
+        ("<action>rock</action>", {}, "every advantage was 0. The trials of each group played alike"),
+    ],
+)
+def test_an_idle_iteration_gets_its_likely_cause(reply, rollout, reason):
+    experiment = make_experiment(
+        trial={"episodes": 1}, rollout={"style": "reasoning", "max_reply_tokens": 40} | rollout
+    )
+    steps = add_advantages(experiment, play(experiment, puppet_player(experiment, lambda _: reply)), {}).advantages
+    assert why_idle(steps, experiment.settings).startswith(reason)

@@ -1,0 +1,98 @@
+"""The Learner, through iterations with no Prefect."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from pytest import approx
+from support import PlainRun, make_experiment, make_policy, merged, play, policy_player, shake
+from transformers import AutoModelForCausalLM
+
+from mage_pipeline.league.entrants import publish
+from mage_pipeline.storage.checkpoint import Checkpoint
+from mage_pipeline.storage.rollouts import Rollouts
+from mage_pipeline.training.advantages import add_advantages
+from mage_pipeline.training.update import PolicyGradient
+
+pytestmark = pytest.mark.usefixtures("in_tmp_path")
+
+
+def logits_of(checkpoint):
+    policy = make_policy(adapter=False)
+    policy.load(checkpoint)
+    return policy.model(torch.arange(9)[None]).logits
+
+
+@pytest.mark.parametrize(
+    "sections",
+    [
+        {"env": {"name": "kuhn_poker"}, "trial": {"redeal": False, "stop_on_success": True, "memory": "both"}},
+        {"env": {"name": "tic_tac_toe"}, "model": {"name": "tiny-qwen3"}},
+        {"model": {"name": "tiny-qwen3"}, "rollout": {"style": "reasoning"}, "credit": {"length_penalty": 2}},
+        {"rollout": {"max_prompt_tokens": 2}},
+    ],
+    ids=["kuhn-paper", "tic-tac-toe", "reasoning", "no-room"],
+)
+def test_each_style_trains_on_exactly_what_was_sampled(sections):
+    small = {"trial": {"episodes": 2}, "rollout": {"groups": 2, "group_size": 2}}
+    run = PlainRun(make_experiment(**merged(small, **sections))).train(2)
+    assert run.metrics["tokens/trained"] == sum(len(step.reply_ids) for step in run.rollouts.advantages)
+    assert run.metrics.get("sampler_mismatch", 0) < 1e-3
+
+
+@pytest.mark.parametrize("method", ["lora", "full"])
+def test_a_run_starts_from_an_existing_adapter(method):
+    mine = make_policy()
+    for seed in range(2):  # The second time, the folder has changed under the same name.
+        shake(mine, seed)
+        mine.save(Checkpoint(Path("mine")))
+        run = PlainRun(make_experiment(train={"init_adapter": "mine", "method": method}), str(seed))
+        assert torch.allclose(logits_of(run.checkpoint), mine.model(torch.arange(9)[None]).logits, atol=1e-4)
+
+
+def test_a_fully_tuned_model_opens_in_plain_transformers():
+    run = PlainRun(make_experiment(train={"method": "full", "kl": 0.1, "learning_rate": 1e-3})).train(2)
+    assert run.metrics["kl"] > 0
+    tuned = AutoModelForCausalLM.from_pretrained(run.checkpoint.whole_model)
+    assert not any(map(torch.equal, tuned.parameters(), make_policy(adapter=False).model.parameters()))
+    assert torch.allclose(tuned(torch.arange(9)[None]).logits, logits_of(run.checkpoint), atol=1e-5)
+
+
+def test_a_bank_grows_to_its_size_and_is_shown_while_the_weights_stay_as_they_were():
+    experiment = make_experiment(trial={"memory": "history"}, bank={"size": 20, "shown": 2}, train={"learning_rate": 0})
+    run = PlainRun(experiment)
+    start = run.checkpoint.digest_weights()
+    shown = [{step.prompt.count("Once before:") for step in run.train().rollouts.steps} for _ in range(3)]
+    assert (shown, run.checkpoint.digest_weights()) == ([{0}, {2}, {2}], start)
+    cases = run.checkpoint.read_bank()
+    assert (len(cases), cases[-1].recap) == (20, run.rollouts.episodes[-1].recap)
+    publish(experiment, run.checkpoint, "run")
+    [entrant] = Path("league/inbox/rps").glob("*/")
+    assert Checkpoint(entrant).read_bank() == cases
+
+
+@pytest.mark.parametrize(("baseline", "level"), [("opponent_running", True), ("global", False)])
+def test_only_running_statistics_keep_a_scaled_opponents_share_of_the_gradient_level(baseline, level):
+    experiment = make_experiment(
+        trial={"memory": "history"},
+        rollout={"groups": 24, "group_size": 8},
+        credit={"baseline": baseline, "divide_by_std": True},
+        train={"entropy": 0},
+    )
+    policy = make_policy()
+    steps = play(experiment, policy_player(experiment, policy)).steps
+
+    def share_of_rock(scale):
+        scaled = [replace(step, reward=step.reward * (scale if step.opponent == "rock_85" else 1)) for step in steps]
+        credited, norms = add_advantages(experiment, Rollouts(steps=scaled), {}).advantages, {}
+        for name in ("rock_85", "paper_85", "scissors_85"):
+            policy.model.zero_grad()
+            own = [step for step in credited if step.opponent == name]
+            PolicyGradient(policy, experiment.settings.train).accumulate(own)
+            norms[name] = torch.cat([weight.grad.flatten() for weight in policy.trainable().values()]).norm().item()
+        return norms["rock_85"] / sum(norms.values())
+
+    plain, scaled = share_of_rock(1), share_of_rock(100)
+    assert plain == approx(1 / 3, abs=0.12)
+    assert scaled == approx(plain, abs=1e-4) if level else scaled > 0.85

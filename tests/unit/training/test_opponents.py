@@ -1,0 +1,75 @@
+"""Opponents that gain weight, and the agent's earlier selves."""
+
+from collections import Counter, defaultdict
+
+import pytest
+from pytest import approx
+from support import PlainRun, make_experiment
+
+from mage_pipeline.errors import InputError
+from mage_pipeline.models import loading
+from mage_pipeline.rollout.speakers import ModelPlayer
+from mage_pipeline.training.opponents import sample_population
+
+pytestmark = pytest.mark.usefixtures("in_tmp_path")
+
+
+@pytest.mark.parametrize(
+    "sections", [{"trial": {"seats": [0]}}, {"env": {"name": "doors"}}, {"train": {"method": "full"}}]
+)
+def test_snapshots_need_two_trained_seats_and_adapters(sections):
+    with pytest.raises(InputError, match=r"snapshots\.every"):
+        make_experiment(snapshots={"every": 1}, **sections)
+
+
+@pytest.mark.parametrize(("focus", "share"), [(0, 1 / 2), (3, 4 / 5)])
+def test_focus_favours_the_opponent_that_the_agent_does_worst_against(focus, share):
+    experiment = make_experiment(
+        env={"name": "kuhn_poker"},
+        population={"train": [{"name": "folder"}, {"name": "aggressive"}]},
+        trial={"episodes": 1},
+        sampling={"focus": focus},
+        rollout={"groups": 200, "group_size": 2},
+    )
+    run = PlainRun(experiment).train()
+    batches = (run.rollouts, sample_population(experiment, run.checkpoint))
+    shares = [Counter(matchup.opponent for matchup in batch.matchups)["aggressive"] / 400 for batch in batches]
+    assert shares == approx([0.5, share], abs=0.01)
+
+
+def test_snapshots_join_stay_frozen_and_remember_their_own_side(monkeypatch):
+    experiment = make_experiment(
+        env={"name": "kuhn_poker"},
+        trial={"memory": "both"},
+        snapshots={"every": 1, "keep": 2, "share": 0.5},
+        rollout={"groups": 8, "group_size": 2},
+        train={"learning_rate": 0.01},
+    )
+    run = PlainRun(experiment).train(2)
+    second, asked, real = run.checkpoint, defaultdict(list), ModelPlayer.ask
+
+    def ask(player, phase, asks):
+        asked[player.weights.checkpoint] += [ask.situation for ask in asks]
+        return real(player, phase, asks)
+
+    monkeypatch.setattr(ModelPlayer, "ask", ask)
+    monkeypatch.setattr(loading, "_load_model", None)  # The one that is loaded must serve all.
+    third = run.train().checkpoint
+    assert list(third.snapshots()) == [2, 3]
+    assert third.snapshot(2).digest_weights() == second.digest_weights() != third.digest_weights()
+    assert "snapshot-1" not in third.read_state().standing
+    met = Counter((matchup.opponent, matchup.seat) for matchup in run.rollouts.matchups)
+    assert [met[f"snapshot-{number}", seat] for number in (1, 2) for seat in (0, 1)] == [2] * 4
+
+    # Only the agent's own steps are trained on.
+    assert len(run.rollouts.advantages) == len(asked[second])
+    assert run.metrics["sampler_mismatch"] < 1e-3
+
+    # A snapshot's record of a hand has the other result, and it has a note of its own.
+    memories = [seen.memory for seen in asked[second.snapshot(2)] if seen.episode == 2 and not seen.recap]
+    assert {len(memory) for memory in memories} == {2}
+    assert any(past.note for memory in memories for past in memory)
+    first_hands = [hand for hand in run.rollouts.episodes if (hand.opponent, hand.episode) == ("snapshot-2", 0)]
+    assert {memory[0].recap.split(". ")[-1] for memory in memories} == {
+        f"I {'lost' if hand.reward > 0 else 'won'} {abs(hand.reward):.0f}." for hand in first_hands
+    }
