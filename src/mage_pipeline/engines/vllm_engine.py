@@ -61,7 +61,7 @@ class VllmEngine(VllmCalls):
 
     def load(self, weights: Weights, max_tokens: int) -> None:
         checkpoint, rank = weights.checkpoint, _capacity_for(weights.checkpoint)
-        if not self.llm or max_tokens > self._max_tokens or rank > self._rank:
+        if not self.llm or max_tokens > self._max_tokens or (checkpoint and rank > self._rank):
             self.close()
             self._max_tokens, self._rank = max(max_tokens, self._max_tokens), max(rank, self._rank)
             self._start()

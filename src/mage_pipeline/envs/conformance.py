@@ -61,6 +61,7 @@ class Case:
         for move in moves:
             self.guard.renew()
             game.step(move.action)
+        self.guard.renew()
         return game
 
     def walk(self, game: Environment) -> Iterator[list[Move]]:
