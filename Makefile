@@ -5,6 +5,9 @@ REQUIREMENTS = requirements$(if $(wildcard $(VENV)/gpu),-gpu).txt
 # A venv's scripts hold its absolute path, so one that was copied or moved is installed again.
 MOVED = $(shell cd "$(VENV)" 2>/dev/null && test -s installed && test "$$(cat installed)" != "$$(pwd -P)" && echo yes)
 
+# Three processes keep two cores busy, since tests also wait for servers and schedules.
+PYTEST = pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
+
 # DVC's stages call the `python` that is first on PATH.
 export PATH := $(if $(filter /%,$(VENV)),,$(CURDIR)/)$(VENV)/bin:$(PATH)
 export DO_NOT_TRACK ?= 1
@@ -18,10 +21,10 @@ run: install repository ## Train, evaluate and report, doing only what is out of
 	if [ "$$before" = "$$(cksum dvc.lock)" ]; then printf '\nNothing to do: these results are up to date.\n'; fi
 
 test: lint ## Lint, then run the tests that need no extra
-	@pytest --numprocesses 2 --dist loadfile $(ARGS)
+	@$(PYTEST) $(ARGS)
 
 test-all: install-games test ## Also run the tests of Ray, the browser, the games' extras and vLLM
-	@pytest --numprocesses 2 --dist loadfile -m extra
+	@$(PYTEST) -m extra
 	@.ci/vllm
 
 lint: install

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import signal
@@ -17,6 +18,10 @@ for name in ("MLFLOW_TRACKING_URI", "PREFECT_API_URL", "MAGE_WORK_DIR"):
     os.environ.pop(name, None)
 # A shell's background job ignores Ctrl-C, and would pass that on to the runs that the tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection walks all of the libraries' objects.
 
 
 def pytest_runtest_setup(item):

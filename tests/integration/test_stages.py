@@ -10,7 +10,7 @@ from flows.train import train
 from mage_pipeline import stages
 from mage_pipeline.errors import MageError
 from mage_pipeline.runtime.workspace import Workspace
-from mage_pipeline.storage.files import digest_path
+from mage_pipeline.storage.files import digest_path, read_json
 from mage_pipeline.training.learner import Learner
 
 pytestmark = pytest.mark.usefixtures("connected")
@@ -42,6 +42,7 @@ def test_edits_during_a_run_are_neither_mixed_in_nor_missed(capsys, episodes_pla
 
     assert train_staged(lambda: edit("Now I play")) != first
     evaluate("outputs/resolved/evaluate/params.yaml", staged=True)
+    assert read_json(OUT.evaluation / "summary.json")["results"][-1]["trials"] == 2
     stages.show(OUT)
     assert "edited during this run" in capsys.readouterr().out
     assert "learning_rate: 0.01\n" in (OUT.train / "params.yaml").read_text()

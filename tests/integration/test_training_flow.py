@@ -188,7 +188,7 @@ class Game(RockPaperScissors):
 def test_no_change_of_input_reuses_stale_work():
     Path("play.j2").write_text("I play")
     Path("mine.py").write_text("def credit(steps, settings): return steps")
-    once = merged(SMALL, trial={"episodes": 1}, train={"iterations": 1})
+    once = merged(SMALL, trial={"episodes": 1}, rollout={"groups": 12}, train={"iterations": 1})
     base = merged(once, prompts={"play": "play.j2"}, credit={"function": "mine.py:credit"})
 
     def weights(**sections):

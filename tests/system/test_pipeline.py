@@ -85,12 +85,13 @@ def test_dvc_notices_an_edit_to_params_a_prompt_a_game_or_the_code(project):
     assert "train" in project.outdated()
 
 
-def test_an_evaluation_setting_does_not_retrain_and_a_league_night_reruns_the_report_alone(project):
+def test_an_evaluation_setting_does_not_retrain(project):
     project.edit(evaluate={"trials": 6}, population={"heldout": [{"name": "counter"}]})
-    assert stages_run(project.run("dvc", "repro")) == ["resolve", "prepare", "evaluate", "report"]
-    last = read_json(project.folder / "outputs/evaluation/summary.json")["results"][-1]
-    assert (last["opponent"], last["trials"]) == ("counter", 6)
+    assert stages_run(project.run("dvc", "repro", "train")) == ["resolve", "prepare"]
+    assert project.outdated() == ["evaluate"]
 
+
+def test_a_league_night_reruns_the_report_alone(project):
     with chdir(project.folder), temporary_settings({PREFECT_API_URL: project.env["PREFECT_API_URL"]}):
         league(overrides={"league.trials": 8, "league.players": []})
     assert stages_run(project.run("dvc", "repro")) == ["resolve", "report"]

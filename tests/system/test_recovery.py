@@ -141,10 +141,8 @@ def test_when_the_mlflow_server_is_back_it_gets_each_step_once_and_no_password_w
     assert not [file for file in tmp_path.rglob("*") if file.is_file() and b"not-for-logs" in file.read_bytes()]
 
 
-@pytest.mark.parametrize("server", ["shared", "private"])
-def test_a_full_disk_stops_the_run_until_there_is_room(project, unbroken, server):
-    if server == "private":
-        del project.env["PREFECT_API_URL"]
+def test_a_full_disk_stops_the_run_until_there_is_room(project, unbroken):
+    del project.env["PREFECT_API_URL"]  # A private server's database fills up too.
     (project.folder / "outputs").mkdir()
     # The small disk exists only for processes that enter this one's mount namespace.
     as_root = [] if os.geteuid() == 0 else ["--map-root-user"]

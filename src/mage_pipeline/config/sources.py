@@ -1,9 +1,10 @@
 """Digests of Python code that follow its imports, and that ignore comments, docstrings and formatting."""
 
 import ast
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from functools import lru_cache
+from functools import cache, lru_cache
 from importlib.machinery import all_suffixes
 from importlib.util import find_spec
 from pathlib import Path
@@ -40,16 +41,17 @@ class Code(NamedTuple):
 
 def trace(roots: Iterable[Path], follows: Callable[[str, Path], bool]) -> Code:
     """The roots and what they import. `follows(top-level name, file)` says whether to include an imported file."""
-    code, waiting = Code({}, set()), [root.resolve() for root in roots]
+    code, waiting = Code({}, set()), list(roots)
+    files_of = cache(module_files)  # Most modules are imported many times.
     while waiting:
-        if (file := waiting.pop()) in code.files:
+        if (file := waiting.pop()) in code.files or (file := file.resolve()) in code.files:
             continue
         code.files[file], imports = _read(file)
         for level, parts in imports:
             if level:
                 waiting += _files_along(parts, [file.parents[level - 1]])
             elif parts[0] not in sys.stdlib_module_names:
-                found = module_files(parts)
+                found = files_of(parts)
                 waiting += (followed := [module for module in found if follows(parts[0], module)])
                 code.libraries.update(parts[:1] if found and not followed else ())
     return code
@@ -62,17 +64,16 @@ def module_files(parts: tuple[str, ...]) -> list[Path]:
     except ValueError:  # It was made at run time, as `__main__` may be.
         return []
     own = [Path(top.origin).resolve()] if top and top.origin and top.has_location else []
-    return own + list(_files_along(parts[1:], map(Path, (top and top.submodule_search_locations) or ())))
+    folders = [Path(folder).resolve() for folder in (top and top.submodule_search_locations) or ()]
+    return own + list(_files_along(parts[1:], folders))
 
 
 def _files_along(parts: tuple[str, ...], folders: Iterable[Path]) -> Iterator[Path]:
     for folder in folders:
-        candidates = [
-            folder / "__init__.py",
-            *(folder / f"{part}{end}" for part in parts[:1] for end in all_suffixes()),
-        ]
-        yield from (file.resolve() for file in candidates if file.is_file())
-        if parts and (folder / parts[0]).is_dir():
+        present = {*os.listdir(folder)} if folder.is_dir() else set()  # noqa: PTH208
+        names = ["__init__.py", *(f"{part}{end}" for part in parts[:1] for end in all_suffixes())]
+        yield from (folder / name for name in names if name in present and (folder / name).is_file())
+        if parts and parts[0] in present:
             yield from _files_along(parts[1:], [folder / parts[0]])
 
 

@@ -71,11 +71,13 @@ def _interruptible() -> Iterator[None]:
 
 def _load_libraries(workspace: Workspace) -> None:
     """Import the slow libraries while the server starts."""
+    gc.disable()  # Imports make little garbage, and looking for it would take a second.
     import_module("mage_pipeline.training.learner")
     create_local_store(workspace.out)
     # pandera imports Hypothesis at its first check. After the freeze, that would take a live object for garbage.
     import_module("pandera.pandas").DataFrameSchema().validate(import_module("pandas").DataFrame())
     gc.freeze()  # Or each full collection walks all of the libraries' objects.
+    gc.enable()
 
 
 def _quieten_prefect() -> None:

@@ -37,7 +37,9 @@ def private_server(home: Path, meanwhile: Callable[[], None] = lambda: None, por
     # The socket is bound here, so no other program can take the port, and requests wait until the server is up.
     with _listen(port or 0) as listener, log_file.open("w") as log:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/api"
-        if port is not None:
+        if port is None:  # Nobody browses its events or sets automations on them.
+            settings |= {f"PREFECT_SERVER_SERVICES_{name}_ENABLED": "false" for name in ("EVENT_PERSISTER", "TRIGGERS")}
+        else:
             settings |= {"PREFECT_SERVER_UI_API_URL": url, "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(home / "ui")}
         server = subprocess.Popen(
             [sys.executable, "-m", __name__, str(listener.fileno()), "brief" if port is None else "full"],
