@@ -29,7 +29,9 @@ def pytest_runtest_setup(item):
     if marker := item.get_closest_marker("vllm"):
         if not find_spec("vllm"):
             pytest.skip("vLLM is not installed")
-        cpu_build = any("cpu" in each.name + each.version for each in distributions() if each.name.startswith("vllm"))
+        cpu_build = any(
+            "cpu" in package.name + package.version for package in distributions() if package.name.startswith("vllm")
+        )
         needs_gpu = marker.kwargs.get("generates", True) and not cpu_build
     if needs_gpu:
         import torch

@@ -115,7 +115,7 @@ def iterations_run(output):
 
 def processes_in(folder):
     everything = psutil.process_iter(["cwd"])
-    return [each for each in everything if each.info["cwd"] == str(folder) and each.pid != os.getpid()]
+    return [process for process in everything if process.info["cwd"] == str(folder) and process.pid != os.getpid()]
 
 
 def assert_nothing_runs_in(folder):

@@ -57,7 +57,7 @@ def make_experiment(**sections):
 def kuhn_pool(size):
     rng = Random(0)
     options = ({key: [round(rng.random(), 2) for _ in range(3)] for key in ("bet", "call")} for _ in range(size))
-    train = [{"name": f"o{number}", "kind": "probabilistic", "options": each} for number, each in enumerate(options)]
+    train = [{"name": f"o{number}", "kind": "probabilistic", "options": odds} for number, odds in enumerate(options)]
     return {"train": train, "heldout": []}
 
 
@@ -69,7 +69,7 @@ def case(game, *more):
 
 def command(*arguments, status=0, typed=None):
     """What `mage-pipeline` prints: its output, or for a failure, its message."""
-    result = CliRunner().invoke(app, [str(each) for each in arguments], input=typed, catch_exceptions=False)
+    result = CliRunner().invoke(app, [str(argument) for argument in arguments], input=typed, catch_exceptions=False)
     assert result.exit_code == status, result.output
     return result.stderr if status else result.stdout
 

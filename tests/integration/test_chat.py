@@ -223,7 +223,9 @@ def test_an_answer_that_cannot_be_read_still_spends_the_budget(endpoint):
 
 def test_a_filtered_prompt_costs_one_turn_and_not_the_run(endpoint, capsys):
     endpoint.refuse = lambda _: len(endpoint.requests) == 1 and (400, {"code": "content_filter", "message": "No."})
-    assert sum(each.out_of_turns is not None for each in episodes_against(endpoint)) == 4  # The trials of one group.
+    assert (
+        sum(episode.out_of_turns is not None for episode in episodes_against(endpoint)) == 4
+    )  # The trials of one group.
     assert "has filtered" in capsys.readouterr().err
 
 

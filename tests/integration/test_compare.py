@@ -25,7 +25,7 @@ def variant(tiny_run):
         params, file = Path(name, stage, "params.yaml"), Path(name, "evaluation/trials", EPISODES.file)
         params.write_text(to_yaml(read_params(params, overrides).model_dump(mode="json")))
         EPISODES.write(
-            file, [replace(each, reward=each.reward + shift * (each.episode > 0)) for each in EPISODES.read(file)]
+            file, [replace(row, reward=row.reward + shift * (row.episode > 0)) for row in EPISODES.read(file)]
         )
         return name
 

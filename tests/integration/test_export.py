@@ -38,7 +38,7 @@ def test_plain_transformers_loads_the_adapter_and_the_merged_model_from_anywhere
     policy.load(Checkpoint(Path(CHECKPOINT)))
     trained = policy.model(torch.arange(9)[None]).logits[0, -1]
     assert not torch.allclose(base, trained, atol=1e-2)
-    assert [torch.allclose(each, trained, atol=1e-4) for each in exported] == [True, True]
+    assert [torch.allclose(logits, trained, atol=1e-4) for logits in exported] == [True, True]
     assert not list(Path().glob("[am]*/optimizer*"))
     assert Agent("adapter").act("", THROWS) == Agent(CHECKPOINT).act("", THROWS)
 

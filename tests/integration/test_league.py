@@ -115,7 +115,7 @@ def test_the_champion_is_earned_mirrored_and_defended(night, enter, tiny_run, mo
     strong = enter("checkpoint")
     table = night()
     assert table["champion"] == table["entrants"][0]["name"] == strong
-    assert [(each["incumbent"], each["promoted"]) for each in table["verdicts"]] == [
+    assert [(verdict["incumbent"], verdict["promoted"]) for verdict in table["verdicts"]] == [
         ("random", False),
         ("random", True),
     ]
@@ -169,7 +169,7 @@ def test_a_runs_last_checkpoint_challenges_before_it_retires(night, enter):
     newest = enter("start", "third", trial={"memory": "both"})
     table = night(league=league)
     assert (table["champion"], table["by_name"][early]["retired"]) == (strong, True)
-    assert {each["challenger"] for each in table["verdicts"]} == {strong, weak, newest}
+    assert {verdict["challenger"] for verdict in table["verdicts"]} == {strong, weak, newest}
     assert {strong, weak} not in table["played"]  # So the night does not grow with the square of the runs.
     assert night(league=league)["by_name"][weak]["retired"]
 
@@ -183,10 +183,15 @@ def test_checkpoints_meet_with_their_own_memories_and_prompts(night, enter, monk
     monkeypatch.setattr(ModelPlayer, "_prompt", lambda *given: prompts.add((made := real(*given)).text) or made)
     assert night(trial={"memory": "none"}, league={"players": [], "trials": 8})["state"].name == "Completed"
     mine, usual = (
-        [each for each in prompts if each.startswith(start) and each.endswith("I play")] for start in ("Mine", "Rock")
+        [prompt for prompt in prompts if prompt.startswith(start) and prompt.endswith("I play")]
+        for start in ("Mine", "Rock")
     )
-    assert {each.count("Note:") for each in mine} >= {0, 2}
-    assert {(each.count("they played"), "Note:" in each) for each in usual} == {(0, False), (1, False), (2, False)}
+    assert {prompt.count("Note:") for prompt in mine} >= {0, 2}
+    assert {(prompt.count("they played"), "Note:" in prompt) for prompt in usual} == {
+        (0, False),
+        (1, False),
+        (2, False),
+    }
 
 
 def test_broken_entrants_do_not_stop_the_night_and_catch_up_once_mended(night, enter, monkeypatch):

@@ -46,7 +46,7 @@ def show(browser, *arguments):
 
 
 def texts(browser, selector):
-    return [each.get_property("textContent") for each in browser.find_elements("css selector", selector)]
+    return [element.get_property("textContent") for element in browser.find_elements("css selector", selector)]
 
 
 def choose(browser, **values):

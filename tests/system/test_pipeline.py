@@ -136,10 +136,10 @@ def test_after_kill_9_of_make_dvc_or_the_trainer_the_adapter_is_the_unbroken_run
             assert project.reached > done
             done = project.reached
             family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
-            next(each for each in family if victim in (Path(word).name for word in each.cmdline()[:3])).kill()
+            next(member for member in family if victim in (Path(word).name for word in member.cmdline()[:3])).kill()
             process.communicate(timeout=60)
         assert [
-            each for each in psutil.wait_procs(family, timeout=20)[1] if each.status() != psutil.STATUS_ZOMBIE
+            member for member in psutil.wait_procs(family, timeout=20)[1] if member.status() != psutil.STATUS_ZOMBIE
         ] == []
     project.env["PREFECT_API_URL"] = prefect_url
     assert iterations_run(project.train_here())[0] > done

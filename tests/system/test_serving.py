@@ -53,21 +53,25 @@ def served(tmp_path_factory):
     finally:
         family = psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
         process.send_signal(signal.SIGTERM)
-        left = [each for each in psutil.wait_procs(family, timeout=40)[1] if each.status() != psutil.STATUS_ZOMBIE]
-        for each in left:
-            each.kill()
+        left = [
+            member for member in psutil.wait_procs(family, timeout=40)[1] if member.status() != psutil.STATUS_ZOMBIE
+        ]
+        for member in left:
+            member.kill()
         process.wait()
     assert left == []
 
 
 def test_it_registers_three_deployments_on_loopback(served):
-    deployments = {each["name"]: each for each in served.post("deployments/filter")}
+    deployments = {found["name"]: found for found in served.post("deployments/filter")}
     assert {*deployments} == {"train", "evaluate", "league"}
-    [schedule] = (each["schedule"] for each in deployments["league"]["schedules"])
+    [schedule] = (entry["schedule"] for entry in deployments["league"]["schedules"])
     assert (schedule["cron"], schedule["timezone"]) == ("0 3 29 2 *", "Asia/Tokyo")
     assert deployments["league"]["global_concurrency_limit"]["limit"] == 1
-    sockets = [each for process in served.family if process.is_running() for each in process.net_connections()]
-    assert {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
+    sockets = [
+        connection for process in served.family if process.is_running() for connection in process.net_connections()
+    ]
+    assert {link.laddr.ip for link in sockets if link.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
     page = httpx.get(
         served.env["PREFECT_API_URL"].removesuffix("api"), trust_env=False, follow_redirects=True, timeout=120
     )

@@ -19,8 +19,8 @@ pytestmark = pytest.mark.soak
 def test_twenty_kills_at_random_moments(tmp_path):
     """Each comes a random time after a line of the output, so that the short stages get their share."""
     reference, project, rng = Project(tmp_path / "reference").create(), Project(tmp_path / "killed").create(), Random(0)
-    for each in (reference, project):
-        each.edit(train={"iterations": 80}, evaluate={"trials": 128})
+    for copy in (reference, project):
+        copy.edit(train={"iterations": 80}, evaluate={"trials": 128})
     reference.run("git", "init")
     reference.run("dvc", "repro", "evaluate")
     for phase, longest in (
@@ -38,9 +38,9 @@ def test_twenty_kills_at_random_moments(tmp_path):
             time.sleep(rng.uniform(0, longest))
             assert process.poll() is None
             family = [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
-            for each in family:
+            for member in family:
                 with suppress(psutil.NoSuchProcess):
-                    each.kill()
+                    member.kill()
         psutil.wait_procs(family, timeout=30)  # DVC takes a process that is not yet reaped for a live one.
         assert_nothing_runs_in(project.folder)
     project.run()
@@ -59,10 +59,10 @@ def test_a_thousand_iterations_keep_memory_flat_and_checkpoints_bounded(tmp_path
     with project.start(*TRAIN) as process:
         for line in process.stdout:
             for iteration in iterations_run(line):
-                megabytes[iteration] = sum(each.memory_info().rss for each in processes_in(project.folder)) / 1e6
+                megabytes[iteration] = sum(member.memory_info().rss for member in processes_in(project.folder)) / 1e6
                 assert len(list(project.folder.glob("outputs/.work/train/*/checkpoints/[0-9]*"))) <= 5
     assert process.returncode == 0
-    early, late = (median(megabytes[each] for each in span) for span in (range(100, 200), range(900, 1000)))
+    early, late = (median(megabytes[number] for number in span) for span in (range(100, 200), range(900, 1000)))
     print(f"{early:.0f} MB in iterations 100 to 199, and {late:.0f} MB in 900 to 999")
     assert late < 1.05 * early
     assert len(list(project.folder.glob("league/inbox/rps/*"))) == 8

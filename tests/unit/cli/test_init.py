@@ -11,7 +11,7 @@ def test_a_project_has_its_own_repository_unless_one_around_it_will_track_it():
     assert "dvc repro" in command("init", "outer")
     command("init", "outer/inner")
     command("init", "outer/outputs/ignored")
-    assert sorted(str(each.parent) for each in Path().rglob(".git")) == ["outer", "outer/outputs/ignored"]
+    assert sorted(str(folder.parent) for folder in Path().rglob(".git")) == ["outer", "outer/outputs/ignored"]
     assert Path("outer/params.yaml").read_text() == (ROOT / "params.yaml").read_text()
 
 
@@ -20,7 +20,7 @@ def test_a_refusal_writes_nothing():
     assert "already has params.yaml" in command("init", ".", status=2)
     assert "Did you mean 'tiny-rps'?" in command("init", "demo", "--preset", "tiny-rsp", status=2)
     assert "cannot write to" in command("init", "params.yaml", status=2)
-    assert {each.name: each.read_text() for each in Path().iterdir()} == {"params.yaml": "mine"}
+    assert {file.name: file.read_text() for file in Path().iterdir()} == {"params.yaml": "mine"}
 
 
 def test_a_taken_port_or_a_wrong_folder_gets_a_message():

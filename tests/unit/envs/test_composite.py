@@ -22,8 +22,8 @@ def throws_by_trial(kind, options, episodes=4):
         rollout={"groups": 60, "group_size": 2},
     )
     throws = defaultdict(list)
-    for each in play(experiment, ScriptedPlayer(Uniform())).episodes:
-        throws[each.group, each.trial].append(each.actions[1 - each.seat])
+    for episode in play(experiment, ScriptedPlayer(Uniform())).episodes:
+        throws[episode.group, episode.trial].append(episode.actions[1 - episode.seat])
     return throws
 
 
@@ -32,8 +32,8 @@ def test_a_drawn_opponent_lasts_a_trial_is_shared_by_its_group_and_differs_betwe
     by_group = defaultdict(set)
     for (group, _), thrown in throws.items():
         by_group[group] |= {*thrown}
-    assert {len(each) for each in by_group.values()} == {1}
-    counts = Counter(each.pop() for each in by_group.values())
+    assert {len(thrown) for thrown in by_group.values()} == {1}
+    counts = Counter(thrown.pop() for thrown in by_group.values())
     assert min(counts[throw] for throw in ANY_THROW["favourite"]["one_of"]) > 10
 
 
@@ -41,15 +41,17 @@ def test_ranges_reach_inside_lists_and_leave_the_kinds_own_options():
     drawn = {"name": "loose", "kind": "aggressive", "options": {"bet": [{"between": [0.2, 0.6]}, 1, 1]}}
     family = make_experiment(env={"name": "kuhn_poker"}, population={"train": [drawn]}).game.opponents["loose"]
     members = [family.pick(seed, 0) for seed in range(300)]
-    bluffs = [each.bet[0] for each in members]
+    bluffs = [member.bet[0] for member in members]
     assert (min(bluffs), max(bluffs)) == approx((0.2, 0.6), abs=0.02)
-    assert {(each.bet[1:], each.call) for each in members} == {((1, 1), (0, 1, 1))}
+    assert {(member.bet[1:], member.call) for member in members} == {((1, 1), (0, 1, 1))}
 
 
 def test_a_switching_opponent_changes_once_in_mid_trial():
     options = {"first": "rock_100", "then": {"kind": "biased", "options": ANY_THROW}, "after": 2}
     throws = throws_by_trial("switching", options, episodes=5).values()
-    assert {tuple(each) for each in throws} == {("rock", "rock", *[then] * 3) for then in ("rock", "paper", "scissors")}
+    assert {tuple(thrown) for thrown in throws} == {
+        ("rock", "rock", *[then] * 3) for then in ("rock", "paper", "scissors")
+    }
 
 
 def test_resolved_settings_keep_ranges_and_strategies(in_tmp_path):
@@ -62,7 +64,7 @@ def test_resolved_settings_keep_ranges_and_strategies(in_tmp_path):
     assert command("check", "again.yaml") == resolved
     settings = json.loads(command("check", "--json"))
     assert settings["population"]["train"][0]["options"] == {"favourite": "rock", "p": {"between": [0.8, 0.9]}}
-    heldout = {each["name"] for each in settings["population"]["heldout"]}
+    heldout = {entry["name"] for entry in settings["population"]["heldout"]}
     assert "rock_70" in heldout
     assert not heldout & {"paper_100", "counter"}
     assert "FAILED" not in command("check-env", "--seeds", 2)

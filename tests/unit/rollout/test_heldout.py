@@ -80,7 +80,7 @@ def test_a_switch_between_known_strategies_is_new_and_its_parts_are_not():
 
 
 def held_out(**sections):
-    return {each.name for each in make_experiment(**sections).pool("heldout")}
+    return {entry.name for entry in make_experiment(**sections).pool("heldout")}
 
 
 def test_a_checkpoint_of_format_1_is_known_by_its_pool():

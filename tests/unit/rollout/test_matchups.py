@@ -8,10 +8,10 @@ from mage_pipeline.rollout.matchups import Shard, sample_matchups
 
 def test_mixed_groups_hold_several_opponents_in_the_same_shares():
     matchups = sample_matchups(make_experiment(sampling={"mix_groups": True}, rollout={"group_size": 12}), 1)
-    assert set(Counter(each.opponent for each in matchups).values()) == {12}
+    assert set(Counter(matchup.opponent for matchup in matchups).values()) == {12}
     for group in range(3):
-        assert len({each.opponent for each in matchups if each.group == group}) > 1
-        assert len({(each.seat, each.world_seed) for each in matchups if each.group == group}) == 1
+        assert len({matchup.opponent for matchup in matchups if matchup.group == group}) > 1
+        assert len({(matchup.seat, matchup.world_seed) for matchup in matchups if matchup.group == group}) == 1
 
 
 @pytest.mark.parametrize("count", [1, 2, 5])
