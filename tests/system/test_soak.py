@@ -20,11 +20,11 @@ def test_twenty_kills_at_random_moments(tmp_path):
     """Each comes a random time after a line of the output, so that the short stages get their share."""
     reference, project, rng = Project(tmp_path / "reference").create(), Project(tmp_path / "killed").create(), Random(0)
     for copy in (reference, project):
-        copy.edit(train={"iterations": 80}, evaluate={"trials": 128})
+        copy.edit(train={"iterations": 160}, evaluate={"trials": 128})
     reference.run("git", "init")
     reference.run("dvc", "repro", "evaluate")
     for phase, longest in (
-        [("Running stage 'resolve'", 6)] * 2
+        [("Running stage", 3)] * 2
         + [("Running stage 'train'", 20)] * 6
         + [("Iteration", 2)] * 7
         + [("Evaluating", 2)] * 4
@@ -47,7 +47,7 @@ def test_twenty_kills_at_random_moments(tmp_path):
     assert project.checkpoint == reference.checkpoint
     summary = Path("outputs/evaluation/summary.json")
     assert read_json(project.folder / summary) == read_json(reference.folder / summary)
-    assert_one_record(f"sqlite:///{project.folder}/outputs/mlflow.db", 80)
+    assert_one_record(f"sqlite:///{project.folder}/outputs/mlflow.db", 160)
     with closing(sqlite3.connect(project.folder / "outputs/.prefect/prefect.db")) as prefect:
         assert {state for (state,) in prefect.execute("SELECT state_type FROM flow_run")} <= {"COMPLETED", "CRASHED"}
 
