@@ -65,4 +65,4 @@ def test_a_thousand_iterations_keep_memory_flat_and_checkpoints_bounded(tmp_path
     early, late = (median(megabytes[number] for number in span) for span in (range(100, 200), range(900, 1000)))
     print(f"{early:.0f} MB in iterations 100 to 199, and {late:.0f} MB in 900 to 999")
     assert late < 1.05 * early
-    assert len(list(project.folder.glob("league/inbox/rps/*"))) == 8
+    assert len(list(project.folder.glob("league/inbox/rps/*/"))) == 8
