@@ -1,6 +1,8 @@
 """Settings for a whole process. Commands and flows make them, and a program that only imports `Agent` is left alone."""
 
+import io
 import os
+import sys
 
 _TELEMETRY_OFF = {
     "DO_NOT_TRACK": "1",
@@ -22,6 +24,8 @@ def take_over() -> None:
     """Turn telemetry off, and keep loopback away from proxies. Libraries read these variables on import."""
     global is_ours
     is_ours = True
+    if isinstance(sys.stdout, io.TextIOWrapper):  # An ASCII locale could print neither a ± nor a user's names.
+        sys.stdout.reconfigure(encoding="utf-8", errors=sys.stdout.errors)
     for name, value in _TELEMETRY_OFF.items():
         os.environ.setdefault(name, value)
     # A proxy cannot reach the servers on this machine's loopback.

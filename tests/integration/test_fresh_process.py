@@ -50,3 +50,10 @@ for rows in (*range(1, 300), 1, 299):
     log = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
     *_, oldest, recent = (line for line in log.splitlines() if "create:" in line and "inner_product" in line)
     assert "cache_miss" in oldest and "cache_hit" in recent
+
+
+def test_a_command_prints_any_name_in_an_ascii_locale(tmp_path):
+    (params := tmp_path / "params.yaml").write_text("tracking: {experiment: café}", encoding="utf-8")
+    ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    printed = subprocess.check_output([Path(sys.prefix, "bin/mage-pipeline"), "check", params], env=ascii_only)
+    assert "experiment: café" in printed.decode()
