@@ -10,8 +10,9 @@ logger.propagate = False  # Each line is printed already.
 
 
 def say(line: str, level: int = logging.INFO) -> None:
-    print(printable(line), file=sys.stderr, flush=True)
-    logger.log(level, printable(line))
+    shown = printable(line)
+    print(shown, file=sys.stderr, flush=True)
+    logger.log(level, shown)
 
 
 def warn(line: str) -> None:

@@ -25,6 +25,8 @@ Traits = dict[str, Any]
 TUNED = {"temperature": "rollout", "entropy": "train", "learning_rate": "train"}
 """The keys that population-based training may change, each with its section."""
 MemoryKind = Literal["reflection", "history", "both", "none"]
+WITH_NOTES = ("reflection", "both")
+"""The kinds of memory in which the agent writes notes."""
 
 
 class ModelConfig(Section):
@@ -81,7 +83,7 @@ class TrialConfig(Section):
 
     @property
     def reflects(self) -> bool:
-        return self.memory in ("reflection", "both")
+        return self.memory in WITH_NOTES
 
 
 class OpponentConfig(Section):

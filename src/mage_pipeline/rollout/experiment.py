@@ -70,11 +70,7 @@ def resolve(given: Settings, out: Path | str = "outputs") -> Experiment:
     digests |= {"env.name": game.digest} | {
         f"prompts.{phase}": template.digest for phase, template in spec.templates.items()
     }
-    if any(
-        isinstance(game.opponents[entry.name], ChatConfig)
-        for split in ("train", "heldout")
-        for entry in settings.population.pool(split)
-    ):
+    if any(game.has_chat_model(settings.population.pool(split)) for split in ("train", "heldout")):
         digests["chat prompt"] = chat_spec.templates["play"].digest
     if own := [traits["prompts"] for traits in members if "prompts" in traits]:
         digests["learners.members"] = digest_of([{key: digest_template(texts[key]) for key in texts} for texts in own])

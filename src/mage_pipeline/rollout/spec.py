@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-from mage_pipeline.config.sections import MemoryKind, Settings
+from mage_pipeline.config.sections import WITH_NOTES, MemoryKind, Settings
 from mage_pipeline.config.validation import parse
 from mage_pipeline.rollout.prompts import Template, compile_template
 
@@ -36,7 +36,7 @@ class AgentSpec:
 
     @property
     def reflects(self) -> bool:
-        return self.memory in ("reflection", "both")
+        return self.memory in WITH_NOTES
 
     @classmethod
     def from_settings(cls, settings: Settings, templates: Mapping[str, Template]) -> Self:

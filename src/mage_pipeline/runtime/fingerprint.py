@@ -91,7 +91,7 @@ def fingerprint(experiment: Experiment, stage: str) -> Fingerprint:
         digests["the game's data"] = experiment.game.data_digest
     if stage == "train":
         settings = settings.changed(population={"heldout": [], "guests": []})
-        if not any(isinstance(experiment.game.opponents[entry.name], ChatConfig) for entry in experiment.pool("train")):
+        if not experiment.game.has_chat_model(experiment.pool("train")):
             digests.pop("chat prompt", None)
     else:
         settings = settings.changed(population={"guests": []})
