@@ -39,6 +39,12 @@ class ModelConfig(Section):
     """`auto` picks a GPU if there is one. A GPU on which CUDA does not start stops the run."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """`auto` picks `bfloat16` on a GPU that has it."""
+    layers: int = Field(2, gt=0, le=64)
+    """The layers of a `scratch` model."""
+    width: int = Field(64, gt=0, le=4096, multiple_of=32)
+    """The hidden size of a `scratch` model."""
+    vocabulary: int = Field(1024, ge=300, le=65536)
+    """The most tokens that a `scratch` model learns from the game's text."""
 
 
 class LoraConfig(Section):
@@ -308,6 +314,10 @@ class TrainConfig(Section):
     """Processes that share an update, one for each GPU."""
     strategy: Literal["ddp", "fsdp"] = "ddp"
     """`ddp` gives each process the whole model, and `fsdp` shards it."""
+    overlap: bool | None = None
+    """Sample the next iteration during the update, one step behind."""
+    checkpoint_every: PositiveInt = 1
+    """Iterations between the checkpoints that are kept."""
     keep_checkpoints: PositiveInt = 3
     """How many of the newest checkpoints are kept for resuming."""
 
