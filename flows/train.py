@@ -41,6 +41,9 @@ def train(params: str = "params.yaml", out: str = "outputs", overrides: Override
         open_training(params, out, overrides, staged) as training,
         open_run(training.experiment, training.key, training.history.folder) as run,
     ):
+        if training.is_finished:
+            training.resume()
+            return
         learner, members = start_learner(run, training), range(len(run.experiment.members))
         if not training.started:
             training.history.add_checkpoint(0, [start_policy(run, learner, member) for member in members])

@@ -58,6 +58,11 @@ class TrainingRun:
         return self.history.checkpoint(self.history.first).is_whole()
 
     @property
+    def is_finished(self) -> bool:
+        """Whether an earlier flow run has done all the iterations, so that only publishing is left."""
+        return self.started and self.history.newest(up_to=self.iterations) >= self.iterations
+
+    @property
     def percent_done(self) -> float:
         return 100 * self.done / self.iterations if self.iterations else 100
 
