@@ -1,7 +1,12 @@
 SHELL := bash
 PYTHON ?= python3
 VENV ?= .venv
-REQUIREMENTS = requirements$(if $(wildcard $(VENV)/gpu),-gpu).txt
+TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
+PIP = "$(VENV)/bin/python" -m pip
+GPU = $(wildcard $(VENV)/gpu)
+REQUIREMENTS = requirements$(if $(GPU),-gpu).txt
+# On Linux, PyPI's torch brings 2.7 GB of CUDA libraries, which are of no use without an NVIDIA GPU.
+CPU_TORCH = $(if $(GPU),,$(shell test "$$(uname)" = Linux && ! nvidia-smi -L >/dev/null 2>&1 && sed -n 's/^torch==.*/&+cpu/p' requirements.txt))
 # A venv's scripts hold its absolute path, so one that was copied or moved is installed again.
 MOVED = $(shell cd "$(VENV)" 2>/dev/null && test -s installed && test "$$(cat installed)" != "$$(pwd -P)" && echo yes)
 
@@ -15,7 +20,7 @@ export MLFLOW_DISABLE_TELEMETRY ?= true
 
 .PHONY: run test test-all lint docs serve mlflow install install-gpu install-games repository lock moved
 
-run: install repository ## Train, evaluate and report, doing only what is out of date
+run: $(VENV)/installed repository ## Train, evaluate and report, doing only what is out of date
 	@before=$$(cksum dvc.lock 2>/dev/null); \
 	python -m mage_pipeline.stages resolve && MAGE_MAKE_PID=$$PPID dvc repro && python -m mage_pipeline.stages show && \
 	if [ "$$before" = "$$(cksum dvc.lock)" ]; then printf '\nNothing to do: these results are up to date.\n'; fi
@@ -30,37 +35,44 @@ test-all: install-games test ## Also run the tests of Ray, the browser, the game
 lint: install
 	@ruff check . && ruff format --check . && mypy && lint-imports
 
-serve: install repository ## Run Prefect's server and a worker at http://127.0.0.1:4200, with the nightly league scheduled
+serve: $(VENV)/installed repository ## Run Prefect's server and a worker at http://127.0.0.1:4200, with the nightly league scheduled
 	@exec mage-pipeline serve $(ARGS)
 
-mlflow: install ## Browse the runs at http://127.0.0.1:5000
+mlflow: $(VENV)/installed ## Browse the runs at http://127.0.0.1:5000
 	@python -m mage_pipeline.stages relocate
 	@mlflow ui --host 127.0.0.1 --backend-store-uri sqlite:///outputs/mlflow.db
 
 docs: install ## Write the tables of docs/params.md from the models
 	@python -m docs.params
 
-install: $(VENV)/installed
+install: $(VENV)/tools ## Add the test tools, Ray and TRL to what a run needs
 
 repository: # DVC needs one, and a downloaded archive has none.
 	@git rev-parse --git-dir >/dev/null 2>&1 || git init --quiet
 
 install-gpu: ## Switch this venv to CUDA's torch, with vLLM
 	@rm -f "$(VENV)/installed"
-	@$(MAKE) --no-print-directory install REQUIREMENTS=requirements-gpu.txt
+	@$(MAKE) --no-print-directory install GPU=yes
 	@touch "$(VENV)/gpu"
 
 install-games: $(VENV)/games ## Add ALFWorld, WebShop and TextArena
 
 $(VENV)/games: $(VENV)/installed
-	"$(VENV)/bin/python" -m pip install --constraint $(REQUIREMENTS) --editable '.[games]'
+	$(PIP) install --constraint $(REQUIREMENTS) --editable '.[games]'
+	@touch "$@"
+
+$(VENV)/tools: $(VENV)/installed
+	$(PIP) install --requirement $(REQUIREMENTS)
 	@touch "$@"
 
 $(VENV)/installed: $(REQUIREMENTS) pyproject.toml $(if $(MOVED),moved)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
 	test -x "$(VENV)/bin/pip" -a -z "$(MOVED)" || $(PYTHON) -m venv "$(VENV)"
-	"$(VENV)/bin/python" -m pip install $(if $(MOVED),--force-reinstall pip) --requirement $(REQUIREMENTS)
-	"$(VENV)/bin/python" -m pip install --quiet --no-deps --editable .
+	$(if $(MOVED),$(PIP) install --force-reinstall --no-deps $$($(PIP) list --format freeze --exclude-editable --exclude torch))
+	@test -z "$(CPU_TORCH)" || $(PIP) install --no-deps $(CPU_TORCH) 2>/dev/null \
+		|| $(PIP) install --no-deps --index-url "$(TORCH_INDEX)" --retries 1 --timeout 15 $(CPU_TORCH) 2>/dev/null \
+		|| echo "Neither pip's sources nor TORCH_INDEX gave $(CPU_TORCH), so torch comes with its CUDA libraries."
+	$(PIP) install --constraint $(REQUIREMENTS) --editable '.$(if $(GPU),[vllm])'
 	@cd "$(VENV)" && pwd -P > installed
 
 lock: install ## Pin the packages that are installed, and a GPU set to match, after a change to pyproject.toml

@@ -18,8 +18,4 @@ jobs:
         with:
           python-version: "3.11"
           cache: pip
-      - name: Install torch without CUDA, which would fill the runner's disk
-        run: |
-          python -m venv .venv
-          .venv/bin/pip install --no-deps --index-url https://download.pytorch.org/whl/cpu "$(grep '^torch==' requirements.txt)"
       - run: make test-all

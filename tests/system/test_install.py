@@ -52,20 +52,42 @@ def test_the_wheel_makes_a_project_that_runs_with_no_git_identity(tmp_path, pref
     assert str(venv) in project.run("python", "-c", load)
 
 
-def test_a_failed_gpu_install_or_a_moved_venv_is_mended_by_the_next_install():
-    def make(*targets):
-        Path("pip.log").write_text("")
-        environment = {name: value for name, value in os.environ.items() if not name.startswith("MAKE")}
-        subprocess.run(["make", "PYTHON=true", *targets], env=environment, capture_output=True)
-        return Path("pip.log").read_text()
+def stand_in(name, script):
+    Path(".venv/bin", name).write_text(f"#!/bin/sh\n{script}\n")
+    Path(".venv/bin", name).chmod(0o755)
 
+
+def checkout(refused, has_gpu=False):
+    """The files that make reads, on Linux, with a pip that notes its arguments and fails on those that match."""
     Path("old/.venv/bin").mkdir(parents=True)
     os.chdir("old")
     for name in ("Makefile", "pyproject.toml", "requirements.txt", "requirements-gpu.txt"):
         shutil.copy(ROOT / name, name)
-    Path(".venv/bin/python").write_text('#!/bin/sh\necho "$@" >> pip.log\ncase "$*" in *gpu*) exit 1;; esac\n')
-    Path(".venv/bin/python").chmod(0o755)
-    assert "requirements-gpu.txt" in make("install-gpu")
+    stand_in("python", f'echo "$@" >> pip.log\ncase "$*" in {refused}) exit 1;; esac')
+    stand_in("nvidia-smi", "true" if has_gpu else "false")
+    stand_in("uname", "echo Linux")
+
+
+def make(*targets):
+    Path("pip.log").write_text("")
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("MAKE")}
+    environment["PATH"] = f"{Path.cwd()}/.venv/bin:{environment['PATH']}"
+    subprocess.run(["make", "PYTHON=true", "TORCH_INDEX=elsewhere", *targets], env=environment, capture_output=True)
+    return Path("pip.log").read_text()
+
+
+@pytest.mark.parametrize(("refused", "has_gpu", "tries"), [("none", False, 1), ("*+cpu", False, 2), ("none", True, 0)])
+def test_a_run_installs_no_tools_and_seeks_a_torch_without_cuda_first_in_pips_own_sources(refused, has_gpu, tries):
+    checkout(refused, has_gpu)
+    *torch, package = (line for line in make("run").splitlines() if " install " in line)
+    assert [(line.endswith("+cpu"), "elsewhere" in line) for line in torch] == [(True, False), (True, True)][:tries]
+    assert package == "-m pip install --constraint requirements.txt --editable ."
+    assert make("install") == "-m pip install --requirement requirements.txt\n"
+
+
+def test_a_failed_gpu_install_or_a_moved_venv_is_mended_by_the_next_install():
+    checkout(refused="*gpu*")
+    assert make("install-gpu") == "-m pip install --constraint requirements-gpu.txt --editable .[vllm]\n"
     assert ("install --requirement requirements.txt" in make("install"), make("install")) == (True, "")
     os.chdir(Path.cwd().rename("../new").resolve())
     assert ("--force-reinstall" in make("install"), make("install")) == (True, "")
