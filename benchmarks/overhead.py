@@ -112,11 +112,11 @@ def _train_and_time() -> None:
     from flows.train import main
     from mage_pipeline.runtime.launch import _load_libraries
 
-    def load_libraries(workspace: Any) -> None:
+    def load_libraries(workspace: Any, staged: bool) -> None:
         # Patching imports torch, so it must wait until the command would: while Prefect's server starts.
         stopwatch.timed("import torch", import_module)("mage_pipeline.training.learner")
         patches.enter_context(stopwatch.timing_the_method())
-        _load_libraries(workspace)
+        _load_libraries(workspace, staged)
 
     with ExitStack() as patches, patch("mage_pipeline.runtime.launch._load_libraries", load_libraries):
         try:

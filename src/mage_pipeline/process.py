@@ -1,8 +1,11 @@
 """Settings for a whole process. Commands and flows make them, and a program that only imports `Agent` is left alone."""
 
+import atexit
+import gc
 import io
 import os
 import sys
+from importlib import import_module
 
 _TELEMETRY_OFF = {
     "DO_NOT_TRACK": "1",
@@ -24,6 +27,9 @@ def take_over() -> None:
     """Turn telemetry off, and keep loopback away from proxies. Libraries read these variables on import."""
     global is_ours
     is_ours = True
+    # The libraries make a million objects that live to the end. Searching them for garbage would add seconds.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):  # An ASCII locale could print neither a ± nor a user's names.
         sys.stdout.reconfigure(encoding="utf-8", errors=sys.stdout.errors)
     for name, value in _TELEMETRY_OFF.items():
@@ -32,6 +38,14 @@ def take_over() -> None:
     if uses_proxy() and (bypassed := os.environ.get("no_proxy") or os.environ.get("NO_PROXY", "")) != "*":
         hosts = dict.fromkeys([*filter(None, bypassed.split(",")), *LOOPBACK])
         os.environ.update(dict.fromkeys(("no_proxy", "NO_PROXY"), ",".join(hosts)))
+
+
+def load_pandera() -> None:
+    """Have pandera make its first check. Where Hypothesis is installed, it would spend a second on importing that."""
+    is_hidden = sys.modules.setdefault("hypothesis", None) is None  # type: ignore[arg-type]
+    import_module("pandera.pandas").DataFrameSchema().validate(import_module("pandas").DataFrame())
+    if is_hidden:
+        del sys.modules["hypothesis"]
 
 
 def uses_proxy() -> bool:

@@ -7,7 +7,7 @@ from pathlib import Path
 from mage_pipeline.errors import InputError, exit_on_error
 from mage_pipeline.league.ledger import Ledger
 from mage_pipeline.models.source import pin_model
-from mage_pipeline.process import take_over
+from mage_pipeline.process import load_pandera, take_over
 from mage_pipeline.rollout.experiment import Experiment, load_experiment
 from mage_pipeline.rollout.matchups import evaluation_matchups
 from mage_pipeline.runtime import watch
@@ -48,6 +48,7 @@ def pin(workspace: Workspace) -> None:
 
 def prepare(workspace: Workspace) -> None:
     experiment = _frozen(workspace, "evaluate")
+    load_pandera()
     Rollouts(evaluation_matchups(experiment)).save(workspace.prepared_trials)
     write_json(experiment.game.data_root / "current.json", {"folder": experiment.game.prepare_data().name})
 
@@ -58,6 +59,7 @@ def report(workspace: Workspace) -> None:
     from mage_pipeline.report.page import read_history, write_report
     from mage_pipeline.report.plot import save_overview
 
+    load_pandera()
     table = read_json(workspace.resolved("report") / _LEAGUE)
     write_report(workspace.report / _PAGE, workspace.train, workspace.evaluation, table)
     save_overview(workspace.report / "reward.png", read_history(workspace.train), Findings.read(workspace.evaluation))

@@ -15,9 +15,12 @@ from typing import Annotated
 import psutil
 import typer
 
+from mage_pipeline.config.installation import SHIPPED
 from mage_pipeline.errors import exit_on_error
+from mage_pipeline.process import load_pandera
 from mage_pipeline.rollout.experiment import load_experiment
 from mage_pipeline.runtime.connection import prefect_api
+from mage_pipeline.runtime.fingerprint import digest_code
 from mage_pipeline.runtime.tracking import create_local_store
 from mage_pipeline.runtime.workspace import Workspace
 
@@ -39,7 +42,7 @@ def launch(flow: Callable[..., object], is_stage: bool = True) -> None:
             _quieten_prefect()
             workspace = Workspace(out)
             home = ".prefect" if is_stage else ".prefect-league"
-            with prefect_api(workspace.out, home, meanwhile=lambda: _load_libraries(workspace) if is_stage else None):
+            with prefect_api(workspace.out, home, meanwhile=lambda: _load_libraries(workspace, staged) if is_stage else None):
                 flow(params, out, **{"staged": True} if staged else {})
 
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
@@ -69,13 +72,14 @@ def _interruptible() -> Iterator[None]:
         sys.exit(128 + signal.SIGINT)
 
 
-def _load_libraries(workspace: Workspace) -> None:
+def _load_libraries(workspace: Workspace, staged: bool) -> None:
     """Import the slow libraries while the server starts."""
     gc.disable()  # Imports make little garbage, and looking for it would take a second.
-    import_module("mage_pipeline.training.learner")
+    if staged:  # DVC runs only a stage with work to do. A flow that has none needs no torch.
+        import_module("mage_pipeline.training.learner")
     create_local_store(workspace.out)
-    # pandera imports Hypothesis at its first check. After the freeze, that would take a live object for garbage.
-    import_module("pandera.pandas").DataFrameSchema().validate(import_module("pandas").DataFrame())
+    load_pandera()
+    digest_code(SHIPPED / "flows" / "train.py")  # Each file is parsed once.
     gc.freeze()  # Or each full collection walks all of the libraries' objects.
     gc.enable()
 

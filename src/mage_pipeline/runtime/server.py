@@ -1,5 +1,6 @@
 """A private Prefect server that cannot outlive its flow. Prefect's own temporary one survives a `kill -9`."""
 
+import gc
 import logging
 import os
 import re
@@ -31,7 +32,7 @@ def private_server(home: Path, meanwhile: Callable[[], None] = lambda: None, por
     log_file = home / LOG
     settings = {
         "PREFECT_HOME": str(home),
-        "PREFECT_SERVER_MEMO_STORE_PATH": str(home / "memo_store.toml"),
+        "PREFECT_SERVER_MEMOIZE_BLOCK_AUTO_REGISTRATION": "false",
         "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
     }
     # The socket is bound here, so no other program can take the port, and requests wait until the server is up.
@@ -72,6 +73,27 @@ def _listen(port: int) -> socket.socket:
         raise InputError(f"cannot listen on port {port}: {os.strerror(error.errno or 0)}. Choose another.") from None
 
 
+def _create_database() -> None:
+    """Give a new database its tables at once. Prefect would reach them through a hundred migrations."""
+    from alembic.migration import MigrationContext
+    from alembic.script import ScriptDirectory
+    from prefect.server.database import provide_database_interface
+    from sqlalchemy import NullPool, create_engine
+    from sqlalchemy.schema import CreateIndex, CreateTable
+
+    database = provide_database_interface()
+    file = Path(os.environ["PREFECT_HOME"], "prefect.db")
+    if database.database_config.connection_url.endswith(str(file)) and not file.exists():
+        with create_engine(f"sqlite:///{file}", poolclass=NullPool).begin() as connection:
+            connection.exec_driver_sql("BEGIN")  # Or SQLite's driver commits each table by itself.
+            for table in database.Base.metadata.tables.values():
+                connection.execute(CreateTable(table))
+                for index in table.indexes:  # One is declared twice, which stops `create_all`.
+                    connection.execute(CreateIndex(index, if_not_exists=True))
+            migrations = ScriptDirectory(database.orm.versions_dir, version_locations=[database.orm.versions_dir])
+            MigrationContext.configure(connection).stamp(migrations, "head")
+
+
 def _serve(descriptor: int, brief: bool) -> None:
     servers: list[Any] = []
 
@@ -83,10 +105,15 @@ def _serve(descriptor: int, brief: bool) -> None:
         os._exit(1)
 
     threading.Thread(target=stop_when_pipe_closes, daemon=True).start()
+    gc.disable()  # A start makes little garbage, and looking for it would take seconds.
     import uvicorn
     from prefect.server.api.server import create_app
 
-    app = create_app(ephemeral=brief, final=True)
+    if brief:
+        _create_database()
+    app = create_app(ephemeral=brief)
+    gc.freeze()
+    gc.enable()
     # On SQLite, it fails at nearly every poll and would fill the disk (Prefect's issue 23051). Runs do not need it.
     logging.getLogger("docket.dependencies").addFilter(lambda line: "mark_deployments_ready" not in line.getMessage())
     servers.append(uvicorn.Server(uvicorn.Config(app, log_level="warning")))
