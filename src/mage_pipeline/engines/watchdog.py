@@ -1,0 +1,63 @@
+"""Ends vLLM's engine process when its owner is killed. It does not notice that itself, and would keep the GPU.
+
+The watchdog runs this file as a script, which imports nothing of the package and so starts at once.
+"""
+
+import os
+import select
+import subprocess
+import sys
+import time
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+
+import psutil
+
+_POLL_SECONDS, _GRACE_SECONDS = 0.1, 5
+
+
+@contextmanager
+def no_orphans() -> Iterator[None]:
+    """The processes that the block starts end when this one does, even if it is killed within the block."""
+    older = [str(child.pid) for child in psutil.Process().children()]
+    watchdog = subprocess.Popen(
+        [sys.executable, "-P", __file__, str(os.getpid()), *older],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        start_new_session=True,  # Ctrl-C must not end it first.
+    )
+    assert watchdog.stdin
+    try:
+        yield
+    finally:
+        # Closing alone would tell it nothing, since a forked engine holds the pipe too.
+        with suppress(BrokenPipeError), watchdog.stdin as pipe:
+            pipe.write(b"started")
+
+
+def _watch(owner: int, older: Collection[int]) -> None:
+    started: set[psutil.Process] = set()
+    starting = True
+    while os.getppid() == owner and (starting or any(process.is_running() for process in started)):
+        if starting:
+            starting = not select.select([sys.stdin], [], [], 0)[0]
+            with suppress(psutil.NoSuchProcess):
+                started |= {child for child in psutil.Process(owner).children() if child.pid not in older}
+        time.sleep(_POLL_SECONDS)
+    _end(started)
+
+
+def _end(processes: Collection[psutil.Process]) -> None:
+    """Ask the processes and their workers to stop, and kill those that do not."""
+    family = {*processes}
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            family.update(process.children(recursive=True))
+            process.terminate()
+    for process in psutil.wait_procs(family, _GRACE_SECONDS)[1]:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+if __name__ == "__main__":
+    _watch(int(sys.argv[1]), {os.getpid(), *map(int, sys.argv[2:])})
