@@ -3,12 +3,13 @@
 import json
 import resource
 import sys
+from collections.abc import Sequence
 from contextlib import closing, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import perf_counter
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import typer
 
@@ -22,14 +23,16 @@ from mage_pipeline.report.progress import step_warnings
 from mage_pipeline.rollout.experiment import Experiment, load_experiment
 from mage_pipeline.rollout.matchups import evaluation_matchups, sample_matchups
 from mage_pipeline.storage.checkpoint import Checkpoint, Weights
+from mage_pipeline.storage.files import remove
 from mage_pipeline.storage.rollouts import Rollouts
 
 _TOLERATED_SHARE = 0.05
+_TIMES, _QUICK_SECONDS = ("seconds/sampling", "seconds/update"), 5
 
 
 def estimate(
     params: Params = PARAMS,
-    groups: Annotated[int | None, typer.Option(min=1, help="Play only so many groups, and scale up.")] = None,
+    groups: Annotated[int | None, typer.Option(min=1, help="Scale up from so many groups, or more if quick.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Play and learn from one iteration, keep nothing, and project the run's hours, tokens and memory."""
@@ -55,32 +58,37 @@ class Estimate:
     warnings: list[str]
 
 
+class _Batch(NamedTuple):
+    groups: int
+    metrics: dict[str, float]
+
+
 def _measure(experiment: Experiment, groups: int | None) -> Estimate:
     from mage_pipeline.evaluation.controls import memory_controls
     from mage_pipeline.training.iteration import train_iteration
     from mage_pipeline.training.learner import Learner
 
     settings, source = experiment.settings, pin_model(experiment.settings.model)
-    rollout, iterations, matchups = settings.rollout, settings.train.iterations, sample_matchups(experiment, 1)
-    # The groups to play are evenly spaced, since groups come in the order of their opponents.
-    count = min(groups or rollout.groups, rollout.groups)
-    chosen = {index * rollout.groups // count for index in range(count)}
-    batch = Rollouts([matchup for matchup in matchups if matchup.group in chosen])
-    scale = len(experiment.members) * rollout.groups / count
+    rollout, iterations, members = settings.rollout, settings.train.iterations, len(experiment.members)
+    batches: list[_Batch] = []
 
     experiment.work.mkdir(parents=True, exist_ok=True)  # A vLLM server can read checkpoints there.
     with TemporaryDirectory(prefix="estimate-", dir=experiment.work) as folder, closing(AutoEngine(settings)) as engine:
-        first, second = Checkpoint(Path(folder, "first")), Checkpoint(Path(folder, "second"))
         started, learner = perf_counter(), Learner(experiment, source, [engine])
-        learner.start(first)
+        learner.start(first := Checkpoint(Path(folder, "first")))
         engine.load(Weights(source, first), rollout.max_prompt_tokens + rollout.reply_limit)
         starting = perf_counter() - started
-        say("Playing one iteration.")
-        rollouts, metrics = train_iteration(learner, engine, first, second, batch)
-        checkpoint_bytes = sum(file.stat().st_size for file in second.folder.rglob("*") if file.is_file())
+        while count := _next_size(batches, groups or rollout.groups, rollout.groups):
+            say("Playing one iteration." if count == rollout.groups else f"Playing {count} of {rollout.groups} groups.")
+            into = Checkpoint(Path(folder, str(number := len(batches) + 1)))
+            rollouts, metrics = train_iteration(learner, engine, first, into, _part(experiment, number, count))
+            batches.append(_Batch(count, metrics))
+            checkpoint_bytes = sum(file.stat().st_size for file in into.folder.rglob("*") if file.is_file())
+            remove(into.folder)
 
-    sampling, update = scale * metrics["seconds/sampling"], scale * metrics["seconds/update"]
-    trained = len(experiment.members) * len(matchups) * settings.trial.episodes
+    scale = members * rollout.groups / batches[-1].groups
+    sampling, update = (members * _project(batches, key, rollout.groups) for key in _TIMES)
+    trained = members * rollout.groups * rollout.group_size * settings.trial.episodes
     agents = 2 + settings.warms_up + len(memory_controls(experiment))
     evaluated = len(evaluation_matchups(experiment)) * settings.evaluation_episodes * agents
     warnings = list(step_warnings(metrics, _TOLERATED_SHARE).values())
@@ -103,6 +111,32 @@ def _measure(experiment: Experiment, groups: int | None) -> Estimate:
         cut_off_share=metrics["cut_off_share"],
         warnings=warnings,
     )
+
+
+def _next_size(batches: Sequence[_Batch], asked: int, whole: int) -> int | None:
+    """The groups to play next. The first batch pays for what is done only once, and the second shows the fixed cost."""
+    if asked >= whole:
+        return None if batches else whole
+    if len(batches) < 3:
+        return (1, 1, max(asked, 2))[len(batches)]
+    # A quick batch is mostly fixed cost and noise, and its trials may share far more with a larger one.
+    groups, metrics = batches[-1]
+    return min(4 * groups, whole) if groups < whole and sum(metrics[key] for key in _TIMES) < _QUICK_SECONDS else None
+
+
+def _part(experiment: Experiment, iteration: int, count: int) -> Rollouts:
+    """The groups to play are evenly spaced, since groups come in the order of their opponents."""
+    chosen = {index * experiment.settings.rollout.groups // count for index in range(count)}
+    return Rollouts([matchup for matchup in sample_matchups(experiment, iteration) if matchup.group in chosen])
+
+
+def _project(batches: Sequence[_Batch], key: str, whole: int) -> float:
+    """The seconds for all groups, on the line through the last two batches. A fixed cost thus counts only once."""
+    seconds, groups = batches[-1].metrics[key], batches[-1].groups
+    if groups == whole:
+        return seconds
+    per_group = (seconds - batches[-2].metrics[key]) / (groups - batches[-2].groups)
+    return seconds + (whole - groups) * min(max(per_group, 0), seconds / groups)
 
 
 def _describe(cost: Estimate) -> str:

@@ -5,6 +5,8 @@ import pytest
 from pytest import approx
 from support import command, write_params
 
+from mage_pipeline.training import iteration
+
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
 
@@ -23,6 +25,27 @@ def test_one_iteration_is_scaled_to_the_run_and_nothing_is_kept(flags):
     assert cost["memory_gigabytes"] > 0.1
     assert (cost["engine"], cost["warnings"]) == ("transformers", [])
     assert list(Path("outputs/.work").iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("seconds", "played"),
+    [(lambda groups: 60 + 3 * groups, [1, 1, 2]), (lambda groups: groups**0.5, [1, 1, 2, 8])],
+    ids=["a fixed cost", "quick at first"],
+)
+def test_a_part_is_projected_from_how_its_time_grows(monkeypatch, seconds, played):
+    sizes = []
+
+    def train_iteration(*arguments, real=iteration.train_iteration):
+        rollouts, metrics = real(*arguments)
+        sizes.append(len(rollouts.matchups) // 4)
+        spent = seconds(sizes[-1]) + 100 * (len(sizes) == 1)
+        return rollouts, metrics | {"seconds/sampling": spent, "seconds/update": spent}
+
+    monkeypatch.setattr(iteration, "train_iteration", train_iteration)
+    cost = estimate("--json", "--groups", "2", rollout={"groups": 12}, trial={"memory": "history"})
+    assert sizes == played
+    assert cost["sampling_seconds"] == cost["update_seconds"] == approx(seconds(12), rel=0.1)
+    assert cost["sampled_tokens"] == 40 * 12 * 4 * 3
 
 
 def test_replies_that_are_cut_off_get_a_warning():
