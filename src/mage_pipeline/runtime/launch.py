@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from importlib import import_module
 from typing import Annotated
 
@@ -41,8 +42,9 @@ def launch(flow: Callable[..., object], is_stage: bool = True) -> None:
                 _exit_with_launchers()
             _quieten_prefect()
             workspace = Workspace(out)
+            meanwhile = partial(_load_libraries, workspace, staged) if is_stage else lambda: None
             home = ".prefect" if is_stage else ".prefect-league"
-            with prefect_api(workspace.out, home, meanwhile=lambda: _load_libraries(workspace, staged) if is_stage else None):
+            with prefect_api(workspace.out, home, meanwhile):
                 flow(params, out, **{"staged": True} if staged else {})
 
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
