@@ -3,12 +3,14 @@
 import shutil
 from pathlib import Path
 
+import mlflow
 import pytest
 from mlflow import MlflowClient
 from support import write_params
 
 from flows.evaluate import evaluate
 from flows.train import train
+from mage_pipeline.config.installation import cache_file
 from mage_pipeline.errors import InputError, MageError
 from mage_pipeline.runtime.tracking import local_store, mlflow_name, open_store
 from mage_pipeline.storage.files import digest_path, write_text
@@ -76,6 +78,16 @@ def test_a_damaged_store_is_named():
         crown("outputs", "first")
     Path("outputs/mlflow.db").unlink()
     crown("outputs", "first")
+
+
+def test_a_new_store_is_copied_from_a_blank_one_which_is_made_again_if_damaged(in_tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(in_tmp_path))
+    write_text(blank := cache_file(f"mlflow-{mlflow.__version__}.db"), "What is left of an earlier database.")
+    crown("one", "first")
+    monkeypatch.delattr("mlflow.store.db.utils._initialize_tables")
+    crown("two", "second")
+    assert [run.data.tags["mage.night"] for run in client("two").search_runs(["0", "1"])] == ["second"]
+    assert blank.is_relative_to(in_tmp_path)
 
 
 def crown(out, entrant):

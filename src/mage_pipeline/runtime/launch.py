@@ -16,12 +16,10 @@ from typing import Annotated
 import psutil
 import typer
 
-from mage_pipeline.config.installation import SHIPPED
 from mage_pipeline.errors import exit_on_error
 from mage_pipeline.process import load_pandera
 from mage_pipeline.rollout.experiment import load_experiment
 from mage_pipeline.runtime.connection import prefect_api
-from mage_pipeline.runtime.fingerprint import digest_code
 from mage_pipeline.runtime.tracking import create_local_store
 from mage_pipeline.runtime.workspace import Workspace
 
@@ -81,7 +79,6 @@ def _load_libraries(workspace: Workspace, staged: bool) -> None:
         import_module("mage_pipeline.training.learner")
     create_local_store(workspace.out)
     load_pandera()
-    digest_code(SHIPPED / "flows" / "train.py")  # Each file is parsed once.
     gc.freeze()  # Or each full collection walks all of the libraries' objects.
     gc.enable()
 

@@ -4,6 +4,7 @@ import logging
 import os
 import re
 import shlex
+import shutil
 import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
@@ -16,9 +17,10 @@ from urllib.request import url2pathname
 
 from filelock import FileLock
 
+from mage_pipeline.config.installation import cache_file
 from mage_pipeline.config.params import flatten
 from mage_pipeline.errors import InputError, MageError
-from mage_pipeline.storage.files import digest_of, is_damaged_database
+from mage_pipeline.storage.files import digest_of, is_damaged_database, replacing
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -91,18 +93,32 @@ def relocate_artifacts(database: Path) -> None:
 
 
 def _open_local_store(out: Path) -> str:
-    from mlflow import MlflowClient
-
     out.mkdir(parents=True, exist_ok=True)
     with FileLock(out / ".mlflow.lock"):
         if not (out / DATABASE).exists():
             # A kill would leave half a schema, from which MLflow does not recover.
             with TemporaryDirectory(prefix=".mlflow.", dir=out) as draft:
-                MlflowClient(local_store(Path(draft)))
+                _create_blank_store(Path(draft))
                 Path(draft, DATABASE).rename(out / DATABASE)
     if is_damaged_database(out / DATABASE):
         raise MageError(f"{out / DATABASE} is damaged. Delete it, and the next training run logs its history again.")
     return local_store(out)
+
+
+def _create_blank_store(folder: Path) -> None:
+    """MLflow takes seconds to make its tables, so a copy of them is kept for the next output folder."""
+    import mlflow
+
+    blank = cache_file(f"mlflow-{mlflow.__version__}.db")
+    with suppress(OSError):
+        if blank.stat().st_size and not is_damaged_database(blank):
+            shutil.copyfile(blank, folder / DATABASE)
+            return
+    mlflow.MlflowClient(local_store(folder))
+    with closing(sqlite3.connect(folder / DATABASE)) as store, store:
+        store.execute("DELETE FROM experiments")  # The default one names this project's folder, and is made again.
+    with suppress(OSError), replacing(blank) as draft:
+        shutil.copyfile(folder / DATABASE, draft)
 
 
 def training_tags(key: str, checkpoint: str) -> dict[str, str]:
