@@ -37,7 +37,7 @@ TIMED = {
     LOADING: "mage_pipeline.models.policy.Policy.load",
 }
 """For each account of the `Stopwatch`, the function that is charged to it, named where its caller looks it up."""
-_USERS_OWN = ("PREFECT_API_URL", "MLFLOW_TRACKING_URI", "MAGE_WORK_DIR")
+USERS_OWN = ("PREFECT_API_URL", "MLFLOW_TRACKING_URI", "MAGE_WORK_DIR")
 
 
 def measure(model: ModelConfig, params: Path = Path(__file__).parent.parent / "params.yaml") -> dict[str, Any]:
@@ -46,7 +46,7 @@ def measure(model: ModelConfig, params: Path = Path(__file__).parent.parent / "p
         settings = read_params(params).changed(model={"name": model.name}, league={"folder": f"{folder}/league"})
         Path(folder, "params.yaml").write_text(to_yaml(settings.model_dump(mode="json")))
         command = [sys.executable, "-m", __name__, "--params", f"{folder}/params.yaml", "--out", f"{folder}/outputs"]
-        environment = {name: value for name, value in os.environ.items() if name not in _USERS_OWN}
+        environment = {name: value for name, value in os.environ.items() if name not in USERS_OWN}
         output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout
     figures: dict[str, Any] = json.loads(output.splitlines()[-1])
     return figures
