@@ -12,7 +12,7 @@ from benchmarks.timing import fresh_policy, kuhn, learn, sample, seconds
 from mage_pipeline.config.sections import ModelConfig
 from mage_pipeline.models.policy import Policy
 from mage_pipeline.models.tree import PrefixTree
-from mage_pipeline.training.scoring import Sample, plan_packs
+from mage_pipeline.training.scoring import Sample, plan_packs, visible_tokens
 
 _ROUNDS, _PRODUCTS_TIMED = 5, 20
 
@@ -56,18 +56,18 @@ def _peak_rate(policy: Policy) -> float:
     return max(map(rate, products))
 
 
-def useful_flops(policy: Policy, steps: Sequence[Sample], pack_tokens: int) -> Flops:
+def useful_flops(policy: Policy, steps: Sequence[Sample], pack_tokens: int | None) -> Flops:
     """The arithmetic of an update's forward and backward passes over its prefix trees.
 
     Logits and masked pairs of tokens are left out. So is the last layer's work on a token that predicts no reply
-    token, apart from its key and value: the learner does that work, but the gradient does not need it.
+    token, apart from its key and value: the gradient does not need it.
     """
     nodes = pairs = predicting_nodes = predicting_pairs = 0
     for pack in plan_packs(policy, steps, pack_tokens):
         tree, predicting = PrefixTree(), set[int]()
         for step in (steps[index] for index in pack):
-            path = tree.path(tree.add([*step.prompt_ids, *step.reply_ids[:-1]]))
-            predicting.update(path[len(step.prompt_ids) - 1 :])
+            context = visible_tokens(step)
+            predicting.update(tree.add(context[:end]) for end in range(len(step.prompt_ids), len(context) + 1))
         nodes += len(tree)
         pairs += sum(depth + 1 for depth in tree.depths)
         predicting_nodes += len(predicting)

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from time import monotonic
 
 logger = logging.getLogger("mage_pipeline")
 logger.setLevel(logging.INFO)
@@ -9,10 +10,22 @@ logger.addHandler(logging.NullHandler())
 logger.propagate = False  # Each line is printed already.
 
 
+_QUIET_SECONDS = 30
+_last_said = monotonic()
+
+
 def say(line: str, level: int = logging.INFO) -> None:
+    global _last_said
+    _last_said = monotonic()
     shown = printable(line)
     print(shown, file=sys.stderr, flush=True)
     logger.log(level, shown)
+
+
+def show_progress(work: str, done: int, total: int) -> None:
+    """Say how far some long work has come, if nothing has been said for a while."""
+    if monotonic() - _last_said >= _QUIET_SECONDS:
+        say(f"  {work}: {done:,} of {total:,}")
 
 
 def warn(line: str) -> None:

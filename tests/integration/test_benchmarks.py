@@ -67,11 +67,11 @@ def test_the_useful_arithmetic_is_what_torch_counts():
     needless = 3 * sum(
         2 * (2 + weight.requires_grad) * weight.numel()
         for name, weight in policy.layers()[-1].named_parameters()
-        if not any(part in name for part in ("k_proj", "v_proj", "norm"))
+        if not any(part in name for part in ("k_proj", "v_proj", "norm", "mlp"))
     )
     assert useful.weights == counted[aten.mm] - logits - needless
-    # torch counts 100 pairs in each of two layers. The mask leaves 55, and the last layer needs 6 fewer.
-    assert useful.attention == (counted[aten.bmm] + counted[aten.baddbmm]) * (55 + 49) / 200
+    # A pair takes six products of 64 numbers. Ten tokens make 55 pairs, and the last layer needs 6 fewer.
+    assert useful.attention == 2 * 6 * 64 * (55 + 49)
 
 
 def test_a_slow_opponent_counts_as_environment_time(clock, monkeypatch):

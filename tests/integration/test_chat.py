@@ -12,6 +12,7 @@ from support import SMALL, make_experiment, merged, play
 from flows.train import train
 from mage_pipeline.config.sections import ChatConfig
 from mage_pipeline.engines.chat import ChatModel
+from mage_pipeline.engines.later import wait
 from mage_pipeline.envs.base import Uniform
 from mage_pipeline.errors import InputError, MageError
 from mage_pipeline.evaluation.evaluate import evaluate_agent
@@ -61,8 +62,12 @@ class Endpoint(ThreadingHTTPServer):
     def pool(self, **more):
         return {"train": [{"name": "guest", "kind": "chat", "options": self.options(**more)}], "heldout": []}
 
-    def model(self, **more):
-        return ChatModel("guest", ChatConfig(**self.options(**more)), Path("store"))
+    def ask(self, seeds=(0,), **more):
+        model = ChatModel("guest", ChatConfig(**self.options(**more)), Path("store"))
+        try:
+            return [wait(reply) for reply in [model.ask("Hello", seed) for seed in seeds]]
+        finally:
+            model.forget()
 
 
 @pytest.fixture
@@ -136,7 +141,7 @@ def test_after_a_long_outage_or_a_spent_budget_the_run_resumes_and_pays_for_noth
 def test_the_rate_limit_holds_across_clients(endpoint):
     started = time.time()
     for client in range(2):
-        endpoint.model(requests_per_minute=1200).ask([("Hello", 4 * client + seed) for seed in range(4)])
+        endpoint.ask(range(4 * client, 4 * client + 4), requests_per_minute=1200)
     times = sorted(request["at"] for request in endpoint.requests)
     assert len(times) == 8
     assert all(at - started >= 0.05 * number for number, at in enumerate(times))
@@ -145,7 +150,7 @@ def test_the_rate_limit_holds_across_clients(endpoint):
 def test_requests_run_concurrently(endpoint):
     together = threading.Barrier(4, timeout=30)
     endpoint.say = lambda body: str(together.wait())
-    replies = endpoint.model(concurrency=4, patience=0).ask([("Hello", seed) for seed in range(4)])
+    replies = endpoint.ask(range(4), concurrency=4, patience=0)
     assert sorted(reply.text for reply in replies) == ["0", "1", "2", "3"]
 
 
@@ -156,7 +161,7 @@ def test_requests_run_concurrently(endpoint):
 def test_a_refusal_is_not_retried_and_hides_the_key(endpoint, status, message):
     endpoint.fault = lambda number: status
     with pytest.raises(MageError, match=message) as failure:
-        endpoint.model(concurrency=1).ask([("Hello", seed) for seed in range(5)])
+        endpoint.ask(range(5), concurrency=1)
     assert len(endpoint.requests) == 1
     assert KEY not in str(failure.value)
 
@@ -195,7 +200,7 @@ def test_the_fields_that_a_reasoning_model_rejects_are_replaced_or_left_out(endp
 
     endpoint.refuse = refuse
     for seed in range(3):
-        endpoint.model(max_tokens=99).ask([("Hello", seed)])
+        endpoint.ask([seed], max_tokens=99)
     assert (len(endpoint.requests), endpoint.requests[-1]["max_completion_tokens"]) == (3 + 3, 99)
     assert capsys.readouterr().err.count("Warning") == 3
 
@@ -203,7 +208,7 @@ def test_the_fields_that_a_reasoning_model_rejects_are_replaced_or_left_out(endp
 def test_a_value_that_is_out_of_range_is_not_quietly_left_out(endpoint):
     endpoint.refuse = lambda body: (400, {"message": "temperature must be at most 1", "param": "temperature"})
     with pytest.raises(MageError, match="at most 1"):
-        endpoint.model(temperature=2).ask([("Hello", 0)])
+        endpoint.ask(temperature=2)
 
 
 def test_content_in_parts_is_read_without_its_thinking(endpoint):
@@ -212,13 +217,13 @@ def test_content_in_parts_is_read_without_its_thinking(endpoint):
         {"type": "text", "text": "Pa"},
         {"type": "text", "text": "per"},
     ]
-    assert ([reply.text for reply in endpoint.model().ask([("Hello", 0)])], booked()) == (["Paper"], 10)
+    assert ([reply.text for reply in endpoint.ask()], booked()) == (["Paper"], 10)
 
 
 def test_an_answer_that_cannot_be_read_still_spends_the_budget(endpoint):
     endpoint.say = lambda _: 7
     with pytest.raises(MageError, match="used 20 tokens of its token_budget of 15"):
-        endpoint.model(token_budget=15).ask([("Hello", 0)])
+        endpoint.ask(token_budget=15)
 
 
 def test_a_filtered_prompt_costs_one_turn_and_not_the_run(endpoint, capsys):
@@ -232,7 +237,7 @@ def test_a_filtered_prompt_costs_one_turn_and_not_the_run(endpoint, capsys):
 def test_a_spent_quota_is_not_retried(endpoint):
     endpoint.refuse = lambda _: (429, {"code": "insufficient_quota", "message": "Pay."})
     with pytest.raises(MageError, match="has spent its quota"):
-        endpoint.model().ask([("Hello", 0)])
+        endpoint.ask()
     assert len(endpoint.requests) == 1
 
 
@@ -244,6 +249,6 @@ def test_a_local_endpoint_gets_nothing_that_is_meant_for_openai_and_needs_no_pro
         monkeypatch.delenv(name, raising=False)
     with Endpoint() as proxy:  # It never answers.
         monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{proxy.server_port}")
-        endpoint.model(api_key_env=None, patience=0, timeout=20).ask([("Hello", 0)])
+        endpoint.ask(api_key_env=None, patience=0, timeout=20)
     assert "private" not in str(endpoint.headers)
     assert endpoint.requests[0]["key"] is None

@@ -31,8 +31,9 @@ from transformers import AutoModelForCausalLM, TopKLogitsWarper, TopPLogitsWarpe
 
 from flows.evaluate import evaluate
 from flows.train import train
-from mage_pipeline.engines import Request, Sampling
+from mage_pipeline.engines import Request, Sampling, server_engine
 from mage_pipeline.engines.auto import start_engine
+from mage_pipeline.engines.later import wait
 from mage_pipeline.engines.vllm_engine import VllmEngine
 from mage_pipeline.errors import InputError, MageError
 from mage_pipeline.evaluation.evaluate import evaluate_agent
@@ -206,12 +207,24 @@ class TestContract:
             assert step.logprobs == approx(expected[range(len(expected)), step.reply_ids].tolist(), abs=CLOSE)
 
 
+@only("vllm", "server")
+def test_replies_arrive_one_by_one_each_from_the_weights_that_it_was_asked_of(bench, adapters):
+    engine = bench.open(None)
+    [long] = engine.submit([Request(PROMPTS[0], 0, 300)], Sampling())
+    [short] = engine.submit([Request(PROMPTS[0], 1, 1)], Sampling())
+    assert (len(wait(short).tokens), long.arrival.done()) == (1, False)
+    engine.forget()
+    asked = [bench.open(adapter).submit(REQUESTS, Sampling()) for adapter in adapters]
+    for adapter, replies in zip(adapters, asked, strict=True):
+        assert bench.largest_error([*map(wait, replies)], adapter) < CLOSE
+
+
 @only("vllm")
 def test_in_process_a_shared_prompt_comes_from_the_prefix_cache(bench, adapters, monkeypatch):
     bench.open(None).llm.reset_prefix_cache()
     engine, cached = bench.open(adapters[0]), []
-    generate = engine.llm.generate
-    monkeypatch.setattr(engine.llm, "generate", lambda *a, **k: cached.extend(out := generate(*a, **k)) or out)
+    step = engine.llm.llm_engine.step
+    monkeypatch.setattr(engine.llm.llm_engine, "step", lambda: cached.extend(out := step()) or out)
     for seed in range(2):
         engine.generate([Request(PROMPTS[2], seed, 1)], Sampling())
     assert cached[0].num_cached_tokens == 0 < cached[1].num_cached_tokens
@@ -271,7 +284,12 @@ def test_vllm_loads_an_exported_adapter_and_a_merged_model(bench, connected):
 
 
 @only("server")
-def test_the_server_uses_its_prefix_cache_and_keeps_only_the_newest_adapter(bench, server, adapters):
+def test_the_server_uses_its_prefix_cache_and_keeps_only_the_newest_adapters(
+    bench, server, adapters, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(server_engine, "_ADAPTERS_KEPT", 2)
+    bench.close()
+    adapters = [Checkpoint(shutil.copytree(adapters[0].folder, tmp_path / name)) for name in "abc"]
     for adapter in adapters:
         bench.open(adapter).generate(REQUESTS, Sampling())
     roots = [card["root"] for card in server.get("v1/models").json()["data"]]

@@ -210,12 +210,15 @@ def test_no_change_of_input_reuses_stale_work():
 
 @pytest.mark.parametrize(
     ("where", "advice"),
-    [("engines.transformers_engine", "rollout.cache_tokens"), ("training.scoring", "train.pack_tokens")],
+    [
+        ("engines.transformers_engine.cached_states", "rollout.cache_tokens"),
+        ("training.scoring.tree_states", "train.pack_tokens"),
+    ],
 )
 def test_running_out_of_memory_gives_advice_and_following_it_loses_nothing(monkeypatch, episodes_played, where, advice):
     run_training(train={"iterations": 1})
     with monkeypatch.context() as patched:
-        patched.setattr(f"mage_pipeline.{where}.tree_states", lambda *_: torch.empty(1 << 58, dtype=torch.uint8))
+        patched.setattr(f"mage_pipeline.{where}", lambda *_: torch.empty(1 << 58, dtype=torch.uint8))
         with pytest.raises(MageError, match=f"ran out of memory. Lower {advice}"):
             run_training(train={"iterations": 2})
     episodes_played.clear()

@@ -34,6 +34,7 @@ def test_the_engine_takes_our_arguments_and_has_the_methods_that_we_call(tmp_pat
     from vllm import LLM, EngineArgs
     from vllm.lora.request import LoRARequest
     from vllm.v1.engine.core_client import EngineCoreClient
+    from vllm.v1.engine.llm_engine import LLMEngine
     from vllm.v1.worker.gpu.sample.logit_bias import MAX_NUM_ALLOWED_TOKEN_IDS
 
     settings = make_experiment(model={"name": str(save_tiny_model(tmp_path))}).settings
@@ -41,8 +42,9 @@ def test_the_engine_takes_our_arguments_and_has_the_methods_that_we_call(tmp_pat
     assert {*arguments} <= {*signature(EngineArgs).parameters}
     assert LoRARequest("name", 1, "folder").lora_path == "folder"
     assert MAX_ALLOWED_TOKENS == MAX_NUM_ALLOWED_TOKEN_IDS
-    signature(LLM.generate).bind(None, [], [], lora_request=None, use_tqdm=False)
+    signature(LLMEngine.add_request).bind(None, "id", {}, None, lora_request=None)
+    signature(LLMEngine.abort_request).bind(None, [])
     signature(LLM.collective_rpc).bind(None, "reload_weights", kwargs={})
     signature(LLM.sleep).bind(None, level=1)
-    for method in (LLM.wake_up, LLM.reset_prefix_cache, EngineCoreClient.shutdown):
+    for method in (LLMEngine.step, LLM.wake_up, LLM.reset_prefix_cache, EngineCoreClient.shutdown):
         signature(method).bind(None)

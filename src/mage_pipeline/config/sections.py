@@ -209,8 +209,9 @@ class RolloutConfig(Section):
     """Write notes as a [form](populations.md#notes-and-memory)."""
     pack_tokens: PositiveInt = 1024
     """Distinct tokens in one pass of the `transformers` engine."""
-    cache_tokens: PositiveInt = 16384
-    """Distinct tokens in the KV cache of the `transformers` engine, with room for the replies."""
+    cache_tokens: PositiveInt | None = None
+    """Distinct tokens in the KV cache of the `transformers` engine, with room for the replies. By default as many as
+    768 MB hold, from 16,384 up to a million."""
 
     @property
     def reply_limit(self) -> int:
@@ -306,8 +307,9 @@ class TrainConfig(Section):
     """Passes over an iteration's steps."""
     minibatch_steps: PositiveInt | None = None
     """Steps per optimiser step. By default, all."""
-    pack_tokens: PositiveInt = 768
-    """Distinct tokens per pass. It sets the memory in use, not the gradient."""
+    pack_tokens: PositiveInt | None = None
+    """Distinct tokens per pass. It sets the memory in use, not the gradient. By default 768, or 4096 for a model whose
+    layers times its width are at most 2048."""
     gradient_checkpointing: bool | None = None
     """Saves memory by computing each layer twice. By default, on a GPU."""
     processes: int = Field(1, gt=0, le=64)

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from mage_pipeline.engines.later import Later
 from mage_pipeline.models.tokenizer import Tokens
 from mage_pipeline.storage.checkpoint import Weights
 from mage_pipeline.storage.tables import Stop
@@ -43,6 +44,22 @@ class Engine(ABC):
 
     @abstractmethod
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]: ...
+
+    def submit(self, requests: Sequence[Request], sampling: Sampling) -> Sequence[Completion | Later[Completion]]:
+        """An engine that `streams` returns at once, and completes each request in its own time."""
+        return self.generate(requests, sampling)
+
+    @property
+    def streams(self) -> bool:
+        return False
+
+    @property
+    def width(self) -> int | None:
+        """How many trials should be in play at once, if it has found that its cache cannot hold them all."""
+        return None
+
+    def forget(self) -> None:  # noqa: B027
+        """Drop unfinished requests, and any cache that would change how later ones round."""
 
     def sleep(self) -> None:  # noqa: B027
         """Give up the GPU's memory until the next `load`."""

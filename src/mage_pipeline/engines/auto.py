@@ -5,6 +5,7 @@ from importlib.util import find_spec
 
 from mage_pipeline.config.sections import TINY_MODELS, Settings
 from mage_pipeline.engines import Completion, Engine, Request, Sampling
+from mage_pipeline.engines.later import Later
 from mage_pipeline.storage.checkpoint import ModelSource, Weights
 
 
@@ -51,6 +52,22 @@ class AutoEngine(Engine):
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
         assert self._engine, "load some weights first"
         return self._engine.generate(requests, sampling)
+
+    def submit(self, requests: Sequence[Request], sampling: Sampling) -> Sequence[Completion | Later[Completion]]:
+        assert self._engine, "load some weights first"
+        return self._engine.submit(requests, sampling)
+
+    @property
+    def streams(self) -> bool:
+        return bool(self._engine and self._engine.streams)
+
+    @property
+    def width(self) -> int | None:
+        return self._engine.width if self._engine else None
+
+    def forget(self) -> None:
+        if self._engine:
+            self._engine.forget()
 
     def sleep(self) -> None:
         if self._engine:

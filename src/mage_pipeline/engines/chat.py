@@ -2,15 +2,17 @@
 
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from filelock import FileLock
 
 from mage_pipeline.config.sections import ChatConfig
-from mage_pipeline.engines.http import map_with_retries
+from mage_pipeline.engines.http import RequestPool
+from mage_pipeline.engines.later import Later, later
 from mage_pipeline.errors import InputError, MageError
 from mage_pipeline.storage.files import FORMAT, check_format, digest_of, read_json, write_json
 
@@ -29,14 +31,19 @@ class ChatModel:
         from mage_pipeline.engines.chat_api import ChatApi  # Slow to import, and most runs have no chat model.
 
         self._name, self.settings, self._folder = name, settings, store / digest_of(name)
-        self._api = ChatApi(name, settings)
+        self._api, self._pool = ChatApi(name, settings), RequestPool(settings.concurrency, settings.patience)
+        self._asked: dict[tuple[str, int], Later[ChatReply]] = {}
 
-    def ask(self, prompts: Sequence[tuple[str, int]]) -> list[ChatReply]:
-        """A reply to each pair of prompt and seed. Equal pairs share one, as the trials of a group should."""
-        distinct = list(dict.fromkeys(prompts))
-        replies = map_with_retries(self._reply, distinct, self.settings.concurrency, self.settings.patience)
-        by_prompt = dict(zip(distinct, replies, strict=True))
-        return [by_prompt[prompt] for prompt in prompts]
+    def ask(self, prompt: str, seed: int) -> Later[ChatReply]:
+        """Equal prompts with equal seeds share one reply, as the trials of a group should."""
+        if (key := (prompt, seed)) not in self._asked:
+            self._asked[key] = later(self._pool.submit(partial(self._pool.persist, partial(self._reply, key))))
+        return self._asked[key]
+
+    def forget(self) -> None:
+        """Drop the requests that have not been answered."""
+        self._pool.cancel()
+        self._pool, self._asked = RequestPool(self.settings.concurrency, self.settings.patience), {}
 
     def _reply(self, prompt: tuple[str, int]) -> ChatReply:
         body = self._body(*prompt)

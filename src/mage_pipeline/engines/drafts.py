@@ -1,5 +1,6 @@
 """Replies in the making, and the draw of their next token."""
 
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
 from random import Random
@@ -10,7 +11,8 @@ from torch import Tensor
 
 from mage_pipeline.engines import Completion, Request, Sampling
 from mage_pipeline.errors import MageError
-from mage_pipeline.models.passes import allowed_next, chunks_by_kind, read_logits
+from mage_pipeline.models.attention import upload
+from mage_pipeline.models.passes import chunks_by_kind, next_branch, read_logits
 from mage_pipeline.models.tokenizer import Tokens
 from mage_pipeline.storage.tables import Stop
 
@@ -27,6 +29,7 @@ class Draft:
         self.logprobs: list[float] = []
         self.stop: Stop | None = None
         self.allowed: Tokens = ()
+        """The tokens that may come next, or none in a free reply."""
         self._settle()
 
     @property
@@ -50,7 +53,9 @@ class Draft:
     def _settle(self) -> None:
         request = self.request
         if request.choices:
-            self.allowed = allowed_next(request.choices, self.tokens)
+            # Tokens that leave no choice need no draw.
+            self.tokens, self.allowed = next_branch(request.choices, self.tokens)
+            self.logprobs += [0.0] * (len(self.tokens) - len(self.logprobs))
             if not self.allowed:
                 self.stop = "choice"
         elif self.tokens and self.tokens[-1] in request.stop:
@@ -58,16 +63,8 @@ class Draft:
         elif len(self.tokens) >= request.max_tokens:
             self.stop = "length"
 
-    def take_forced(self) -> None:
-        """Append the tokens that leave no choice. They need no pass of the model."""
-        while len(self.allowed) == 1:
-            self.append(self.allowed[0], 0.0)
-
 
 def unfinished(drafts: Sequence[Draft]) -> list[Draft]:
-    """The drafts that need another draw, once they have taken their forced tokens."""
-    for draft in drafts:
-        draft.take_forced()
     return [draft for draft in drafts if draft.stop is None]
 
 
@@ -81,16 +78,16 @@ def draw_next(
     spots = list(waiting)
     for chunk in chunks_by_kind([allowed for _, allowed in spots]):
         chunk_rows, allowed = zip(*(spots[index] for index in chunk), strict=True)
-        logits = read_logits(states[list(chunk_rows)], head, allowed) / sampling.temperature
+        logits = read_logits(states[upload(chunk_rows, states.device)], head, allowed) / sampling.temperature
         options, logprobs = (tensor.cpu().numpy() for tensor in _truncate(logits, sampling))
-        for place, index in enumerate(chunk):
-            cumulative = np.exp(logprobs[place]).cumsum(dtype=float)
-            if not np.isfinite(cumulative[-1]):
-                raise MageError(NOT_FINITE)
+        sums = np.exp(logprobs).cumsum(1, dtype=float)
+        if not np.isfinite(sums[:, -1]).all():
+            raise MageError(NOT_FINITE)
+        for place, (index, cumulative) in enumerate(zip(chunk, sums, strict=True)):
             for draft in waiting[spots[index]]:
-                drawn = cumulative.searchsorted(draft.rng.random() * cumulative[-1], side="right")
-                option = int(options[place, drawn])
-                draft.append(draft.allowed[option] if draft.allowed else option, float(logprobs[place, drawn]))
+                drawn = bisect_right(cumulative, draft.rng.random() * cumulative[-1])
+                option = options.item(place, drawn)
+                draft.append(draft.allowed[option] if draft.allowed else option, logprobs.item(place, drawn))
 
 
 def _truncate(logits: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:

@@ -2,8 +2,8 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from threading import Event
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
@@ -14,7 +14,6 @@ import tenacity
 from mage_pipeline.errors import InputError, MageError
 from mage_pipeline.process import LOOPBACK
 
-ItemT = TypeVar("ItemT")
 ResultT = TypeVar("ResultT")
 _PASSING = (408, 409, 429)
 
@@ -99,49 +98,58 @@ class Api(Endpoint):
             raise Outage(f"{self.url}/{path} gave no whole answer: {self.quote(response.text)}") from None
 
 
-def map_with_retries(
-    attempt: Callable[[ItemT], ResultT], items: Iterable[ItemT], concurrency: int, patience: float
-) -> list[ResultT]:
-    """Call `attempt` on the items in threads. Each is retried until its outage has lasted `patience` seconds."""
-    failures: list[BaseException] = []
-    given_up = Event()
-    back_off = tenacity.wait_random_exponential(multiplier=0.5, max=20)
+class RequestPool:
+    """Threads for requests. Each is retried until its outage has lasted `patience` seconds, and then all fail."""
 
-    def wait(state: Any) -> float:
-        return float(min(max(back_off(state), state.outcome.exception().retry_after), patience))
+    def __init__(self, concurrency: int, patience: float) -> None:
+        self._threads, self._patience = ThreadPoolExecutor(concurrency), patience
+        self._given_up = Event()
+        self._failure: Exception | None = None
 
-    def out_of_patience(state: Any) -> bool:
-        # From the first failure, so that a long reply that was lost does not use up the time.
-        since = vars(state).setdefault("first_failure", state.outcome_timestamp)
-        return bool(state.outcome_timestamp - since >= patience)
+    def submit(self, job: Callable[[], ResultT]) -> Future[ResultT]:
+        return self._threads.submit(self._run, job)
 
-    def unless_given_up(item: ItemT) -> ResultT:
-        if given_up.is_set():
-            raise MageError("another request has failed.")
-        return attempt(item)
-
-    def persist(item: ItemT) -> ResultT:
+    def persist(self, request: Callable[[], ResultT]) -> ResultT:
+        """Within a job: make a request, through outages."""
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception_type(Outage),
-            wait=wait,
-            stop=out_of_patience,
-            sleep=tenacity.sleep_using_event(given_up),
+            wait=self._pause,
+            stop=self._is_out_of_patience,
+            sleep=tenacity.sleep_using_event(self._given_up),
             reraise=True,
         )
         try:
-            return retrying(unless_given_up, item)
-        except Exception as error:
-            failures.append(error)
-            given_up.set()
-            raise
+            return retrying(self._unless_given_up, request)
+        except Outage as outage:
+            raise MageError(f"{outage}. Run again when it is back: finished work is kept.") from None
 
-    pool = ThreadPoolExecutor(concurrency)
-    try:
-        return list(pool.map(persist, items))
-    except Exception:
-        if isinstance(failures[0], Outage):
-            raise MageError(f"{failures[0]}. Run again when it is back: finished work is kept.") from None
-        raise failures[0] from None
-    finally:
-        given_up.set()
-        pool.shutdown(wait=bool(failures), cancel_futures=True)
+    def finish(self) -> None:
+        """Wait for all jobs."""
+        self._threads.shutdown()
+
+    def cancel(self) -> None:
+        """Drop the jobs that are left. After a failure, requests in flight are awaited, since they are paid for."""
+        self._given_up.set()
+        self._threads.shutdown(wait=self._failure is not None, cancel_futures=True)
+
+    def _run(self, job: Callable[[], ResultT]) -> ResultT:
+        try:
+            return job()
+        except Exception as error:
+            self._failure = self._failure or error  # Whichever job is read first tells of the first failure.
+            self._given_up.set()
+            raise self._failure from None
+
+    def _unless_given_up(self, request: Callable[[], ResultT]) -> ResultT:
+        if self._given_up.is_set():
+            raise MageError("another request has failed.")
+        return request()
+
+    def _pause(self, state: Any) -> float:
+        back_off = tenacity.wait_random_exponential(multiplier=0.5, max=20)(state)
+        return float(min(max(back_off, state.outcome.exception().retry_after), self._patience))
+
+    def _is_out_of_patience(self, state: Any) -> bool:
+        # From the first failure, so that a long reply that was lost does not use up the time.
+        since = vars(state).setdefault("first_failure", state.outcome_timestamp)
+        return bool(state.outcome_timestamp - since >= self._patience)

@@ -1,21 +1,27 @@
 """vLLM servers by URL. They read adapters from storage that they share with us, and may restart at any time."""
 
-from collections.abc import Sequence
+from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
+from itertools import count
 from pathlib import Path
 from threading import Lock
 from time import monotonic
 from typing import Any
 
 from mage_pipeline.config import Settings
-from mage_pipeline.engines.http import Api, Outage, Refusal, map_with_retries
-from mage_pipeline.engines.vllm_calls import Call, Drawn, VllmCalls, name_adapter
+from mage_pipeline.engines import Completion, Sampling
+from mage_pipeline.engines.drafts import Draft
+from mage_pipeline.engines.http import Api, Outage, Refusal, RequestPool
+from mage_pipeline.engines.vllm_calls import Call, Drawn, VllmCalls, extend, name_adapter, next_call
 from mage_pipeline.errors import InputError, MageError
 from mage_pipeline.models.loading import load_tokenizer
 from mage_pipeline.storage.checkpoint import ModelSource, Weights
 
 _SHUN_SECONDS = 30
 _NOT_FOUND = 404
+_ADAPTERS_KEPT = 16
+"""A server keeps so many of our latest adapters. Other players and shards may be sampling with the older ones."""
 
 
 class ServerEngine(VllmCalls):
@@ -24,6 +30,7 @@ class ServerEngine(VllmCalls):
         urls = [f"{url.removesuffix('/v1')}/v1" for url in settings.vllm.urls]
         self._servers = [_Server(Api(url, settings.vllm.api_key_env, settings.vllm.timeout), source) for url in urls]
         self._adapter: tuple[str, Path] | None = None
+        self._pool, self._numbers = self._open_pool(), count()
 
     def load(self, weights: Weights, max_tokens: int) -> None:
         adapter = weights.checkpoint
@@ -33,20 +40,35 @@ class ServerEngine(VllmCalls):
         for server in self._servers:
             server.require_length(min(max_tokens, load_tokenizer(self._source).context))
 
-    def _complete(self, calls: Sequence[Call]) -> list[Drawn]:
-        concurrency = self._settings.concurrency * len(self._servers)
-        return map_with_retries(self._try_each_server, enumerate(calls), concurrency, self._settings.patience)
+    def forget(self) -> None:
+        self._pool.cancel()
+        self._pool = self._open_pool()
 
-    def _try_each_server(self, numbered: tuple[int, Call]) -> Drawn:
-        """Calls go round the servers that are up. One that has just failed is asked last."""
-        number, call = numbered
+    def close(self) -> None:
+        self._pool.finish()
+
+    def _open_pool(self) -> RequestPool:
+        return RequestPool(self._settings.concurrency * len(self._servers), self._settings.patience)
+
+    def _begin(self, draft: Draft, sampling: Sampling) -> Future[Completion]:
+        pool, ask = self._pool, partial(self._try_each_server, next(self._numbers), self._adapter)
+
+        def complete() -> Completion:
+            while not draft.stop:
+                extend(draft, pool.persist(partial(ask, next_call(draft, sampling))))
+            return draft.completion()
+
+        return pool.submit(complete)
+
+    def _try_each_server(self, number: int, adapter: tuple[str, Path] | None, call: Call) -> Drawn:
+        """Replies go round the servers that are up. One that has just failed is asked last."""
         up = [server for server in self._servers if not server.shunned]
         first = number % max(len(up), 1)
         *others, last = up[first:] + up[:first] + [server for server in self._servers if server not in up]
         for server in others:
             with suppress(Outage):
-                return server.complete(call, self._adapter)
-        return last.complete(call, self._adapter)
+                return server.complete(call, adapter)
+        return last.complete(call, adapter)
 
 
 class _Server:
@@ -54,7 +76,7 @@ class _Server:
         self._api, self._source, self._longest = api, source, 0
         self._lock = Lock()
         self._checked = False
-        self._loaded: str | None = None
+        self._loaded: list[str] = []
         self._failed_at = -float("inf")
 
     @property
@@ -73,7 +95,8 @@ class _Server:
                 if refusal.status != _NOT_FOUND:
                     raise
                 # It has restarted between two calls, or another client has unloaded the adapter.
-                self._checked, self._loaded = False, None
+                with self._lock:
+                    self._checked, self._loaded = False, [name for name in self._loaded if name not in (adapter or ())]
                 return self._sample(call, adapter)
         except Outage:
             self._checked, self._failed_at = False, monotonic()
@@ -83,7 +106,7 @@ class _Server:
         if not self._checked:
             self._check()
         with self._lock:
-            if adapter and adapter[0] != self._loaded:
+            if adapter and adapter[0] not in self._loaded:
                 self._load(*adapter)
         return self._post(adapter[0] if adapter else self._source.name, call)
 
@@ -116,10 +139,10 @@ class _Server:
                     f"{error}. The server needs --enable-lora, a --max-lora-rank of at least lora.rank, "
                     f"VLLM_ALLOW_RUNTIME_LORA_UPDATING=True, and to see {folder} under that path."
                 ) from None
-        previous, self._loaded = self._loaded, name
-        if previous:
+        self._loaded.append(name)
+        if len(self._loaded) > _ADAPTERS_KEPT:
             with suppress(Refusal):
-                self._api.request("unload_lora_adapter", {"lora_name": previous})
+                self._api.request("unload_lora_adapter", {"lora_name": self._loaded.pop(0)})
 
 
 def completion_body(model: str, call: Call) -> dict[str, Any]:

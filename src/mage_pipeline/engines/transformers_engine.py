@@ -1,6 +1,8 @@
 """Sampling with transformers, on the weights that the learner trains."""
 
+from collections import defaultdict
 from collections.abc import Sequence
+from math import ceil, inf
 from typing import Self
 
 import torch
@@ -11,18 +13,26 @@ from mage_pipeline.config import Settings
 from mage_pipeline.engines import Completion, Engine, Request, Sampling
 from mage_pipeline.engines.drafts import Draft, draw_next, unfinished
 from mage_pipeline.errors import advising_on_memory
-from mage_pipeline.models.attention import TreeCache
+from mage_pipeline.models.cache import TreeCache
 from mage_pipeline.models.loading import load_policy
-from mage_pipeline.models.passes import tree_states
+from mage_pipeline.models.passes import cached_states
 from mage_pipeline.models.policy import Policy
-from mage_pipeline.models.tree import PrefixTree, split_into_packs
+from mage_pipeline.models.tree import split_into_packs
 from mage_pipeline.storage.checkpoint import ModelSource, Weights
+
+_CACHE_BYTES, _CACHE_TOKENS = 768 << 20, range(1 << 14, 1 << 20)
+"""By default the cache takes so much memory, with its tokens kept in this range."""
 
 
 class TransformersEngine(Engine):
-    def __init__(self, policy: Policy, pack_tokens: int, cache_tokens: int) -> None:
-        self.policy, self.pack_tokens, self.cache_tokens = policy, pack_tokens, cache_tokens
+    """It keeps the keys and values of all that it has read until `forget`, so a turn costs only its new tokens."""
+
+    def __init__(self, policy: Policy, pack_tokens: int, cache_tokens: int | None) -> None:
+        self.policy, self.pack_tokens, self.cache_tokens = policy, pack_tokens, cache_tokens or _cache_tokens(policy)
         self._device = policy.device.type
+        self._caches: dict[str | int, TreeCache] = defaultdict(TreeCache)
+        """One for each version of the weights, since the players of a match may take turns with the engine."""
+        self._width: int | None = None
 
     @classmethod
     def start(cls, settings: Settings, model: ModelSource) -> Self:
@@ -32,7 +42,16 @@ class TransformersEngine(Engine):
         self.policy.move(self._device)
         self.policy.load(weights.checkpoint)
 
+    @property
+    def width(self) -> int | None:
+        return self._width
+
+    def forget(self) -> None:
+        self._caches.clear()
+        self._width = None
+
     def sleep(self) -> None:
+        self.forget()
         self.policy.leave_gpu()
 
     close = sleep
@@ -41,34 +60,38 @@ class TransformersEngine(Engine):
     @advising_on_memory("sampling", "Lower rollout.cache_tokens, and then rollout.pack_tokens.")
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
         drafts = [Draft(request) for request in requests]
-        advance = self._advance_tree if self.policy.packs else self._advance_rows
-        budget = self.cache_tokens if self.policy.packs else self.pack_tokens
         while live := unfinished(drafts):
-            room = max(draft.room for draft in live) if self.policy.packs else 0
-            for pack in split_into_packs([draft.sequence for draft in live], budget, self.policy.packs, room):
-                advance([live[index] for index in pack], sampling)
+            if not self.policy.packs:
+                for pack in split_into_packs([draft.sequence for draft in live], self.pack_tokens, shared=False):
+                    self._advance_rows([live[index] for index in pack], sampling)
+            elif not self._advance_tree(live, sampling, self.cache_tokens):
+                self._advance_afresh(live, sampling)
         return [draft.completion() for draft in drafts]
 
-    def _advance_tree(self, drafts: list[Draft], sampling: Sampling) -> None:
-        """Decode over one KV cache that holds each tree node once."""
-        tree, head = PrefixTree(), self.policy.head.to(self.policy.dtype)
-        reached = {draft: (tree.add(draft.sequence), len(draft.tokens)) for draft in drafts}
-        cache = TreeCache(len(tree) + sum(draft.room for draft in drafts))
-        states, computed = head.new_empty(cache.capacity, head.shape[1]), 0
-        # A reply may run into a longer prompt, so a draw can come at any node from a prompt's end down.
-        drawable = {node for node, _ in reached.values()}
+    def _advance_tree(self, drafts: list[Draft], sampling: Sampling, limit: float = inf) -> bool:
+        """Decode over the cache, which holds each tree node once. Does nothing if it could outgrow the `limit`."""
+        cache, head = self._caches[self.policy.version], self.policy.head.to(self.policy.dtype)
+        reached = {draft: (cache.tree.add(draft.sequence), len(draft.tokens)) for draft in drafts}
+        if sum(len(held.tree) for held in self._caches.values()) + sum(draft.room for draft in drafts) > limit:
+            return False
         while drafts:
-            while computed < len(tree):
-                nodes = range(computed, min(computed + self.pack_tokens, len(tree)))
-                drawable.update(node for node in nodes if tree.parents[node] in drawable)
-                wanted = [node for node in nodes if node in drawable]
-                states[wanted] = tree_states(self.policy, tree, nodes, wanted, cache)
-                computed = nodes.stop
-            draw_next(drafts, [reached[draft][0] for draft in drafts], states, head, sampling)
-            drafts = unfinished(drafts)
-            for draft in drafts:
+            places = {node: place for place, node in enumerate({reached[draft][0] for draft in drafts})}
+            states = cached_states(self.policy, cache, [*places], self.pack_tokens)
+            draw_next(drafts, [places[reached[draft][0]] for draft in drafts], states, head, sampling)
+            for draft in (drafts := unfinished(drafts)):
                 node, done = reached[draft]
-                reached[draft] = tree.add(draft.tokens[done:], node), len(draft.tokens)
+                reached[draft] = cache.tree.add(draft.tokens[done:], node), len(draft.tokens)
+        return True
+
+    def _advance_afresh(self, drafts: list[Draft], sampling: Sampling) -> None:
+        """Empty the full cache, and decode as many drafts at a time as it holds."""
+        sequences = [draft.sequence for draft in drafts]
+        # Prompts that fill half of the cache leave the other half for the turns to come.
+        halves = len([*split_into_packs(sequences, self.cache_tokens // 2)])
+        self._width = ceil(len(drafts) / halves) if halves > 1 else self._width
+        for pack in split_into_packs(sequences, self.cache_tokens, room=max(draft.room for draft in drafts)):
+            self._caches.clear()
+            self._advance_tree([drafts[index] for index in pack], sampling)
 
     def _advance_rows(self, drafts: list[Draft], sampling: Sampling) -> None:
         """Decode padded rows, for a model that takes no tree. transformers keeps the cache, and we make the draws."""
@@ -85,6 +108,15 @@ class TransformersEngine(Engine):
                 generation_config=GenerationConfig(max_new_tokens=longest, eos_token_id=end, pad_token_id=end),
                 logits_processor=LogitsProcessorList([_Steer(drafts, sampling, end)]),
             )
+
+
+def _cache_tokens(policy: Policy) -> int:
+    if not policy.packs:
+        return 0
+    config = policy.config
+    head = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    token_bytes = 2 * config.num_hidden_layers * config.num_key_value_heads * head * policy.dtype.itemsize
+    return int(min(max(_CACHE_BYTES // token_bytes, _CACHE_TOKENS.start), _CACHE_TOKENS.stop))
 
 
 class _Steer(LogitsProcessor):

@@ -2,7 +2,8 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from functools import cache
+from concurrent.futures import Future
+from functools import cache, lru_cache
 from math import isfinite
 from typing import Any, NamedTuple
 
@@ -11,7 +12,8 @@ from safetensors import safe_open
 from transformers import AutoModelForCausalLM
 
 from mage_pipeline.engines import Completion, Engine, Request, Sampling
-from mage_pipeline.engines.drafts import NOT_FINITE, Draft, unfinished
+from mage_pipeline.engines.drafts import NOT_FINITE, Draft
+from mage_pipeline.engines.later import Later, later, wait
 from mage_pipeline.errors import InputError, MageError
 from mage_pipeline.models.loading import load_config
 from mage_pipeline.models.tokenizer import Tokens
@@ -34,21 +36,33 @@ class Call(NamedTuple):
 class VllmCalls(Engine):
     """A free reply is one call. A choice is one call for each branch on its way, served from the prefix cache."""
 
+    @property
+    def streams(self) -> bool:
+        return True
+
+    def submit(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion | Later[Completion]]:
+        drafts = map(Draft, requests)
+        return [draft.completion() if draft.stop else later(self._begin(draft, sampling)) for draft in drafts]
+
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
-        drafts = [Draft(request) for request in requests]
-        while live := unfinished(drafts):
-            for draft, drawn in zip(live, self._complete([next_call(draft, sampling) for draft in live]), strict=True):
-                if not drawn:
-                    raise MageError("vLLM returned no token. Its max_model_len may be too short.")
-                for token, logprob in drawn:
-                    if not isfinite(logprob):
-                        raise MageError(NOT_FINITE)
-                    if draft.stop is None:  # vLLM runs on past a stop token that it was not told of.
-                        draft.append(token, logprob)
-        return [draft.completion() for draft in drafts]
+        try:
+            return [wait(completion) for completion in self.submit(requests, sampling)]
+        finally:
+            self.forget()
 
     @abstractmethod
-    def _complete(self, calls: Sequence[Call]) -> list[Drawn]: ...
+    def _begin(self, draft: Draft, sampling: Sampling) -> Future[Completion]:
+        """In the background, and with the present weights, `extend` the draft by its `next_call` until it stops."""
+
+
+def extend(draft: Draft, drawn: Drawn) -> None:
+    if not drawn:
+        raise MageError("vLLM returned no token. Its max_model_len may be too short.")
+    for token, logprob in drawn:
+        if not isfinite(logprob):
+            raise MageError(NOT_FINITE)
+        if draft.stop is None:  # vLLM runs on past a stop token that it was not told of.
+            draft.append(token, logprob)
 
 
 def next_call(draft: Draft, sampling: Sampling) -> Call:
@@ -75,12 +89,17 @@ def _commonest(stop: frozenset[int]) -> list[int]:
 
 def name_adapter(adapter: Checkpoint, source: ModelSource) -> str:
     """A name for the adapter's folder and weights. vLLM caches by name, and may read the folder again later."""
+    return _checked_name(adapter, adapter.digest_weights(), source)
+
+
+@lru_cache(maxsize=64)
+def _checked_name(adapter: Checkpoint, digest: str, source: ModelSource) -> str:
     with safe_open(adapter.adapter_weights, "pt") as file:
         layers = {key.removeprefix("base_model.model.").partition(".lora_")[0] for key in file.keys()}  # noqa: SIM118
     # vLLM skips the names that it does not know, which would silently leave the base model.
     if not layers or not layers <= _layer_names(source):
         raise InputError(f"the weights in {adapter} do not fit {source.name}: their names differ.")
-    return f"mage-{digest_of(str(adapter.folder.absolute()), adapter.digest_weights())}"
+    return f"mage-{digest_of(str(adapter.folder.absolute()), digest)}"
 
 
 @cache

@@ -2,13 +2,15 @@
 
 import gc
 import os
-from collections.abc import Sequence
-from itertools import count
+from concurrent.futures import Future
 from typing import Any
 
 from mage_pipeline.config import Settings
 from mage_pipeline.config.installation import how_to_install
-from mage_pipeline.engines.vllm_calls import Call, Drawn, VllmCalls, name_adapter
+from mage_pipeline.engines import Completion, Sampling
+from mage_pipeline.engines.drafts import Draft
+from mage_pipeline.engines.vllm_calls import VllmCalls, name_adapter
+from mage_pipeline.engines.vllm_loop import VllmLoop
 from mage_pipeline.errors import InputError, MageError
 from mage_pipeline.models.loading import choose_device, choose_dtype, load_tokenizer, model_folder
 from mage_pipeline.models.source import runs_own_code
@@ -57,7 +59,8 @@ class VllmEngine(VllmCalls):
         self._whole: str | None = None
         """The digest of the fully tuned model that has replaced the base."""
         self._adapter: Any = None
-        self._ids = count(1)
+        self._ids: dict[str, int] = {}
+        """vLLM's number for each adapter. Under a new one it would read the files again."""
 
     def load(self, weights: Weights, max_tokens: int) -> None:
         checkpoint, rank = weights.checkpoint, _capacity_for(weights.checkpoint)
@@ -71,14 +74,20 @@ class VllmEngine(VllmCalls):
         self._load_whole(checkpoint if checkpoint and checkpoint.is_full else None)
         self._load_adapter(checkpoint if checkpoint and not checkpoint.is_full else None)
 
+    def forget(self) -> None:
+        if self.llm:
+            self._loop.cancel()
+
     def sleep(self) -> None:
         """The weights go to the CPU, and the KV cache is freed."""
         if self.llm and not self._asleep:
+            self._loop.finish()
             self.llm.sleep(level=1)
             self._asleep = True
 
     def close(self) -> None:
         if self.llm:
+            self._loop.finish()
             self.llm.llm_engine.engine_core.shutdown()
             self.llm = self._whole = self._adapter = None
             gc.collect()
@@ -102,11 +111,13 @@ class VllmEngine(VllmCalls):
                 f"vLLM did not start: {error!s:.600}\nIf its KV cache has no room, raise vllm.gpu_memory or lower "
                 "rollout.max_prompt_tokens and rollout.max_reply_tokens. If the GPU is full, lower vllm.gpu_memory."
             ) from error
+        self._loop = VllmLoop(self.llm.llm_engine)
 
     def _load_whole(self, checkpoint: Checkpoint | None) -> None:
         """Swap in a fully tuned model, or with None, the base model again."""
         if (digest := checkpoint.digest_weights() if checkpoint else None) != self._whole:
             folder = str(checkpoint.whole_model.absolute()) if checkpoint else model_folder(self._source)
+            self._loop.finish()
             self._whole = "in doubt"
             self.llm.collective_rpc("reload_weights", kwargs={"weights_path": folder})
             if not self.llm.reset_prefix_cache():
@@ -116,21 +127,12 @@ class VllmEngine(VllmCalls):
     def _load_adapter(self, adapter: Checkpoint | None) -> None:
         from vllm.lora.request import LoRARequest
 
-        if not adapter:
-            self._adapter = None
-        elif (name := name_adapter(adapter, self._source)) != getattr(self._adapter, "lora_name", None):
-            self._adapter = LoRARequest(name, next(self._ids), str(adapter.folder.absolute()))
+        self._adapter = None
+        if adapter:
+            name = name_adapter(adapter, self._source)
+            self._adapter = LoRARequest(
+                name, self._ids.setdefault(name, len(self._ids) + 1), str(adapter.folder.absolute())
+            )
 
-    def _complete(self, calls: Sequence[Call]) -> list[Drawn]:
-        from vllm import SamplingParams
-
-        answers = self.llm.generate(
-            [{"prompt_token_ids": list(call.prompt)} for call in calls],
-            [SamplingParams(**call.options, detokenize=False) for call in calls],
-            lora_request=self._adapter,
-            use_tqdm=False,
-        )
-        return [
-            [(token, ranked[token].logprob) for token, ranked in zip(output.token_ids, output.logprobs, strict=True)]
-            for output in (answer.outputs[0] for answer in answers)
-        ]
+    def _begin(self, draft: Draft, sampling: Sampling) -> Future[Completion]:
+        return self._loop.submit(draft, sampling, self._adapter)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from mage_pipeline.engines import Engine
+from mage_pipeline.engines.later import Later
 from mage_pipeline.envs.registry import BUILT_IN
 from mage_pipeline.envs.seeds import derive, world_seed
 from mage_pipeline.errors import MageError
@@ -80,11 +81,22 @@ class _EntrantPlayer(Player):
                 self._player: Player = load_model_player(spec, engine, Weights(state.model, checkpoint), sampling)
             else:
                 self._player = load_player(experiment, engine, entrant.name)
-        self.spec = self._player.spec
+        self.spec, self.observes = self._player.spec, self._player.observes
 
-    def act(self, turns: Sequence[Turn]) -> Iterator[Decision]:
+    def act(self, turns: Sequence[Turn]) -> Iterator[Decision | Later[Decision]]:
         with self._blamed():
-            yield from self._player.act(turns)
+            for decision in self._player.act(turns):
+                yield (
+                    Later(decision.arrival, self._blamed()(decision.result))
+                    if isinstance(decision, Later)
+                    else decision
+                )
+
+    def due(self, waiting: int, more_to_come: bool) -> int:
+        return self._player.due(waiting, more_to_come)
+
+    def rest(self) -> None:
+        self._player.rest()
 
     def write_notes(self, situations: Sequence[Situation], seeds: Sequence[int]) -> list[list[Reply]]:
         with self._blamed():

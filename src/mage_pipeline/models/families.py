@@ -39,6 +39,17 @@ def context_of(config: Any) -> int | None:
     return short or getattr(config, "max_position_embeddings", None)
 
 
+@torch.no_grad()
+def has_bare_head(model: Any) -> bool:
+    """Whether the logits are just the last hidden states times a matrix. Some families cap, scale or shift them."""
+    tokens = torch.tensor([[0, 1]], device=model.device)
+    states = getattr(model.eval().base_model(input_ids=tokens), "last_hidden_state", None)
+    head = model.get_output_embeddings()
+    if states is None or head.bias is not None or states.shape[2] != head.weight.shape[1]:
+        return False
+    return torch.equal(head(states), model(input_ids=tokens).logits)
+
+
 def fix_rotary_tables(model: Any) -> None:
     """Keep one rotary table. transformers would choose by the batch's longest row, so rows would affect each other."""
     for module in model.modules():

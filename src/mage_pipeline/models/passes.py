@@ -1,57 +1,86 @@
 """Forward passes and next-token distributions. The sampler and the learner share them, so they cannot disagree."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from mage_pipeline.models import cpu
-from mage_pipeline.models.attention import TreeAttention, TreeCache, additive
+from mage_pipeline.models.attention import TreeAttention, additive, upload
+from mage_pipeline.models.blocks import BlockAttention
+from mage_pipeline.models.cache import CachedAttention, TreeCache
 from mage_pipeline.models.policy import Policy
 from mage_pipeline.models.tokenizer import Tokens
 from mage_pipeline.models.tree import PrefixTree
 
-CHUNK = 128
-"""How many positions' logits are held at once."""
+_LOGITS_HELD = 128, 4096
+"""How many positions' logits are held at once: over the whole vocabulary, and over the tokens of choices."""
 
 
-def allowed_next(choices: Sequence[Sequence[int]], reply: Sequence[int]) -> Tokens:
-    """The tokens that keep `reply` on the way to one of `choices`. None at all means that the reply is free."""
-    done = len(reply)
-    return tuple(sorted({choice[done] for choice in choices if len(choice) > done and choice[:done] == reply}))
+@lru_cache(maxsize=4096)
+def next_branch(choices: tuple[Tokens, ...], reply: Tokens) -> tuple[Tokens, Tokens]:
+    """The reply with the tokens that `choices` force on it, and those that may come next: none once it is whole."""
+    while True:
+        done = len(reply)
+        allowed = sorted({choice[done] for choice in choices if len(choice) > done and choice[:done] == reply})
+        if len(allowed) != 1:
+            return reply, tuple(allowed)
+        reply += (*allowed,)
 
 
-def tree_states(
-    policy: Policy, tree: PrefixTree, nodes: range, wanted: Sequence[int], cache: TreeCache | None = None
-) -> Tensor:
-    """The last hidden states, [wanted node, width], from a pass over `nodes`. `cache` holds the earlier nodes."""
-    span = slice(nodes.start, nodes.stop)
-    tokens, positions = torch.tensor([tree.tokens[span], tree.depths[span]], device=policy.device)
-    group = policy.model.config.num_attention_heads // policy.model.config.num_key_value_heads
-    attention = TreeAttention(tree, nodes, cache, group, policy.device, policy.dtype)
-    places = torch.tensor(wanted, dtype=torch.long, device=policy.device) - nodes.start
+def tree_states(policy: Policy, tree: PrefixTree, wanted: Sequence[int]) -> Tensor:
+    """The last hidden states, [wanted node, width], from one pass over a tree of sequences added in sorted order."""
+    distinct, places = np.unique(wanted, return_inverse=True)
+    attention = BlockAttention(tree, np.arange(len(tree)), distinct, policy.config.num_hidden_layers, policy.device)
+    return _states(policy, attention).index_select(0, upload(places, policy.device))
+
+
+def cached_states(policy: Policy, cache: TreeCache, wanted: Sequence[int], pack_tokens: int) -> Tensor:
+    """The last hidden states, [wanted node, width], from passes over the nodes that the cache lacks."""
+    distinct, places = np.unique(wanted, return_inverse=True)
+    # Hidden states are not kept, so a wanted node is computed even if it has been before.
+    nodes, states = np.union1d(distinct, np.arange(cache.computed, len(cache.tree))), []
+    for pack in np.split(nodes, range(pack_tokens, len(nodes), pack_tokens)):
+        own = distinct[(pack[0] <= distinct) & (distinct <= pack[-1])]
+        attention = CachedAttention(cache, pack, own, policy.config.num_hidden_layers, policy.device)
+        states.append(_states(policy, attention))
+    cache.computed = len(cache.tree)
+    return torch.cat(states).index_select(0, upload(places, policy.device))
+
+
+def _states(policy: Policy, attention: TreeAttention) -> Tensor:
+    tree, nodes, device = attention.tree, attention.nodes, policy.device
     with policy.autocast():
         states: Tensor = policy.model.base_model(
-            input_ids=tokens[None],
-            position_ids=positions[None],
+            input_ids=upload(np.asarray(tree.tokens)[None, nodes], device),
+            position_ids=upload(np.asarray(tree.depths)[None, nodes], device),
             # Given a mask of four dimensions, transformers builds none of its own.
-            attention_mask=torch.empty(1, 1, 0, 0, device=policy.device),
+            attention_mask=torch.empty(1, 1, 0, 0, device=device),
             tree=attention,
             use_cache=False,
         ).last_hidden_state
-    return states.squeeze(0).index_select(0, places).to(policy.dtype)
+    return states.squeeze(0).index_select(0, attention.places).to(policy.dtype)
 
 
-def row_logits(policy: Policy, rows: Sequence[Tokens], keep: int) -> Tensor:
-    """Logits, [row, last `keep` positions, vocabulary], from the model's own pass over rows padded at the end."""
-    width = max(map(len, rows))
-    tokens = torch.tensor([[*row, *[policy.tokenizer.end] * (width - len(row))] for row in rows], device=policy.device)
-    present = torch.tensor([[place < len(row) for place in range(width)] for row in rows], device=policy.device)
+def row_states(policy: Policy, rows: Sequence[Tokens], keep: int) -> Tensor:
+    """[row, last `keep` positions, width], from the model's own pass over rows padded at the end.
+
+    They are the last hidden states, or the logits where the model's head is not bare.
+    """
+    width, device = max(map(len, rows)), policy.device
+    inputs = {
+        "input_ids": upload([[*row, *[policy.tokenizer.end] * (width - len(row))] for row in rows], device),
+        "attention_mask": upload([[1] * len(row) + [0] * (width - len(row)) for row in rows], device),
+        "use_cache": False,
+    }
     with policy.autocast():
-        logits: Tensor = policy.model(
-            input_ids=tokens, attention_mask=present.long(), use_cache=False, logits_to_keep=keep
-        ).logits
-    return logits[:, -keep:]  # Some architectures return them all.
+        if policy.has_bare_head:
+            states: Tensor = policy.model.base_model(**inputs).last_hidden_state.to(policy.dtype)
+        else:
+            states = policy.model(**inputs, logits_to_keep=keep).logits
+    return states[:, -keep:]
 
 
 def read_logits(states: Tensor, head: Tensor | None, allowed: Sequence[Tokens]) -> Tensor:
@@ -62,15 +91,18 @@ def read_logits(states: Tensor, head: Tensor | None, allowed: Sequence[Tokens]) 
     if not allowed[0]:
         return (states if head is None else cpu.linear(states, head)).float()
     width = max(map(len, allowed))
-    options = torch.tensor([[*tokens, *[-1] * (width - len(tokens))] for tokens in allowed], device=states.device)
-    ids = options.clamp(min=0)
-    if head is None:
-        return states.gather(1, ids).float() + additive(options >= 0)
-    columns = torch.nn.functional.embedding(ids, head)  # Its gradient, unlike that of indexing, is the same each run.
-    return torch.einsum("pw,pow->po", states.float(), columns.float()) + additive(options >= 0)
+    options = np.array([tokens + (-1,) * (width - len(tokens)) for tokens in allowed])
+    ids, columns = np.unique(options.clip(min=0), return_inverse=True)
+    taken = upload(ids, states.device)
+    logits = states.index_select(1, taken) if head is None else states.float() @ head.index_select(0, taken).float().T
+    return logits.gather(1, upload(columns, states.device)).float() + additive(upload(options >= 0, states.device))
 
 
 def chunks_by_kind(allowed: Sequence[Tokens]) -> list[list[int]]:
     """Indices of positions, in chunks that `read_logits` accepts."""
     kinds = ([index for index, tokens in enumerate(allowed) if bool(tokens) == kind] for kind in (False, True))
-    return [indices[start : start + CHUNK] for indices in kinds for start in range(0, len(indices), CHUNK)]
+    return [
+        indices[start : start + size]
+        for indices, size in zip(kinds, _LOGITS_HELD, strict=True)
+        for start in range(0, len(indices), size)
+    ]

@@ -19,13 +19,13 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from mage_pipeline.config.sections import LoraConfig
 from mage_pipeline.errors import InputError
 from mage_pipeline.models import attention, cpu
-from mage_pipeline.models.families import adapter_targets, fix_rotary_tables, untie_adapted_embeddings
+from mage_pipeline.models.families import adapter_targets, fix_rotary_tables, has_bare_head, untie_adapted_embeddings
 from mage_pipeline.models.tokenizer import Tokenizer
 from mage_pipeline.storage.checkpoint import Checkpoint, ModelSource
 from mage_pipeline.storage.files import read_json, write_json
 
-# Known to take any attention function and positions, and to make logits with a bare linear head.
-_TREE_ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3")
+# Known to take any attention function and positions, and to mix tokens in no other way.
+_TREE_ARCHITECTURES = ("llama", "mistral", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3", "gemma3", "gemma3_text")
 
 
 class Policy:
@@ -33,13 +33,20 @@ class Policy:
         self.tokenizer, self.source = tokenizer, source
         self.dtype: torch.dtype = model.dtype
         """The type of the base weights and the arithmetic. Trained weights stay in float32, to keep small steps."""
-        config = model.config
-        self.packs = config.model_type in _TREE_ARCHITECTURES and not getattr(config, "sliding_window", None)
+        self.config = model.config.get_text_config()
+        self.has_bare_head = has_bare_head(model)
+        self.packs = model.config.model_type in _TREE_ARCHITECTURES and self.has_bare_head
         """Whether a prefix tree can stand in for plain rows."""
         self.model = self._base = self._adopt(model).requires_grad_(False)
         self._lora: Any = None
         self.digest: str | None = None
         """The digest of the files that hold the present weights, if any do."""
+        self._changes = 0
+
+    @property
+    def version(self) -> str | int:
+        """Equal only while the weights are."""
+        return self.digest or self._changes
 
     @property
     def device(self) -> torch.device:
@@ -90,7 +97,8 @@ class Policy:
             return
         if self._lora is not None:
             self._base = self._lora.unload()
-        self.model, self._lora, self.digest = self._base, None, None
+        self.model, self._lora = self._base, None
+        self.mark_changed()
         if checkpoint and checkpoint.is_full:
             whole = transformers.AutoModelForCausalLM.from_pretrained(
                 checkpoint.whole_model, dtype=torch.float32, use_safetensors=True, trust_remote_code=False
@@ -126,7 +134,7 @@ class Policy:
 
     def mark_changed(self) -> None:
         """Note that the weights no longer equal the files that they came from."""
-        self.digest = None
+        self.digest, self._changes = None, self._changes + 1
 
     def autocast(self) -> AbstractContextManager[Any]:
         if self.dtype == torch.float32:
@@ -160,7 +168,7 @@ class Policy:
         fix_rotary_tables(model)
         cpu.speed_up(model)
         if self.packs:
-            model.set_attn_implementation(attention.IMPLEMENTATION)
+            attention.attend_over_trees(model)
         return model.eval()  # No dropout: the learner must see what the sampler saw.
 
     def _load_adapter(self, adapter: Checkpoint) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from jinja2 import TemplateError
@@ -12,6 +12,9 @@ from mage_pipeline.errors import InputError
 
 Tokens = tuple[int, ...]
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
+Spelled = tuple[str, Sequence[int]]
+"""A prompt's text and its tokens."""
+
 _FIXED_CLOCK = (
     "{% macro strftime_now(format) %}{{ format"
     + "".join(f"|replace('%{code}', '{datetime(2025, 1, 1):%{code}}')" for code in [*"aAbBdeHIjmMpSyYFT", "-d", "-m"])
@@ -30,21 +33,37 @@ class Tokenizer:
         """The most tokens that the model takes."""
         self.end: int = backend.eos_token_id
         self.ends = frozenset({self.end, *end_tokens})
-        self._lead = self._encode_alone(_LEAD)
+        # Many trials meet the same prompts, and add the same words to them.
+        self._encode, self._spell = lru_cache(1024)(self._encode_uncached), lru_cache(1024)(self._spell_uncached)
+        self.encode = lru_cache(4096)(self._continue)
+        self._lead = self._encode(_LEAD)
         added = backend.added_tokens_decoder.items()
         self._hidden = self.ends | {
             index for index, token in added if token.special and token.content not in (THINK_OPEN, THINK_CLOSE)
         }
 
-    def plain_prompt(self, text: str) -> tuple[str, Tokens]:
-        return text, tuple(self.backend.encode(text, verbose=False))
+    def plain_prompt(self, text: str, earlier: Spelled | None = None) -> tuple[str, Tokens]:
+        """The text and its tokens. What it shares with an `earlier` prompt is not tokenised again."""
+        return text, self._amend(earlier, text) or self._encode(text, special=True)
 
-    def chat_prompt(self, message: str, thinking: bool) -> tuple[str, Tokens]:
+    def chat_prompt(self, message: str, thinking: bool, earlier: Spelled | None = None) -> tuple[str, Tokens]:
         """One user message in the model's chat format, if it has one."""
         if not self.backend.chat_template:
-            return self.plain_prompt(f"{message}\n")
+            return self.plain_prompt(f"{message}\n", earlier)
         text = self._chat(self._as_content(message), thinking)
-        return text, self._encode_alone(text)
+        return text, self._amend(earlier, text) or self._encode(text)
+
+    def _amend(self, earlier: Spelled | None, text: str) -> Tokens | None:
+        """The earlier tokens with a new end, or None. A whole word of overlap shows that the two ends fit."""
+        old, tokens = earlier or ("", ())
+        overlap_end = _word_start(old, len(old))
+        while overlap_end and not text.startswith(old[: overlap_end + 1]):
+            overlap_end = _word_start(old, overlap_end)
+        if not (cut := _word_start(old, overlap_end)):
+            return None
+        old_end, new_end = self.encode(old[cut:]), self.encode(text[cut:])
+        fits = old_end[:1] == new_end[:1] and tuple(tokens[-len(old_end) :]) == old_end
+        return tuple(tokens[: -len(old_end)]) + new_end if fits else None
 
     def _chat(self, content: object, thinking: bool) -> str:
         return str(
@@ -67,25 +86,25 @@ class Tokenizer:
                     return form
         raise InputError("model.name: its chat template does not show a user's message. Use rollout.style 'direct'.")
 
-    def encode(self, text: str) -> Tokens:
+    def _continue(self, text: str) -> Tokens:
         """Encode a text that continues another. SentencePiece would put a space before one that stands alone."""
-        alone = self._encode_alone(text)
+        alone = self._encode(text)
         if self._spell(alone) == text:
             return alone
         for lead in ("\n", _LEAD):
-            before, joined = self._encode_alone(lead), self._encode_alone(lead + text)
+            before, joined = self._encode(lead), self._encode(lead + text)
             if joined[: len(before)] == before:
                 return joined[len(before) :]
         return alone
 
     def decode(self, tokens: Sequence[int]) -> str:
         """Decode a reply without its control tokens, which a note would otherwise carry into later prompts."""
-        return self._spell([token for token in tokens if token not in self._hidden])
+        return self._spell(tuple(token for token in tokens if token not in self._hidden))
 
-    def _encode_alone(self, text: str) -> Tokens:
-        return tuple(self.backend.encode(text, add_special_tokens=False, verbose=False))
+    def _encode_uncached(self, text: str, special: bool = False) -> Tokens:
+        return tuple(self.backend.encode(text, add_special_tokens=special, verbose=False))
 
-    def _spell(self, tokens: Sequence[int]) -> str:
+    def _spell_uncached(self, tokens: Tokens) -> str:
         """Decode tokens that continue a text. SentencePiece would drop the space before the first word."""
         text = self.backend.decode([*self._lead, *tokens], clean_up_tokenization_spaces=False)
         return str(text).partition(_LEAD)[2]
@@ -101,3 +120,11 @@ class Tokenizer:
     @cached_property
     def _spellings(self) -> list[str]:
         return list(self.backend.batch_decode([[token] for token in range(len(self.backend))]))
+
+
+def _word_start(text: str, end: int) -> int:
+    """The last place before `end` at which a space follows a word, or 0."""
+    while (end := text.rfind(" ", 0, end)) > 0:
+        if not text[end - 1].isspace():
+            return end
+    return 0

@@ -1,5 +1,6 @@
 """Token sequences merged by their common prefixes, so that each distinct token is computed once."""
 
+from array import array
 from collections.abc import Iterator, Sequence
 from itertools import compress, count
 from operator import ne
@@ -10,50 +11,66 @@ from numpy.typing import NDArray
 from mage_pipeline.models.tokenizer import Tokens
 
 ROOT = -1
+Nodes = NDArray[np.int64]
+
+_STRIDE = 16
+"""A prefix that the tree holds already is followed so many tokens at a time."""
 
 
 class PrefixTree:
     """Nodes are numbered as they are added, so a parent always comes before its children."""
 
     def __init__(self) -> None:
-        self.tokens: list[int] = []
-        self.parents: list[int] = []
-        self.depths: list[int] = []
-        self._children: dict[tuple[int, int], int] = {}
+        self.tokens, self.parents, self.depths = array("q"), array("q"), array("q")
+        self._branches: dict[tuple[int, int], int] = {}
+        """By parent and token, the first of the nodes that were added together. The others follow it in number."""
+        self._strides: dict[tuple[int, Tokens], int] = {}
 
     def __len__(self) -> int:
         return len(self.tokens)
 
-    def add(self, tokens: Sequence[int], node: int = ROOT) -> int:
+    def add(self, tokens: Tokens, node: int = ROOT) -> int:
         """Continue from `node` with `tokens`, and return the last node."""
-        for token in tokens:
-            parent, node = node, self._children.setdefault((node, token), len(self.tokens))
-            if node == len(self.tokens):
-                self.tokens.append(token)
-                self.parents.append(parent)
-                self.depths.append(0 if parent == ROOT else self.depths[parent] + 1)
+        whole = len(tokens) - len(tokens) % _STRIDE
+        for start in range(0, whole, _STRIDE):
+            stride = node, tokens[start : start + _STRIDE]
+            node = self._strides.get(stride) or self._strides.setdefault(stride, self._walk(*stride))
+        return self._walk(node, tokens[whole:])
+
+    def _walk(self, node: int, tokens: Tokens) -> int:
+        size = len(self.tokens)
+        for done, token in enumerate(tokens):
+            if node + 1 < size and self.tokens[node + 1] == token and self.parents[node + 1] == node:
+                node += 1
+            elif (child := self._branches.setdefault((node, token), size)) < size:
+                node = child
+            else:
+                added, depth = len(tokens) - done, 0 if node == ROOT else self.depths[node] + 1
+                self.tokens.extend(tokens[done:])
+                self.parents.extend((node, *range(size, size + added - 1)))
+                self.depths.extend(range(depth, depth + added))
+                return size + added - 1
         return node
 
-    def path(self, node: int) -> list[int]:
-        """The nodes from the root down to `node`."""
-        nodes = []
-        while node != ROOT:
-            nodes.append(node)
-            node = self.parents[node]
-        return nodes[::-1]
+    def lineages(self, nodes: Nodes, length: int) -> Nodes:
+        """[node, length]: each node, its parent, and so on. Places past the root hold 0."""
+        parents, rows = np.asarray(self.parents), np.empty((length, len(nodes)), np.int64)
+        for row in rows:
+            row[:], nodes = nodes, parents[nodes]
+        return np.where(np.arange(length) <= np.asarray(self.depths)[rows[0], None], rows.T, 0)
 
-    def mask(self, start: int = 0, end: int | None = None) -> NDArray[np.bool_]:
-        """A row for each node from `start` to `end`: true at itself and its ancestors."""
-        end = len(self) if end is None else end
-        rows = np.zeros((end - start, end), bool)
-        for row, node in zip(rows, range(start, end), strict=True):
-            parent = self.parents[node]
-            if parent >= start:
-                row[:] = rows[parent - start]
-            else:
-                row[self.path(parent)] = True
-            row[node] = True
-        return rows
+    def last_descendants(self) -> Nodes:
+        """For each node, the last one below it. If sequences were added in sorted order, so are all between the two."""
+        last = list(range(len(self) + 1))  # The root has the spare place.
+        for node in reversed(range(len(self))):
+            if last[node] > last[parent := self.parents[node]]:
+                last[parent] = last[node]
+        return np.array(last[:-1])
+
+    def runs(self, nodes: Nodes) -> Nodes:
+        """The places in `nodes` at which each unbranched run starts, and then their length."""
+        forks = np.asarray(self.parents)[nodes[1:]] != nodes[:-1]
+        return np.concatenate([[0], forks.nonzero()[0] + 1, [len(nodes)]])
 
 
 def split_into_packs(
@@ -81,6 +98,9 @@ def split_into_packs(
 
 
 def _common(left: Tokens, right: Tokens) -> int:
-    if left == right:
-        return len(left)
-    return next(compress(count(), map(ne, left, right)), min(len(left), len(right)))
+    """The length of their common prefix."""
+    start, shorter = 0, min(len(left), len(right))
+    for stride in (16 * _STRIDE, _STRIDE):
+        while start + stride <= shorter and left[start : start + stride] == right[start : start + stride]:
+            start += stride
+    return next(compress(count(start), map(ne, left[start:], right[start:])), shorter)

@@ -1,6 +1,7 @@
 """An external memory: episodes of past trials, recalled by how like the present their start was."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 
@@ -19,8 +20,9 @@ class Bank:
         self._cases, self._shown = sorted(cases, key=lambda case: case.reward)[::-1], shown
         self._words = HashingVectorizer(token_pattern=r"\w+|[^\w\s]", ngram_range=(1, 2), alternate_sign=False)
         self._vectors = self._words.transform([case.known for case in self._cases])
+        self.recall = lru_cache(maxsize=1024)(self._recall)  # Many trials meet the same situation.
 
-    def recall(self, situation: Situation) -> tuple[str, ...]:
+    def _recall(self, situation: Situation) -> tuple[str, ...]:
         """The recaps of the nearest cases, by the cosine of their words and pairs of words."""
         query = self._words.transform([_known(situation.memory, situation.observation)])
         nearest = np.argsort(-(self._vectors @ query.T).toarray()[:, 0].round(9), kind="stable")

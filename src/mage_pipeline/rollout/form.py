@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from mage_pipeline.engines import Completion
+from mage_pipeline.engines.later import wait
 from mage_pipeline.envs.seeds import derive
 from mage_pipeline.models.tokenizer import THINK_CLOSE, THINK_OPEN
 from mage_pipeline.rollout.prompts import Situation
@@ -35,13 +36,13 @@ def fill_forms(writer: ModelPlayer, situations: Sequence[Situation], seeds: Sequ
         stop = tokenizer.ends | {*close} if len(close) == 1 else tokenizer.ends
         thoughts = writer.sample([sheet.prompt for sheet in sheets], seeds, stop, spec.max_reply_tokens)
         for sheet, thought in zip(sheets, thoughts, strict=True):
-            sheet.think(thought)
+            sheet.think(wait(thought))
     limit = min(spec.max_reply_tokens, _SENTENCE_TOKENS)
     for label, choices in FIELDS.items():
         prompts = [sheet.open_field(label, choices, limit) for sheet in sheets]
         drawn = writer.sample(prompts, [derive(seed, label) for seed in seeds], tokenizer.sentence_ends, limit)
         for sheet, completion in zip(sheets, drawn, strict=True):
-            sheet.fill(label, completion)
+            sheet.fill(label, wait(completion))
     return [sheet.replies for sheet in sheets]
 
 

@@ -6,7 +6,7 @@ from functools import partial
 from math import isfinite
 from typing import NamedTuple
 
-from mage_pipeline.envs import Move, Puzzle
+from mage_pipeline.envs import Environment, Move, Puzzle
 from mage_pipeline.envs.base import ENDLESS
 from mage_pipeline.envs.game import Game
 from mage_pipeline.envs.guard import Guard
@@ -41,9 +41,8 @@ class _Ending(NamedTuple):
 class Match:
     """The next episode of a trial. `own` sits in the matchup's seat. All calls into the game are guarded."""
 
-    def __init__(self, game: Game, matchup: Matchup, earlier: Sequence[Episode], own: Seat, other: Seat) -> None:
-        self.config, self.matchup, self.number = game.config, matchup, len(earlier)
-        self.earlier = [list(map(Move, past.movers, past.actions)) for past in earlier]
+    def __init__(self, game: Game, matchup: Matchup, earlier: Sequence[Sequence[Move]], own: Seat, other: Seat) -> None:
+        self.config, self.matchup, self.number, self.earlier = game.config, matchup, len(earlier), earlier
         self.seats = [own if seat == matchup.seat else other for seat in range(game.environment.seats)]
         self.moves: list[Move] = []
         self._endings: list[_Ending] = []
@@ -73,7 +72,9 @@ class Match:
     def _apply(self, decision: Decision) -> None:
         seat = self.seats[self.to_move]
         if decision.reply:
-            seat.replies.append((decision.reply, _text(self.game.anchor(self.to_move)), self._score(self.to_move)))
+            has_own = type(self.game).anchor is not Environment.anchor
+            anchor = _text(self.game.anchor(self.to_move)) if has_own else self.turn.situation.observation
+            seat.replies.append((decision.reply, anchor, self._score(self.to_move)))
         seat.turns += 1
         seat.invalid_in_a_row = seat.invalid_in_a_row + 1 if decision.action is None else 0
         if decision.action is not None:
@@ -89,9 +90,11 @@ class Match:
             return
         self.to_move, seat = to_move, self.seats[to_move]
         actions = tuple(map(_text, self.game.legal_actions()))
-        situation = Situation(self.number, seat.memory, _text(self.game.observe(to_move)), actions, retry)
+        observation = _text(self.game.observe(to_move)) if seat.player.observes else ""
+        situation = Situation(self.number, seat.memory, observation, actions, retry)
         seed = derive(seat.seed, self.number, "play", seat.turns)
-        self.turn = Turn(self.game, situation, self.earlier, seed, self._guard, seat.seed)
+        last = seat.replies[-1][0] if seat.replies else None
+        self.turn = Turn(self.game, situation, self.earlier, seed, self._guard, seat.seed, last)
 
     def _has_run_out(self, seat: Seat) -> bool:
         if self.config.max_turns:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import islice
 
 from mage_pipeline.rollout.prompts import PastEpisode, Situation
 from mage_pipeline.rollout.spec import AgentSpec
@@ -25,10 +26,10 @@ class Memory:
 
     def shown(self, episode: int) -> tuple[PastEpisode, ...]:
         """What the player is shown in that episode."""
-        earlier = (past for past in self.episodes if past.episode < episode)
+        earlier = (past for past in reversed(self.episodes) if past.episode < episode)
         if self.spec.memory not in ("history", "both"):
             earlier = (past._replace(recap="") for past in earlier)
-        return tuple(past for past in earlier if past.recap or past.note)[-(self.spec.max_memories or 0) :]
+        return tuple(islice((past for past in earlier if past.recap or past.note), self.spec.max_memories))[::-1]
 
     def looking_back(self) -> Situation:
         """What the writer of a note sees: the record of the newest episode, and its memory of those before."""
@@ -36,11 +37,18 @@ class Memory:
         return Situation(last.episode + 1, self.shown(last.episode), recap=last.recap)
 
 
-def recall(episodes: Iterable[Episode], steps: Iterable[Step]) -> dict[int, list[PastEpisode]]:
-    """The episodes of each trial's `Memory`, from one player's stored rows."""
-    # A note carries the number of the episode that it precedes. Of a form's steps, the last holds the whole note.
-    notes = {(step.trial, step.episode - 1): step.answer for step in steps if step.phase == "reflect" and step.answer}
-    pasts = defaultdict(list)
+Pasts = defaultdict[int, list[PastEpisode]]
+"""The episodes of each trial's `Memory`."""
+
+
+def recall(episodes: Iterable[Episode], steps: Iterable[Step], pasts: Pasts | None = None) -> Pasts:
+    """The memories in one player's stored rows. Given the `pasts` of its earlier rows, it adds to those."""
+    pasts = defaultdict(list) if pasts is None else pasts
     for row in episodes:
-        pasts[row.trial].append(PastEpisode(row.episode, row.recap, notes.get((row.trial, row.episode), "")))
+        pasts[row.trial].append(PastEpisode(row.episode, row.recap, ""))
+    # A note carries the number of the episode that it precedes. Of a form's steps, the last holds the whole note.
+    for step in steps:
+        if step.phase == "reflect" and step.answer:
+            past = pasts[step.trial]
+            past[step.episode - 1] = past[step.episode - 1]._replace(note=step.answer)
     return pasts

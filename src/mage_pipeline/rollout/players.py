@@ -9,6 +9,7 @@ from functools import cache, partial
 from random import Random
 from typing import NamedTuple, cast
 
+from mage_pipeline.engines.later import Later
 from mage_pipeline.envs import Environment, Move, Opponent
 from mage_pipeline.envs.adapters.openspiel import SEARCHES_KEPT, Mcts, SpielEnvironment, best_action
 from mage_pipeline.envs.composite import playing
@@ -27,6 +28,8 @@ class Turn:
     seed: int
     guard: Guard = field(default_factory=Guard)
     trial_seed: int = 0
+    last: Reply | None = None
+    """The seat's reply in its turn before, within this episode."""
 
     def read_action(self, text: str) -> str | None:
         return self.guard.call(lambda: self.game.read_action(text))
@@ -41,9 +44,18 @@ class Decision(NamedTuple):
 class Player(ABC):
     spec: AgentSpec | None = None
     """A player with a spec is given a `Memory` in each trial."""
+    observes = True
+    """Whether it reads the observations of its turns."""
 
     @abstractmethod
-    def act(self, turns: Sequence[Turn]) -> Iterable[Decision]: ...
+    def act(self, turns: Sequence[Turn]) -> Iterable[Decision | Later[Decision]]: ...
+
+    def due(self, waiting: int, more_to_come: bool) -> int:
+        """How many of the turns that wait for it to take now."""
+        return waiting
+
+    def rest(self) -> None:  # noqa: B027
+        """Drop unanswered turns and caches. A phase begins and ends with this, so it plays the same after a resume."""
 
     def write_notes(self, situations: Sequence[Situation], seeds: Sequence[int]) -> list[list[Reply]]:
         """For each situation, the replies that make up a note on it."""
@@ -51,6 +63,8 @@ class Player(ABC):
 
 
 class ScriptedPlayer(Player):
+    observes = False
+
     def __init__(self, script: Opponent) -> None:
         self.script = script
 

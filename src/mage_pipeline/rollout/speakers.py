@@ -2,11 +2,12 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import partial
 from typing import NamedTuple
 
 from mage_pipeline.engines import Completion, Engine, Request, Sampling
-from mage_pipeline.engines.chat import ChatModel
+from mage_pipeline.engines.chat import ChatModel, ChatReply
+from mage_pipeline.engines.later import Later, then, wait
 from mage_pipeline.errors import InputError
 from mage_pipeline.models.tokenizer import Tokenizer
 from mage_pipeline.rollout.bank import Bank
@@ -24,6 +25,7 @@ class Ask(NamedTuple):
     seed: int
     accept: Callable[[str], str | None]
     """Turns what the reply says into its answer: a legal action, or a note."""
+    last: Reply | None = None
 
 
 class Speaker(Player):
@@ -31,9 +33,9 @@ class Speaker(Player):
 
     spec: AgentSpec
 
-    def act(self, turns: Sequence[Turn]) -> list[Decision]:
-        replies = self.ask("play", [Ask(turn.situation, turn.seed, turn.read_action) for turn in turns])
-        return [Decision(reply.answer, reply) for reply in replies]
+    def act(self, turns: Sequence[Turn]) -> list[Decision | Later[Decision]]:
+        replies = self.submit("play", [Ask(turn.situation, turn.seed, turn.read_action, turn.last) for turn in turns])
+        return [then(reply, lambda reply: Decision(reply.answer, reply)) for reply in replies]
 
     def write_notes(self, situations: Sequence[Situation], seeds: Sequence[int]) -> list[list[Reply]]:
         """Each note is one reply. A chat API cannot be constrained, so it is only asked to follow the form."""
@@ -44,8 +46,11 @@ class Speaker(Player):
         ]
         return [[reply] for reply in self.ask("reflect", asks)]
 
+    def ask(self, phase: Phase, asks: Sequence[Ask]) -> list[Reply]:
+        return [wait(reply) for reply in self.submit(phase, asks)]
+
     @abstractmethod
-    def ask(self, phase: Phase, asks: Sequence[Ask]) -> list[Reply]: ...
+    def submit(self, phase: Phase, asks: Sequence[Ask]) -> list[Reply | Later[Reply]]: ...
 
 
 class ModelPlayer(Speaker):
@@ -58,7 +63,6 @@ class ModelPlayer(Speaker):
         cases = weights.checkpoint.read_bank() if weights and weights.checkpoint else []
         self.bank = Bank(cases, spec.shown) if cases else None
         self.style = style_for(spec, tokenizer)
-        self.prompt = lru_cache(maxsize=1024)(self._prompt)  # Many trials meet the same situation.
 
     @property
     def max_tokens(self) -> int:
@@ -68,22 +72,28 @@ class ModelPlayer(Speaker):
     def write_notes(self, situations: Sequence[Situation], seeds: Sequence[int]) -> list[list[Reply]]:
         return fill_forms(self, situations, seeds) if self.spec.note_form else super().write_notes(situations, seeds)
 
-    def ask(self, phase: Phase, asks: Sequence[Ask]) -> list[Reply]:
-        prompts, seeds = [self.prompt(phase, ask.situation) for ask in asks], [ask.seed for ask in asks]
-        completions = self.sample(prompts, seeds, self.style.stop_tokens(phase), self.spec.max_reply_tokens)
-        replies = []
-        for prompt, (situation, _, accept), completion in zip(prompts, asks, completions, strict=True):
-            if completion.stop == "choice":
-                answer: str | None = situation.actions[prompt.choices.index(completion.tokens)]
-            else:
-                said = self.style.read(phase, prompt.text, self.tokenizer.decode(completion.tokens))
-                answer = None if said is None else accept(said)
-            replies.append(self.reply(prompt, completion, answer))
-        return replies
+    def due(self, waiting: int, more_to_come: bool) -> int:
+        """An engine that samples in batches gets whole ones, so that its rounding does not follow others' timing."""
+        return 0 if more_to_come and not self.engine.streams else min(waiting, self.engine.width or waiting)
+
+    def rest(self) -> None:
+        self.engine.forget()
+
+    def submit(self, phase: Phase, asks: Sequence[Ask]) -> list[Reply | Later[Reply]]:
+        prompts = [self.prompt(phase, ask.situation, ask.last) for ask in asks]
+        seeds, stop = [ask.seed for ask in asks], self.style.stop_tokens(phase)
+        drawn = zip(asks, prompts, self.sample(prompts, seeds, stop, self.spec.max_reply_tokens), strict=True)
+        return [then(completion, partial(self._read, phase, ask, prompt)) for ask, prompt, completion in drawn]
+
+    def _read(self, phase: Phase, ask: Ask, prompt: Prompt, completion: Completion) -> Reply:
+        if completion.stop == "choice":
+            return self.reply(prompt, completion, ask.situation.actions[prompt.choices.index(completion.tokens)])
+        said = self.style.read(phase, prompt.text, self.tokenizer.decode(completion.tokens))
+        return self.reply(prompt, completion, None if said is None else ask.accept(said))
 
     def sample(
         self, prompts: Sequence[Prompt], seeds: Sequence[int], stop: frozenset[int], limit: int
-    ) -> list[Completion]:
+    ) -> list[Completion | Later[Completion]]:
         requests = [
             Request(prompt.tokens, seed, min(limit, self.tokenizer.context - len(prompt.tokens)), stop, prompt.choices)
             for prompt, seed in zip(prompts, seeds, strict=True)
@@ -91,13 +101,13 @@ class ModelPlayer(Speaker):
         ]
         if self.weights:
             self.engine.load(self.weights, self.max_tokens)
-        completions = iter(self.engine.generate(requests, self.sampling))
+        completions = iter(self.engine.submit(requests, self.sampling))
         return [next(completions) if prompt.fits else Completion((), (), "overflow") for prompt in prompts]
 
     def reply(self, prompt: Prompt, completion: Completion, answer: str | None) -> Reply:
         return _reply(prompt, self.sampling.temperature, self.tokenizer.decode(completion.tokens), completion, answer)
 
-    def _prompt(self, phase: Phase, situation: Situation) -> Prompt:
+    def prompt(self, phase: Phase, situation: Situation, last: Reply | None = None) -> Prompt:
         """The prompt for a situation. The bank's cases, and then the oldest episodes, are left out until it fits."""
         choices, context = self.style.choices(situation.actions), self.tokenizer.context
         room = min(self.spec.max_prompt_tokens, context - max(map(len, choices), default=1))
@@ -107,7 +117,9 @@ class ModelPlayer(Speaker):
         for trimmed in range(len(cases) + len(situation.memory) + 1):
             forgotten = max(0, trimmed - len(cases))
             shown = situation._replace(cases=cases[: max(0, len(cases) - trimmed)], memory=situation.memory[forgotten:])
-            text, tokens = self.style.frame(self.spec.templates[phase].render(shown))
+            text, tokens = self.style.frame(
+                self.spec.templates[phase].render(shown), last and (last.prompt, last.prompt_ids)
+            )
             if len(tokens) <= room:
                 break
         if not tokens:
@@ -121,15 +133,18 @@ class ChatPlayer(Speaker):
     def __init__(self, spec: AgentSpec, model: ChatModel) -> None:
         self.spec, self.model = spec, model
 
-    def ask(self, phase: Phase, asks: Sequence[Ask]) -> list[Reply]:
-        prompts = [(self.spec.templates[phase].render(ask.situation), ask.seed) for ask in asks]
-        replies = []
-        for ask, (prompt, _), reply in zip(asks, prompts, self.model.ask(prompts), strict=True):
-            said = last_tag(reply.text, TAGS[phase])
-            completion = Completion((), (), "length" if reply.cut_off else "stop")
-            answer = None if said is None else ask.accept(said)
-            replies.append(_reply(Prompt(prompt), self.model.settings.temperature, reply.text, completion, answer))
-        return replies
+    def rest(self) -> None:
+        self.model.forget()
+
+    def submit(self, phase: Phase, asks: Sequence[Ask]) -> list[Reply | Later[Reply]]:
+        prompts = ((ask, self.spec.templates[phase].render(ask.situation)) for ask in asks)
+        return [then(self.model.ask(text, ask.seed), partial(self._read, phase, ask, text)) for ask, text in prompts]
+
+    def _read(self, phase: Phase, ask: Ask, prompt: str, reply: ChatReply) -> Reply:
+        said = last_tag(reply.text, TAGS[phase])
+        completion = Completion((), (), "length" if reply.cut_off else "stop")
+        answer = None if said is None else ask.accept(said)
+        return _reply(Prompt(prompt), self.model.settings.temperature, reply.text, completion, answer)
 
 
 def _reply(prompt: Prompt, temperature: float, text: str, completion: Completion, answer: str | None) -> Reply:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple, Protocol
 
-from mage_pipeline.models.tokenizer import THINK_CLOSE, THINK_OPEN, Tokenizer, Tokens
+from mage_pipeline.models.tokenizer import THINK_CLOSE, THINK_OPEN, Spelled, Tokenizer, Tokens
 from mage_pipeline.rollout.spec import AgentSpec
 from mage_pipeline.storage.tables import Phase
 
@@ -21,8 +21,8 @@ class Prompt(NamedTuple):
 
 
 class Style(Protocol):
-    def frame(self, text: str) -> tuple[str, Tokens]:
-        """The exact prompt for a rendered template."""
+    def frame(self, text: str, earlier: Spelled | None) -> tuple[str, Tokens]:
+        """The exact prompt for a rendered template. An `earlier` one saves work, and changes nothing."""
 
     def choices(self, actions: tuple[str, ...]) -> tuple[Tokens, ...]:
         """A reply for each action, if replies are limited to these."""
@@ -42,8 +42,8 @@ class Direct:
     def __init__(self, tokenizer: Tokenizer, note_opener: str) -> None:
         self.tokenizer, self.note_opener = tokenizer, note_opener
 
-    def frame(self, text: str) -> tuple[str, Tokens]:
-        return self.tokenizer.plain_prompt(text)
+    def frame(self, text: str, earlier: Spelled | None) -> tuple[str, Tokens]:
+        return self.tokenizer.plain_prompt(text, earlier)
 
     def choices(self, actions: tuple[str, ...]) -> tuple[Tokens, ...]:
         return _spell_choices(self.tokenizer, actions)
@@ -67,8 +67,8 @@ class Reasoning:
     def __init__(self, tokenizer: Tokenizer, note_opener: str, thinking: bool) -> None:
         self.tokenizer, self.note_opener, self.thinking = tokenizer, note_opener, thinking
 
-    def frame(self, text: str) -> tuple[str, Tokens]:
-        return self.tokenizer.chat_prompt(text, self.thinking)
+    def frame(self, text: str, earlier: Spelled | None) -> tuple[str, Tokens]:
+        return self.tokenizer.chat_prompt(text, self.thinking, earlier)
 
     def choices(self, actions: tuple[str, ...]) -> tuple[Tokens, ...]:
         return ()

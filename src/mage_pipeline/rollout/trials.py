@@ -4,19 +4,23 @@ Training, evaluation, the league, the warm-up and play by hand all run `play_tri
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+from mage_pipeline.envs import Move
 from mage_pipeline.envs.game import Game
 from mage_pipeline.envs.seeds import derive
 from mage_pipeline.rollout.failures import check_failures, review_failures
 from mage_pipeline.rollout.match import Match, Seat
 from mage_pipeline.rollout.matchups import Shard
-from mage_pipeline.rollout.memory import Memory, recall
+from mage_pipeline.rollout.memory import Memory
 from mage_pipeline.rollout.players import Player
 from mage_pipeline.rollout.prompts import PastEpisode
+from mage_pipeline.rollout.records import TrialRecords
+from mage_pipeline.rollout.turns import Turns
 from mage_pipeline.storage.rollouts import Rollouts
 from mage_pipeline.storage.tables import Episode, Matchup, Reply, Step
 
@@ -52,10 +56,11 @@ class Side(NamedTuple):
 
 
 class Trial(NamedTuple):
-    """A trial that goes on, as rebuilt from its rows."""
+    """A trial that goes on, as its rows tell of it."""
 
     matchup: Matchup
     episodes: Sequence[Episode]
+    moves: Sequence[Sequence[Move]]
     agent: Side
     opponent: Side
 
@@ -73,6 +78,7 @@ class Referee:
     """By default the opponent draws from the world's seed, which a whole group shares."""
     shard: Shard | None = None
     """The part of the batch to play, if not all."""
+    records: TrialRecords = field(default_factory=TrialRecords)
 
     def play(self, rollouts: Rollouts, episodes: int, by_opponent: bool = False) -> Rollouts:
         """Play whole trials, and report those that failed."""
@@ -93,18 +99,12 @@ class Referee:
                 check_failures(failures, len(rollouts.matchups), self.game.config)  # At once, since hangs take long.
             return match
 
-        live = matches = [
-            settle(Match(self.game, trial.matchup, trial.episodes, seat(trial.agent), seat(trial.opponent)))
+        matches = [
+            settle(Match(self.game, trial.matchup, trial.moves, seat(trial.agent), seat(trial.opponent)))
             for trial in trials
         ]
-        # Opponents go first, so that the agent's turns in both seats make one batch.
-        players = [*dict.fromkeys(trial.opponent.player for trial in trials), self.agent]
-        while live := [match for match in live if match.mover]:
-            for player in players:
-                if waiting := [match for match in live if match.mover is player]:
-                    for match, decision in zip(waiting, player.act([match.turn for match in waiting]), strict=True):
-                        match.apply(decision)
-                        settle(match)
+        with _rested({*(trial.opponent.player for trial in trials), self.agent}):
+            Turns(matches, self.agent, settle).play_out()
         finished = [(trial, match) for trial, match in zip(trials, matches, strict=True) if not match.failure]
         return rollouts + Rollouts(
             episodes=[match.episode(trial.agent.seat) for trial, match in finished],
@@ -117,8 +117,8 @@ class Referee:
 
     def reflect(self, rollouts: Rollouts, episode: int) -> Rollouts:
         """Each player that keeps notes writes one before `episode`. A trial with a lent memory writes none."""
-        trials, lent = self.ongoing(rollouts), {row.trial for row in rollouts.lent}
-        own = ((trial.matchup, trial.agent) for trial in trials if trial.matchup.trial not in lent)
+        trials = self.ongoing(rollouts)
+        own = ((trial.matchup, trial.agent) for trial in trials if trial.matchup.trial not in self.records.lent)
         return rollouts + Rollouts(
             steps=_write_notes(own, episode),
             opponent_notes=_write_notes(((trial.matchup, trial.opponent) for trial in trials), episode),
@@ -126,24 +126,16 @@ class Referee:
 
     def ongoing(self, rollouts: Rollouts) -> list[Trial]:
         """The trials that have neither failed nor stopped on a success."""
-        over, played, lent = {failure.trial for failure in rollouts.failures}, defaultdict(list), defaultdict(list)
-        for episode in rollouts.episodes:
-            played[episode.trial].append(episode)
-            if episode.success and self.stop_on_success:
-                over.add(episode.trial)
-        for row in rollouts.lent:
-            lent[row.trial].append(PastEpisode(row.episode, row.recap, row.note))
-        own, others = (
-            recall(rollouts.episodes, rollouts.steps),
-            recall(rollouts.opponent_episodes, rollouts.opponent_notes),
-        )
-        trials = []
+        records, trials = self.records, []
+        records.catch_up(rollouts)
+        over = {failure.trial for failure in rollouts.failures} | (records.succeeded if self.stop_on_success else set())
         for matchup in self.shard.take(rollouts.matchups) if self.shard else rollouts.matchups:
             if (number := matchup.trial) not in over:
-                agent = self._side(self.agent, matchup.seat, matchup.policy_seed, lent.get(number, own[number]))
+                past = records.lent.get(number, records.own[number])
+                agent = self._side(self.agent, matchup.seat, matchup.policy_seed, past)
                 player, seed = self.opponents(matchup.opponent), self.opponent_seed(matchup)
-                opponent = self._side(player, 1 - matchup.seat, seed, others[number])
-                trials.append(Trial(matchup, played[number], agent, opponent))
+                opponent = self._side(player, 1 - matchup.seat, seed, records.opponents[number])
+                trials.append(Trial(matchup, records.episodes[number], records.moves[number], agent, opponent))
         return trials
 
     def _side(self, player: Player, seat: int, seed: int, past: list[PastEpisode]) -> Side:
@@ -165,6 +157,15 @@ def note_steps(matchup: Matchup, seat: int, episode: int, replies: Sequence[Repl
     ]
 
 
+@contextmanager
+def _rested(players: Iterable[Player]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for player in players:
+            player.rest()
+            stack.callback(player.rest)
+        yield
+
+
 def _write_notes(sides: Iterable[tuple[Matchup, Side]], episode: int) -> list[Step]:
     """The steps of all notes. Each player writes its own in one batch."""
     batches, steps = defaultdict(list), []
@@ -173,7 +174,8 @@ def _write_notes(sides: Iterable[tuple[Matchup, Side]], episode: int) -> list[St
             batches[side.player].append((matchup, side, side.memory.looking_back()))
     for player, batch in batches.items():
         seeds = [derive(side.seed, episode, "reflect") for _, side, _ in batch]
-        notes = player.write_notes([situation for _, _, situation in batch], seeds)
+        with _rested([player]):
+            notes = player.write_notes([situation for _, _, situation in batch], seeds)
         for (matchup, side, _), replies in zip(batch, notes, strict=True):
             steps += note_steps(matchup, side.seat, episode, replies)
     return steps

@@ -3,10 +3,12 @@
 Ray moves tasks between GPUs, so an engine that a task held would end up on another's. An actor owns its GPU.
 """
 
+import asyncio
 import os
 import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -19,51 +21,102 @@ from prefect_ray.context import remote_options
 from mage_pipeline.config import Settings
 from mage_pipeline.engines import Completion, Engine, Request, Sampling
 from mage_pipeline.engines.auto import AutoEngine
+from mage_pipeline.engines.later import Later, wait
 from mage_pipeline.errors import InputError, MageError
 from mage_pipeline.storage.checkpoint import Weights
 
 _RETRIES = 3
 _CPU_WORKERS = 8
+_IN_FLIGHT = 4096
+
+
+_Loaded = tuple[Weights, int]
 
 
 class _Worker:
+    """An asynchronous actor: its methods run in one thread, and only `complete` gives way to others."""
+
     def __init__(self, project: Path, settings: Settings) -> None:
         os.chdir(project)
         self.engine = AutoEngine(settings)
 
-    def generate(
-        self, loaded: tuple[Weights, int], requests: Sequence[Request], sampling: Sampling
-    ) -> list[Completion]:
+    def streams(self, loaded: _Loaded) -> bool:
         self.engine.load(*loaded)
-        return self.engine.generate(requests, sampling)
+        return self.engine.streams
+
+    def generate(
+        self, loaded: _Loaded, requests: Sequence[Request], sampling: Sampling
+    ) -> tuple[list[Completion], int | None]:
+        self.engine.load(*loaded)
+        return self.engine.generate(requests, sampling), self.engine.width
+
+    async def complete(self, loaded: _Loaded, request: Request, sampling: Sampling) -> Completion:
+        self.engine.load(*loaded)
+        [completion] = self.engine.submit([request], sampling)
+        if isinstance(completion, Later):
+            await asyncio.wait([asyncio.wrap_future(completion.arrival)])
+        return wait(completion)
+
+    def forget(self) -> None:
+        self.engine.forget()
 
     def sleep(self) -> None:
         self.engine.sleep()
 
 
 class RemoteEngine(Engine):
-    """A worker's engine. Each batch names its weights, so a worker that has been restarted needs no other state."""
+    """A worker's engine. Each call names its weights, so a worker that has been restarted needs no other state."""
 
     def __init__(self, worker: Any) -> None:
         self.worker = worker
+        self._streams: bool | None = None
+        self._width: int | None = None
 
     def load(self, weights: Weights, max_tokens: int) -> None:
         self._loaded = weights, max_tokens
+        if self._streams is None:
+            self._streams = _get(self.worker.streams.remote(self._loaded))
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
-        with _reporting_failures():
-            return list(ray.get(self.worker.generate.remote(self._loaded, requests, sampling)))
+        completions, self._width = _get(self.worker.generate.remote(self._loaded, requests, sampling))
+        return list(completions)
+
+    def submit(self, requests: Sequence[Request], sampling: Sampling) -> Sequence[Completion | Later[Completion]]:
+        if not self.streams:
+            return self.generate(requests, sampling)
+        calls = (self.worker.complete.remote(self._loaded, request, sampling) for request in requests)
+        return [Later(call.future(), partial(_get, call)) for call in calls]
+
+    @property
+    def streams(self) -> bool:
+        return bool(self._streams)
+
+    @property
+    def width(self) -> int | None:
+        return self._width
+
+    def forget(self) -> None:
+        self._width = None
+        _get(self.worker.forget.remote())
 
     def sleep(self) -> None:
-        with _reporting_failures():
-            ray.get(self.worker.sleep.remote())
+        _get(self.worker.sleep.remote())
+
+
+def _get(call: Any) -> Any:
+    with _reporting_failures():
+        return ray.get(call)
 
 
 class Cluster:
     def __init__(self, runner: RayTaskRunner[Any], settings: Settings) -> None:
         self._runner, (count, needs) = runner, _size_workers(settings)
         worker = ray.remote(_Worker).options(
-            **needs, max_restarts=-1, max_task_retries=_RETRIES, scheduling_strategy="SPREAD"
+            **needs,
+            max_concurrency=_IN_FLIGHT,
+            max_restarts=-1,
+            max_task_retries=_RETRIES,
+            scheduling_strategy="SPREAD",
         )
         self.engines = [RemoteEngine(worker.remote(Path.cwd(), settings)) for _ in range(count)]
 

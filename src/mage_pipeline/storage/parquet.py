@@ -44,9 +44,13 @@ class Table(Generic[RowT]):
         import pyarrow.parquet as pq
 
         table = pa.Table.from_pylist([vars(row) for row in rows], self._arrow)
+        # Most of a prompt repeats the row before. Parquet stores a text's new end, and zstd finds the same in ids.
+        texts = {column.name: "DELTA_BYTE_ARRAY" for column in self._arrow if column.type == pa.string()}
         self._validate(table, path)
         with replacing(path) as draft:
-            pq.write_table(table, draft, compression="zstd", write_statistics=False)
+            pq.write_table(
+                table, draft, compression="zstd", write_statistics=False, use_dictionary=False, column_encoding=texts
+            )
 
     def read(self, path: Path) -> list[RowT]:
         import pyarrow as pa

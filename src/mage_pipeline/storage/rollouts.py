@@ -46,6 +46,11 @@ class Rollouts:
     def __add__(self, later: "Rollouts") -> "Rollouts":
         return Rollouts(**{name: [*rows, *vars(later)[name]] for name, rows in vars(self).items()})
 
+    def continues(self, earlier: "Rollouts") -> bool:
+        """Whether these were made by adding rows to `earlier`, in this process."""
+        tables = zip(vars(self).values(), vars(earlier).values(), strict=True)
+        return all(len(own) >= len(old) and own[len(old) - 1] is old[-1] for own, old in tables if old)
+
     def since(self, earlier: "Rollouts") -> "Rollouts":
         """The rows that have been added to `earlier`."""
         return Rollouts(**{name: rows[len(vars(earlier)[name]) :] for name, rows in vars(self).items()})

@@ -5,9 +5,13 @@ from dataclasses import replace
 from prefect import task
 
 from mage_pipeline.rollout.lineup import Contestant, against_pool, load_player
+from mage_pipeline.rollout.records import TrialRecords
 from mage_pipeline.rollout.trials import Referee
 from mage_pipeline.tasks.caching import CACHED_FOLDER, RolloutsRef, load, store
 from mage_pipeline.tasks.run import Run
+
+_records = TrialRecords()
+"""The next task need not read the earlier episodes again."""
 
 
 @task(task_run_name="{label}: play episode {episode}", **CACHED_FOLDER)
@@ -26,4 +30,4 @@ def synthesize_reflections(
 
 def _referee(run: Run, agent: Contestant, evaluating: bool) -> Referee:
     player = load_player(run.experiment, run.engine, agent, evaluating)
-    return replace(against_pool(run.experiment, player), shard=run.shard)
+    return replace(against_pool(run.experiment, player), shard=run.shard, records=_records)

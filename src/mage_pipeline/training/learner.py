@@ -133,7 +133,7 @@ def _update_weights(
 
 
 def _advising(settings: TrainConfig) -> AbstractContextManager[None]:
-    advice = [f"Lower train.pack_tokens (now {settings.pack_tokens})"]
+    advice = [f"Lower train.pack_tokens (now {settings.pack_tokens or 'the default'})"]
     if not settings.gradient_checkpointing:
         advice.append("set train.gradient_checkpointing to true")
     if settings.method == "full" and (settings.processes == 1 or settings.strategy != "fsdp"):

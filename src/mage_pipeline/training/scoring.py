@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import count
+from functools import lru_cache
 from math import ceil
 from typing import NamedTuple, Protocol
 
@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from mage_pipeline.models.passes import allowed_next, chunks_by_kind, read_logits, row_logits, tree_states
+from mage_pipeline.models.attention import upload
+from mage_pipeline.models.passes import chunks_by_kind, next_branch, read_logits, row_states, tree_states
 from mage_pipeline.models.policy import Policy
 from mage_pipeline.models.tokenizer import Tokens
 from mage_pipeline.models.tree import PrefixTree, split_into_packs
@@ -37,58 +38,52 @@ class Scores(NamedTuple):
     """The mean of -log p over the allowed tokens; 0 in a free reply."""
 
 
-class _Spot(NamedTuple):
-    """A place where a token was drawn. Replies that pass through the same one share its distribution."""
-
-    state: int
-    allowed: Tokens
-    temperature: float
+_Draw = tuple[int, Tokens, int]
+"""A token that was drawn: its place in the reply, the tokens that were allowed, and its column in their logits."""
+_Spot = tuple[int, Tokens, float]
+"""Where tokens were drawn: a hidden state, the allowed tokens and a temperature. They share one distribution."""
 
 
 class Pack:
     """Samples that go through the model in one pass: as a prefix tree, or else as padded rows."""
 
     def __init__(self, policy: Policy, samples: Sequence[Sample], indices: Sequence[int]) -> None:
-        self.policy, self.indices = policy, indices
-        self._rows = [_context(samples[index]) for index in indices]
-        self._tree = PrefixTree()
-        width = max(map(len, self._rows))
-        skipped = min(len(samples[index].prompt_ids) for index in indices) - 1
+        self.policy, self.indices, self._tree = policy, indices, PrefixTree()
+        own = [samples[index] for index in indices]
+        self._rows = [*map(visible_tokens, own)]
+        ends = {row: self._tree.add(self._rows[row]) for row in sorted(range(len(own)), key=self._rows.__getitem__)}
+        width, skipped = max(map(len, self._rows)), min(len(sample.prompt_ids) for sample in own) - 1
         self._kept = width - skipped
         """The positions, at the end of a row, that may predict a reply token."""
-        spots: dict[_Spot, int] = {}
-        self._draws: dict[int, list[tuple[int, int]]] = defaultdict(list)
+        self._spots: dict[_Spot, list[tuple[int, int]]] = defaultdict(list)
         """For each spot, the number of each reply token that was drawn there, and its column in the logits."""
-        numbers = count()
-        for row, index in enumerate(indices):
-            sample = samples[index]
-            prompt, reply = sample.prompt_ids, sample.reply_ids
-            node = self._tree.add(prompt)
-            for done, token in enumerate(reply):
-                if done:
-                    node = self._tree.add(reply[done - 1 : done], node)
-                allowed = allowed_next(sample.choices, reply[:done]) if sample.choices else ()
-                state = node if policy.packs else row * self._kept + len(prompt) + done - 1 - skipped
-                spot = spots.setdefault(_Spot(state, allowed, sample.temperature), len(spots))
-                self._draws[spot].append((next(numbers), allowed.index(token) if allowed else token))
-        self._spots = list(spots)
-        self.size = len(self._tree) if policy.packs else len(indices) * width
+        self._reply_tokens = 0
+        for row, sample in enumerate(own):
+            node = ends[row]
+            for place, allowed, column in reversed(_draws(sample)):
+                depth = len(sample.prompt_ids) + place - 1
+                while self._tree.depths[node] > depth:
+                    node = self._tree.parents[node]
+                state = node if policy.packs else row * self._kept + depth - skipped
+                self._spots[state, allowed, sample.temperature].append((self._reply_tokens + place, column))
+            self._reply_tokens += len(sample.reply_ids)
+        self.size = len(self._tree) if policy.packs else len(own) * width
 
     def score(self) -> Scores:
-        chunks = chunks_by_kind([spot.allowed for spot in self._spots])
-        wanted = [self._spots[spot].state for chunk in chunks for spot in chunk]
-        if self.policy.packs:
-            taken = tree_states(self.policy, self._tree, range(self.size), wanted)
-            head = self.policy.head.to(self.policy.dtype)
+        policy, spots = self.policy, [*self._spots]
+        chunks = [[spots[index] for index in chunk] for chunk in chunks_by_kind([allowed for _, allowed, _ in spots])]
+        wanted = [state for chunk in chunks for state, _, _ in chunk]
+        if policy.packs:
+            states = tree_states(policy, self._tree, wanted)
         else:
-            taken, head = _take(row_logits(self.policy, self._rows, self._kept).flatten(0, 1), wanted), None
+            states = _take(row_states(policy, self._rows, self._kept).flatten(0, 1), wanted)
+        head = policy.head.to(policy.dtype) if policy.has_bare_head else None
         order: list[int] = []
         parts = []
-        for chunk, chunk_states in zip(chunks, taken.split([len(chunk) for chunk in chunks]), strict=True):
-            draws = [(token, row, column) for row, spot in enumerate(chunk) for token, column in self._draws[spot]]
+        for chunk, chunk_states in zip(chunks, states.split([len(chunk) for chunk in chunks]), strict=True):
+            draws = [(token, row, column) for row, spot in enumerate(chunk) for token, column in self._spots[spot]]
             tokens, rows, columns = zip(*draws, strict=True)
-            spots = [self._spots[spot] for spot in chunk]
-            arguments = (chunk_states, head, spots, rows, columns)
+            arguments = (chunk_states, head, chunk, rows, columns)
             # Recomputed in the backward pass, so that only one chunk's logits exist at a time. That pass starts
             # with the last chunk, which can therefore keep its own.
             last = chunk is chunks[-1]
@@ -96,12 +91,15 @@ class Pack:
                 _score_chunk(*arguments) if last else checkpoint(_score_chunk, *arguments, use_reentrant=False)
             )
             order += tokens
-        return Scores(*torch.cat(parts)[torch.tensor(order).argsort()].unbind(1))
+        # A forced token is certain, so all its scores are 0.
+        scores = parts[0].new_zeros(self._reply_tokens, 3)
+        return Scores(*scores.index_copy(0, upload(order, policy.device), torch.cat(parts)).unbind(1))
 
 
-def plan_packs(policy: Policy, samples: Sequence[Sample], budget: int, workers: int = 1) -> list[list[int]]:
+def plan_packs(policy: Policy, samples: Sequence[Sample], budget: int | None, workers: int = 1) -> list[list[int]]:
     """The indices of each pack's samples. With several workers, packs shrink until all workers get equally many."""
-    contexts = [_context(sample) for sample in samples]
+    budget = budget or _usual_budget(policy)
+    contexts = [visible_tokens(sample) for sample in samples]
     plan = list(split_into_packs(contexts, budget, policy.packs))
     if workers > 1 and len(plan) < 8 * workers:  # Beyond that, one short round matters little.
         wanted = workers * ceil(len(plan) / workers)
@@ -113,25 +111,46 @@ def plan_packs(policy: Policy, samples: Sequence[Sample], budget: int, workers: 
     return plan
 
 
-def _context(sample: Sample) -> Tokens:
-    """The tokens that the model must see. The reply's last one predicts nothing, and is left out."""
-    return (*sample.prompt_ids, *sample.reply_ids[:-1])
+def _usual_budget(policy: Policy) -> int:
+    """A small model's packs are larger, so that a pass is not all overhead."""
+    return 768 if policy.config.num_hidden_layers * policy.config.hidden_size > 2048 or not policy.packs else 4096
+
+
+def _draws(sample: Sample) -> Sequence[_Draw]:
+    if sample.choices:
+        return _branches(tuple(map(tuple, sample.choices)), tuple(sample.reply_ids))
+    return [(place, (), token) for place, token in enumerate(sample.reply_ids)]
+
+
+@lru_cache(maxsize=4096)
+def _branches(choices: tuple[Tokens, ...], reply: Tokens) -> list[_Draw]:
+    """A choice's draws. Where there was none, its first token stands in, so that each sample joins the graph."""
+    draws, (forced, allowed) = [], next_branch(choices, ())
+    while allowed:
+        draws.append((place := len(forced), allowed, allowed.index(reply[place])))
+        forced, allowed = next_branch(choices, reply[: place + 1])
+    return draws or [(0, reply[:1], 0)]
+
+
+def visible_tokens(sample: Sample) -> Tokens:
+    """The tokens that the model must see: all before the last draw."""
+    return (*sample.prompt_ids, *sample.reply_ids[: _draws(sample)[-1][0] if sample.choices else -1])
 
 
 def _take(values: Tensor, indices: Sequence[int]) -> Tensor:
     # With repeated indices, plain indexing adds its gradients in an order that varies between runs. This does not.
-    return values.index_select(0, torch.tensor(indices, device=values.device))
+    return values.index_select(0, upload(indices, values.device))
 
 
 def _score_chunk(
     states: Tensor, head: Tensor | None, spots: Sequence[_Spot], rows: Sequence[int], columns: Sequence[int]
 ) -> Tensor:
     """The three fields of `Scores` for the chunk's tokens, as [token, 3]."""
-    temperatures = torch.tensor([spot.temperature for spot in spots], device=states.device)[:, None]
-    logprobs = (read_logits(states, head, [spot.allowed for spot in spots]) / temperatures).log_softmax(1)
+    _, allowed, temperatures = zip(*spots, strict=True)
+    logprobs = (read_logits(states, head, allowed) / upload(temperatures, states.device)[:, None]).log_softmax(1)
     # A bare head gives a free token no impossible option, which saves passes over the whole vocabulary.
-    finite = logprobs.where(logprobs > -torch.inf, 0.0) if spots[0].allowed or head is None else logprobs
+    finite = logprobs.where(logprobs > -torch.inf, 0.0) if allowed[0] or head is None else logprobs
     entropy = -(logprobs.exp() * finite).sum(1)
-    pull = -finite.sum(1) / (logprobs > -torch.inf).sum(1) if spots[0].allowed else torch.zeros_like(entropy)
+    pull = -finite.sum(1) / (logprobs > -torch.inf).sum(1) if allowed[0] else torch.zeros_like(entropy)
     drawn = [row * logprobs.shape[1] + column for row, column in zip(rows, columns, strict=True)]
     return torch.stack([_take(logprobs.flatten(), drawn), _take(entropy, rows), _take(pull, rows)], 1)

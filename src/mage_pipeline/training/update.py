@@ -2,14 +2,17 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, count
 from random import Random
 from statistics import fmean
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from mage_pipeline.config.sections import TrainConfig
+from mage_pipeline.log import show_progress
+from mage_pipeline.models.attention import upload
 from mage_pipeline.models.policy import Policy
 from mage_pipeline.storage.tables import CreditedStep
 from mage_pipeline.training.executor import SERIAL, Plan, SerialExecutor
@@ -67,19 +70,24 @@ class PolicyGradient:
         `starts` are the log-probabilities from before the iteration's first optimiser step, if that has been taken.
         """
         total, bases = sum(len(step.reply_ids) for step in steps), None
+        plan, done = self._plan(steps), count(step=self.executor.size)
         if self.settings.kl or self.measure_kl:
             with self.policy.as_base():
                 bases = self.rescore(steps)
 
         def work(indices: list[int]) -> tuple[Tensor, dict[str, float]]:
+            if self.executor.is_main:
+                show_progress("Packs of the update", next(done), len(plan))
             pack = Pack(self.policy, steps, indices)
             parts = self._losses(pack, steps, starts, bases)
-            sums = {name: values.sum().item() / total for name, values in parts.items()}
+            # One transfer, since each makes a GPU's queue run dry.
+            *sums, mismatch = torch.stack([*map(torch.sum, parts.values()), parts["sampler_gap"].max()]).tolist()
+            means = {name: value / total for name, value in zip(parts, sums, strict=True)}
             counts = {"tokens/trained": len(parts["loss"]), "tokens/computed": pack.size}
-            return parts["loss"].sum() / total, sums | counts | {"sampler_mismatch": parts["sampler_gap"].max().item()}
+            return parts["loss"].sum() / total, means | counts | {"sampler_mismatch": mismatch}
 
         with self.policy.gradient_checkpointing(self.settings.gradient_checkpointing):
-            packs = self.executor.backpropagate(work, self._plan(steps))
+            packs = self.executor.backpropagate(work, plan)
         return {name: (max if name == "sampler_mismatch" else sum)(pack[name] for pack in packs) for name in packs[0]}
 
     def rescore(self, steps: Sequence[CreditedStep]) -> _ByStep:
@@ -98,7 +106,7 @@ class PolicyGradient:
         self, pack: Pack, steps: Sequence[CreditedStep], starts: _ByStep | None, bases: _ByStep | None
     ) -> dict[str, Tensor]:
         def by_token(values: Iterable[Sequence[float]]) -> Tensor:
-            return torch.tensor([*chain.from_iterable(values)], dtype=torch.float32, device=self.policy.device)
+            return upload(np.fromiter(chain.from_iterable(values), np.float32), self.policy.device)
 
         packed, scores = [steps[index] for index in pack.indices], self.executor.score(pack)
         logprobs = Logprobs(
@@ -111,9 +119,9 @@ class PolicyGradient:
         return token_losses(scores, logprobs, advantage, in_note, self.settings)
 
 
-def _minibatches(count: int, settings: TrainConfig, rng: Random) -> Iterator[list[int]]:
-    size = settings.minibatch_steps or count
+def _minibatches(steps: int, settings: TrainConfig, rng: Random) -> Iterator[list[int]]:
+    size = settings.minibatch_steps or steps
     for _ in range(settings.epochs):
-        shuffled = rng.sample(range(count), count)
-        for start in range(0, count, size):
+        shuffled = rng.sample(range(steps), steps)
+        for start in range(0, steps, size):
             yield shuffled[start : start + size]

@@ -19,7 +19,7 @@ MODELS = {"llama": {}, "qwen3": {}, "mistral": {"sliding_window": 8}, "gemma2": 
 @pytest.fixture(scope="module", params=MODELS)
 def policy(request):
     policy = make_policy(request.param, **MODELS[request.param])
-    assert policy.packs == (not MODELS[request.param])
+    assert policy.packs == (request.param != "gemma2")
     return policy
 
 

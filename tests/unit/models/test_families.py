@@ -81,6 +81,7 @@ def assert_merges_to_the_same_model():
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_samples_scores_and_merges_as_peft_does(family):
     policy = saved_policy(family)
+    assert policy.packs == (family not in ("gpt_oss", "gpt2"))
     adapted = [name.partition(".lora_")[0] for name in policy.trainable()]
     assert {name.rpartition(".")[2] for name in adapted} == FAMILIES[family][1]
     assert not [name for name in adapted if "vision" in name or "experts" in name]
@@ -91,7 +92,7 @@ def test_a_family_samples_scores_and_merges_as_peft_does(family):
         Request(tuple(range(20)), 1, 6, choices=CHOICES),
         Request(tuple(range(50)), 2, 6),
     ]
-    replies = TransformersEngine(policy, 1024, 4096).generate(requests, Sampling())
+    replies = TransformersEngine(policy, 16, 4096).generate(requests, Sampling())
     samples = [
         SimpleNamespace(prompt_ids=request.prompt, reply_ids=reply.tokens, choices=request.choices, temperature=1.0)
         for request, reply in zip(requests, replies, strict=True)

@@ -76,7 +76,7 @@ def test_an_adapter_made_by_plain_peft_scores_as_it_does_there(tmp_path, options
     policy.load(None)
     policy.load(Checkpoint(tmp_path / "ours"))
     tree.add(range(10))
-    assert torch.allclose(tree_states(policy, tree, range(10), range(10)) @ policy.head.T, logits(theirs)[0], atol=1e-4)
+    assert torch.allclose(tree_states(policy, tree, range(10)) @ policy.head.T, logits(theirs)[0], atol=1e-4)
 
 
 def test_an_adapter_that_needs_another_base_is_refused(tmp_path):

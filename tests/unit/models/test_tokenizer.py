@@ -1,8 +1,11 @@
 import string
+from random import Random
 
 import pytest
+import tokenizers
 import transformers
 from support import BACKEND
+from tokenizers.models import BPE
 
 from mage_pipeline.errors import InputError
 from mage_pipeline.models import tiny
@@ -27,6 +30,22 @@ def test_a_reply_continues_its_prompt_space_for_space(backend):
         assert tokenizer.decode(tokenizer.encode(text)) == text
     for style in (Direct(tokenizer, opener), Reasoning(tokenizer, opener, thinking=False)):
         assert style.read("reflect", opener, tokenizer.decode(style.note_reply("rock."))) == f"{opener} rock."
+
+
+def merging_across_words():
+    vocabulary = {piece: index for index, piece in enumerate([*"rck .\na", "k ", "k r", "k r.", " r", "ck"])}
+    merges = [("k", " "), ("k ", "r"), ("k r", "."), (" ", "r"), ("c", "k")]
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(BPE(vocabulary, merges)))
+
+
+@pytest.mark.parametrize("backend", [BACKEND, sentencepiece(), sentencepiece(legacy=True), merging_across_words()])
+def test_an_earlier_prompt_changes_no_token(backend):
+    tokenizer, rng, prompt = Tokenizer(backend), Random(0), ("", ())
+    for _ in range(500):
+        text = prompt[0][: max(0, len(prompt[0]) - rng.randint(0, 9))]
+        text += "".join(rng.choices([" rock", " r", "ck", "k", " ", ".", "\n"], k=3))
+        prompt = tokenizer.plain_prompt(text, prompt)
+        assert list(prompt[1]) == backend.encode(text)
 
 
 def chat_prompt(template):

@@ -15,15 +15,14 @@ def prefixes(sequences):
 
 
 @seeded
-@given(sequence_lists, st.integers(0, 40))
-def test_each_prefix_is_one_node_that_sees_exactly_its_own_tokens(sequences, start):
+@given(sequence_lists, st.integers(1, 9))
+def test_each_prefix_is_one_node_whose_lineage_is_its_tokens(sequences, stretch):
+    sequences = [tuple(token for token in sequence for _ in range(stretch)) for sequence in sequences]
     tree = PrefixTree()
     ends = [tree.add(sequence) for sequence in sequences]
     assert len(tree) == len(prefixes(sequences))
-    for sequence, end in zip(sequences, ends, strict=True):
-        assert tuple(tree.tokens[node] for node in tree.mask()[end].nonzero()[0]) == sequence
-        assert tree.depths[end] == len(sequence) - 1
-    assert np.array_equal(tree.mask(start % len(tree)), tree.mask()[start % len(tree) :])
+    for sequence, end, lineage in zip(sequences, ends, tree.lineages(np.array(ends), 81), strict=True):
+        assert tuple(tree.tokens[node] for node in lineage[: tree.depths[end] + 1]) == sequence[::-1]
 
 
 @seeded

@@ -46,13 +46,13 @@ def test_snapshots_join_stay_frozen_and_remember_their_own_side(monkeypatch):
         train={"learning_rate": 0.01},
     )
     run = PlainRun(experiment).train(2)
-    second, asked, real = run.checkpoint, defaultdict(list), ModelPlayer.ask
+    second, asked, real = run.checkpoint, defaultdict(list), ModelPlayer.submit
 
     def ask(player, phase, asks):
         asked[player.weights.checkpoint] += [ask.situation for ask in asks]
         return real(player, phase, asks)
 
-    monkeypatch.setattr(ModelPlayer, "ask", ask)
+    monkeypatch.setattr(ModelPlayer, "submit", ask)
     monkeypatch.setattr(loading, "_load_model", None)  # The one that is loaded must serve all.
     third = run.train().checkpoint
     assert list(third.snapshots()) == [2, 3]

@@ -1,12 +1,15 @@
 """Prompt templates: the built-in ones in this folder, or a user's own."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
+from uuid import uuid4
 
 import jinja2
 import jinja2.meta
+from jinja2 import nodes
 from jinja2.sandbox import SandboxedEnvironment
 
 from mage_pipeline.envs import Environment
@@ -15,6 +18,7 @@ from mage_pipeline.storage.files import digest_of, read_text
 
 _JINJA = SandboxedEnvironment(undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True)
 _GAME_TEXTS = ("rules", "title", "lists_actions", "action_opener", "note_opener")
+_GAP = uuid4().hex
 
 
 class PastEpisode(NamedTuple):
@@ -51,10 +55,32 @@ class Template:
         return digest_template(self.source)
 
     def render(self, situation: Situation) -> str:
+        """From turn to turn, often only the observation changes. The text around it is then rendered once."""
+        if not (situation.observation and self._around):
+            return self._render(situation).rstrip()
+        return situation.observation.join(self._around(situation._replace(observation=_GAP))).rstrip()
+
+    @cached_property
+    def _around(self) -> Callable[[Situation], list[str]] | None:
+        if not _only_shows(_JINJA.parse(self.source), "observation"):
+            return None
+        return lru_cache(maxsize=4096)(lambda situation: self._render(situation).split(_GAP))
+
+    def _render(self, situation: Situation) -> str:
         try:
-            return self.compiled.render(situation._asdict()).rstrip()
+            return self.compiled.render(situation._asdict())
         except (jinja2.TemplateError, TypeError, ArithmeticError) as error:
             raise InputError(f"the prompt {self.path} failed: {error}") from None
+
+
+def _only_shows(node: nodes.Node, name: str) -> bool:
+    """Whether that variable is at most printed as it is, or tested for being empty."""
+    if isinstance(node, nodes.Template | nodes.If | nodes.For | nodes.Output):
+        plain = [] if isinstance(node, nodes.For) else [nodes.Name(name, "load")]
+        return all(child in plain or _only_shows(child, name) for child in node.iter_child_nodes())
+    return isinstance(node, nodes.Expr | nodes.Assign) and all(
+        part.name != name for part in (node, *node.find_all(nodes.Name)) if isinstance(part, nodes.Name)
+    )
 
 
 def digest_template(source: str) -> str:

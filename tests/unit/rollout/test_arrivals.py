@@ -1,0 +1,94 @@
+"""With an engine that streams, no trial waits for another, and the order of arrival changes nothing."""
+
+from concurrent.futures import Future
+from queue import SimpleQueue
+from random import Random
+
+import pytest
+from support import ROOT, TOKENIZER, make_experiment, play
+
+from mage_pipeline.engines import Completion, Engine, Sampling
+from mage_pipeline.engines.later import later
+from mage_pipeline.errors import MageError
+from mage_pipeline.rollout import turns
+from mage_pipeline.rollout.lineup import against_pool
+from mage_pipeline.rollout.matchups import sample_matchups
+from mage_pipeline.rollout.speakers import ModelPlayer
+from mage_pipeline.storage.rollouts import Rollouts
+
+EXPERIMENT = make_experiment(
+    env={"name": f"{ROOT}/benchmarks/dilemma.py:Dilemma", "options": {"rounds": 4}},
+    trial={"memory": "history", "episodes": 2},
+)
+
+
+class Batching(Engine):
+    def __init__(self):
+        self.batches = []
+
+    def generate(self, requests, sampling):
+        self.batches.append([request.seed for request in requests])
+        chosen = (request.choices[request.seed % 2] for request in requests)
+        return [Completion(tokens, (-1.0,) * len(tokens), "choice") for tokens in chosen]
+
+
+class Streaming(Batching):
+    """It answers one request each time that the referee has nothing else to do: the one that `pick` names."""
+
+    streams = True
+
+    def __init__(self, pick, monkeypatch):
+        super().__init__()
+        self.open, self.lengths, engine = [], [], self
+
+        class Arrivals(SimpleQueue):
+            def get(self):
+                future, request = engine.open.pop(pick(len(engine.open)))
+                engine.answer(future, request)
+                return super().get()
+
+        monkeypatch.setattr(turns, "SimpleQueue", Arrivals)
+
+    def submit(self, requests, sampling):
+        self.open += (added := [(Future(), request) for request in requests])
+        return [later(future) for future, _ in added]
+
+    def answer(self, future, request):
+        self.lengths.append(len(request.prompt))
+        future.set_result(self.generate([request], Sampling())[0])
+
+    def forget(self):
+        self.open.clear()
+
+
+def player(engine):
+    return ModelPlayer(EXPERIMENT.spec, engine, TOKENIZER, Sampling())
+
+
+def test_a_trial_plays_on_while_the_others_wait_for_their_first_reply(monkeypatch):
+    play(EXPERIMENT, player(engine := Streaming(lambda _: -1, monkeypatch)))
+    assert engine.lengths[0] < engine.lengths[1] < engine.lengths[2] < engine.lengths[3] > engine.lengths[4]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_any_order_of_arrival_gives_the_rows_of_lock_step(seed, monkeypatch):
+    expected = play(EXPERIMENT, player(Batching()))
+    assert play(EXPERIMENT, player(Streaming(Random(seed).randrange, monkeypatch))) == expected
+
+
+def test_an_engine_that_batches_gets_the_same_batches_however_its_opponents_replies_arrive(monkeypatch):
+    def batches(opponent):
+        referee = against_pool(EXPERIMENT, player(engine := Batching()))
+        referee.opponents = lambda _: opponent
+        referee.play(Rollouts(sample_matchups(EXPERIMENT, 1)), 1)
+        return engine.batches
+
+    assert batches(player(Batching())) == batches(player(Streaming(Random(0).randrange, monkeypatch)))
+
+
+def test_a_failed_request_stops_the_episode_and_drops_the_others(monkeypatch):
+    engine = Streaming(lambda _: 0, monkeypatch)
+    engine.answer = lambda future, _: future.set_exception(MageError("It is down."))
+    with pytest.raises(MageError, match="It is down"):
+        play(EXPERIMENT, player(engine))
+    assert engine.open == []
