@@ -20,6 +20,7 @@ from mage_pipeline.errors import exit_on_error
 from mage_pipeline.process import load_pandera
 from mage_pipeline.rollout.experiment import load_experiment
 from mage_pipeline.runtime.connection import prefect_api
+from mage_pipeline.runtime.server import STAGE_HOME
 from mage_pipeline.runtime.tracking import create_local_store
 from mage_pipeline.runtime.workspace import Workspace
 
@@ -41,7 +42,7 @@ def launch(flow: Callable[..., object], is_stage: bool = True) -> None:
             _quieten_prefect()
             workspace = Workspace(out)
             meanwhile = partial(_load_libraries, workspace, staged) if is_stage else lambda: None
-            home = ".prefect" if is_stage else ".prefect-league"
+            home = STAGE_HOME if is_stage else ".prefect-league"
             with prefect_api(workspace.out, home, meanwhile):
                 flow(params, out, **{"staged": True} if staged else {})
 

@@ -10,16 +10,34 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import httpx
 
 from mage_pipeline.errors import InputError, MageError
 
-LOG = "server.log"
+LOG, STAGE_HOME = "server.log", ".prefect"
 _START_SECONDS, _STOP_SECONDS = 300, 10
+
+
+class _Server(NamedTuple):
+    process: "subprocess.Popen[bytes]"
+    """It touches no file until a line arrives on its input, and stops when that closes."""
+    url: str
+
+
+_started_early: dict[Path, _Server] = {}
+
+
+def start_early() -> None:
+    """If this process is a stage's flow, let its server import Prefect while it does the same."""
+    options = dict(pairwise(sys.orig_argv))
+    if options.get("-m") in ("flows.train", "flows.evaluate") and not os.environ.get("PREFECT_API_URL"):
+        home = Path(options.get("--out", "outputs")).resolve() / STAGE_HOME  # A wrong guess is never used.
+        _started_early[home] = _spawn(home, port=None)
 
 
 @contextmanager
@@ -29,35 +47,44 @@ def private_server(home: Path, meanwhile: Callable[[], None] = lambda: None, por
     Given a `port`, it also has the UI and fires schedules.
     """
     home.mkdir(parents=True, exist_ok=True)
-    log_file = home / LOG
-    settings = {
-        "PREFECT_HOME": str(home),
-        "PREFECT_SERVER_MEMOIZE_BLOCK_AUTO_REGISTRATION": "false",
-        "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
-    }
-    # The socket is bound here, so no other program can take the port, and requests wait until the server is up.
-    with _listen(port or 0) as listener, log_file.open("w") as log:
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}/api"
-        if port is None:  # Nobody browses its events or sets automations on them.
-            settings |= {f"PREFECT_SERVER_SERVICES_{name}_ENABLED": "false" for name in ("EVENT_PERSISTER", "TRIGGERS")}
-        else:
-            settings |= {"PREFECT_SERVER_UI_API_URL": url, "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(home / "ui")}
-        server = subprocess.Popen(
-            [sys.executable, "-m", __name__, str(listener.fileno()), "brief" if port is None else "full"],
-            stdin=subprocess.PIPE,
-            stdout=log,
-            stderr=log,
-            pass_fds=[listener.fileno()],
-            env=os.environ | settings,
-            start_new_session=True,  # Ctrl-C must leave it up, to hear how the flow ended.
-        )
+    (home / LOG).write_text("")
+    server, url = _started_early.pop(home, None) or _spawn(home, port)
     with server:  # Leaving closes the pipe and waits.
+        assert server.stdin
+        with suppress(BrokenPipeError):
+            server.stdin.write(b"\n")
         meanwhile()
         try:
             httpx.get(f"{url}/health", timeout=_START_SECONDS, trust_env=False).raise_for_status()
         except httpx.HTTPError:
             raise MageError(f"the Prefect server did not start. {explain_from_log(home)}") from None
         yield url
+
+
+def _spawn(home: Path, port: int | None) -> _Server:
+    settings = {
+        "PREFECT_HOME": str(home),
+        "PREFECT_SERVER_MEMOIZE_BLOCK_AUTO_REGISTRATION": "false",
+        "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
+    }
+    # The socket is bound here, so no other program can take the port, and requests wait until the server is up.
+    with _listen(port or 0) as listener:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}/api"
+        if port is None:  # Nobody browses its events or sets automations on them.
+            settings |= {f"PREFECT_SERVER_SERVICES_{name}_ENABLED": "false" for name in ("EVENT_PERSISTER", "TRIGGERS")}
+        else:
+            settings |= {"PREFECT_SERVER_UI_API_URL": url, "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(home / "ui")}
+        process = subprocess.Popen(
+            [sys.executable, "-m", __name__, str(listener.fileno()), "brief" if port is None else "full"],
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            pass_fds=[listener.fileno()],
+            env=os.environ | settings,
+            start_new_session=True,  # Ctrl-C must leave it up, to hear how the flow ended.
+        )
+    return _Server(process, url)
 
 
 def explain_from_log(home: Path) -> str:
@@ -73,7 +100,7 @@ def _listen(port: int) -> socket.socket:
         raise InputError(f"cannot listen on port {port}: {os.strerror(error.errno or 0)}. Choose another.") from None
 
 
-def _create_database() -> None:
+def _create_database(file: Path) -> None:
     """Give a new database its tables at once. Prefect would reach them through a hundred migrations."""
     from alembic.migration import MigrationContext
     from alembic.script import ScriptDirectory
@@ -82,7 +109,6 @@ def _create_database() -> None:
     from sqlalchemy.schema import CreateIndex, CreateTable
 
     database = provide_database_interface()
-    file = Path(os.environ["PREFECT_HOME"], "prefect.db")
     if database.database_config.connection_url.endswith(str(file)) and not file.exists():
         with create_engine(f"sqlite:///{file}", poolclass=NullPool).begin() as connection:
             connection.exec_driver_sql("BEGIN")  # Or SQLite's driver commits each table by itself.
@@ -95,22 +121,30 @@ def _create_database() -> None:
 
 
 def _serve(descriptor: int, brief: bool) -> None:
+    home, is_wanted = Path(os.environ["PREFECT_HOME"]), threading.Event()
     servers: list[Any] = []
 
-    def stop_when_pipe_closes() -> None:
-        sys.stdin.buffer.read()
+    def follow_pipe() -> None:
+        with suppress(OSError):
+            if os.read(0, 1):
+                with (home / LOG).open("a") as log:
+                    os.dup2(log.fileno(), 1)
+                    os.dup2(log.fileno(), 2)
+                is_wanted.set()
+                os.read(0, 1)
         for server in servers:
             server.should_exit = True
             time.sleep(_STOP_SECONDS)
         os._exit(1)
 
-    threading.Thread(target=stop_when_pipe_closes, daemon=True).start()
+    threading.Thread(target=follow_pipe, daemon=True).start()
     gc.disable()  # A start makes little garbage, and looking for it would take seconds.
     import uvicorn
     from prefect.server.api.server import create_app
 
+    is_wanted.wait()
     if brief:
-        _create_database()
+        _create_database(home / "prefect.db")
     app = create_app(ephemeral=brief)
     gc.freeze()
     gc.enable()
