@@ -110,10 +110,9 @@ def _create_blank_store(folder: Path) -> None:
     import mlflow
 
     blank = cache_file(f"mlflow-{mlflow.__version__}.db")
-    with suppress(OSError):
-        if blank.stat().st_size and not is_damaged_database(blank):
-            shutil.copyfile(blank, folder / DATABASE)
-            return
+    if os.access(blank, os.R_OK) and blank.stat().st_size and not is_damaged_database(blank):
+        shutil.copyfile(blank, folder / DATABASE)
+        return
     mlflow.MlflowClient(local_store(folder))
     with closing(sqlite3.connect(folder / DATABASE)) as store, store:
         store.execute("DELETE FROM experiments")  # The default one names this project's folder, and is made again.
