@@ -5,13 +5,16 @@ from typing import Annotated, Any
 
 import typer
 
-from benchmarks import environments, layout, matmul, overhead, peer, scaling
+from benchmarks import environments, layout, long_trials, matmul, overhead, peer, scaling, start, streaming
 from benchmarks.timing import describe_machine
 from mage_pipeline.config.sections import ModelConfig
 from mage_pipeline.errors import InputError, exit_on_error, suggest
 from mage_pipeline.log import say
 
 PARTS = {
+    "long_trials": long_trials,
+    "streaming": streaming,
+    "start": start,
     "layout": layout,
     "trl": peer,
     "matmul": matmul,

@@ -14,11 +14,13 @@ from mage_pipeline.config.sections import ModelConfig
 from mage_pipeline.rollout.experiment import resolve
 from mage_pipeline.storage.tables import CreditedStep
 
+_PACK = 768
+
 
 def measure(model: ModelConfig) -> dict[str, Any]:
-    settings = kuhn(model).settings
+    settings = kuhn(model).settings.changed(train={"pack_tokens": _PACK})
     small, large = (iterate(kuhn(model, groups=groups), fresh_policy(settings)) for groups in (16, 160))
-    wider = settings.changed(train={"pack_tokens": 4 * settings.train.pack_tokens})
+    wider = settings.changed(train={"pack_tokens": 4 * _PACK})
     memory = {
         "128_trials": _update_gigabytes_apart(settings, small.steps),
         "1280_trials": _update_gigabytes_apart(settings, large.steps),

@@ -9,7 +9,7 @@ from pytest import approx
 from support import PlainRun, make_experiment, save_tiny_model
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks import environments, layout, matmul, overhead, peer, timing
+from benchmarks import environments, layout, matmul, overhead, peer, streaming, timing
 from benchmarks.timing import fresh_policy, kuhn, learn, sample
 from mage_pipeline.config.sections import ModelConfig, Settings
 from mage_pipeline.envs.adapters.openspiel import Mcts
@@ -86,6 +86,11 @@ def test_a_slow_opponent_counts_as_environment_time(clock, monkeypatch):
 def test_trl_is_given_the_prompts_and_replies_that_we_are(tmp_path):
     settings = Settings(model=ModelConfig(name=str(save_tiny_model(tmp_path)), device="cpu"))
     peer.compare(settings, reply_tokens=3, tunings=[peer.Tuning(32)], prompt_tokens=12)  # Either side raises if not.
+
+
+def test_a_server_gives_the_same_trials_streamed_and_in_lock_step():
+    with streaming.stand_in(median_seconds=0.001) as url:
+        streaming.compare(url, seed=0, groups=1)  # It raises if not.
 
 
 def test_nested_calls_are_charged_once_and_the_start_and_end_are_no_iteration(clock):

@@ -119,7 +119,7 @@ class RequestPool:
             reraise=True,
         )
         try:
-            return retrying(self._unless_given_up, request)
+            return retrying(lambda: self._unless_given_up(request))
         except Outage as outage:
             raise MageError(f"{outage}. Run again when it is back: finished work is kept.") from None
 

@@ -91,4 +91,4 @@ class CachedAttention(TreeAttention):
 
 
 def _gather(tensor: Tensor, indices: Tensor) -> Tensor:
-    return tensor.index_select(0, indices.flatten()).unflatten(0, indices.shape)
+    return tensor.index_select(0, indices.flatten()).view(*indices.shape, *tensor.shape[1:])

@@ -2,8 +2,9 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cache, partial
 from random import Random
@@ -55,11 +56,21 @@ class Player(ABC):
         return waiting
 
     def rest(self) -> None:  # noqa: B027
-        """Drop unanswered turns and caches. A phase begins and ends with this, so it plays the same after a resume."""
+        """Drop unanswered turns, and caches."""
 
     def write_notes(self, situations: Sequence[Situation], seeds: Sequence[int]) -> list[list[Reply]]:
         """For each situation, the replies that make up a note on it."""
         return [[] for _ in situations]
+
+
+@contextmanager
+def rested(players: Iterable[Player]) -> Iterator[None]:
+    """Within the block, nothing depends on what the players did before it. So it plays the same after a resume."""
+    with ExitStack() as stack:
+        for player in players:
+            player.rest()
+            stack.callback(player.rest)
+        yield
 
 
 class ScriptedPlayer(Player):

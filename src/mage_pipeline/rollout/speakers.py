@@ -114,6 +114,7 @@ class ModelPlayer(Speaker):
         # A long reply limit must not crowd out the whole prompt: it is promised half the context at most.
         room = room if choices else min(room, context - min(self.spec.max_reply_tokens, context // 2))
         cases = self.bank.recall(situation) if self.bank and phase == "play" else ()
+        earlier = (last.prompt, last.prompt_ids) if last else None
         for trimmed in range(len(cases) + len(situation.memory) + 1):
             forgotten = max(0, trimmed - len(cases))
             shown = situation._replace(cases=cases[: max(0, len(cases) - trimmed)], memory=situation.memory[forgotten:])

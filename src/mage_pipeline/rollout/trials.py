@@ -4,8 +4,7 @@ Training, evaluation, the league, the warm-up and play by hand all run `play_tri
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -17,7 +16,7 @@ from mage_pipeline.rollout.failures import check_failures, review_failures
 from mage_pipeline.rollout.match import Match, Seat
 from mage_pipeline.rollout.matchups import Shard
 from mage_pipeline.rollout.memory import Memory
-from mage_pipeline.rollout.players import Player
+from mage_pipeline.rollout.players import Player, rested
 from mage_pipeline.rollout.prompts import PastEpisode
 from mage_pipeline.rollout.records import TrialRecords
 from mage_pipeline.rollout.turns import Turns
@@ -103,7 +102,7 @@ class Referee:
             settle(Match(self.game, trial.matchup, trial.moves, seat(trial.agent), seat(trial.opponent)))
             for trial in trials
         ]
-        with _rested({*(trial.opponent.player for trial in trials), self.agent}):
+        with rested({*(trial.opponent.player for trial in trials), self.agent}):
             Turns(matches, self.agent, settle).play_out()
         finished = [(trial, match) for trial, match in zip(trials, matches, strict=True) if not match.failure]
         return rollouts + Rollouts(
@@ -157,15 +156,6 @@ def note_steps(matchup: Matchup, seat: int, episode: int, replies: Sequence[Repl
     ]
 
 
-@contextmanager
-def _rested(players: Iterable[Player]) -> Iterator[None]:
-    with ExitStack() as stack:
-        for player in players:
-            player.rest()
-            stack.callback(player.rest)
-        yield
-
-
 def _write_notes(sides: Iterable[tuple[Matchup, Side]], episode: int) -> list[Step]:
     """The steps of all notes. Each player writes its own in one batch."""
     batches, steps = defaultdict(list), []
@@ -174,7 +164,7 @@ def _write_notes(sides: Iterable[tuple[Matchup, Side]], episode: int) -> list[St
             batches[side.player].append((matchup, side, side.memory.looking_back()))
     for player, batch in batches.items():
         seeds = [derive(side.seed, episode, "reflect") for _, side, _ in batch]
-        with _rested([player]):
+        with rested([player]):
             notes = player.write_notes([situation for _, _, situation in batch], seeds)
         for (matchup, side, _), replies in zip(batch, notes, strict=True):
             steps += note_steps(matchup, side.seat, episode, replies)

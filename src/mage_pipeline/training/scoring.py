@@ -147,7 +147,10 @@ def _score_chunk(
 ) -> Tensor:
     """The three fields of `Scores` for the chunk's tokens, as [token, 3]."""
     _, allowed, temperatures = zip(*spots, strict=True)
-    logprobs = (read_logits(states, head, allowed) / upload(temperatures, states.device)[:, None]).log_softmax(1)
+    logits = read_logits(states, head, allowed)
+    if {*temperatures} != {1}:  # It takes a pass over the whole vocabulary, and another one back.
+        logits = logits / upload(temperatures, states.device)[:, None]
+    logprobs = logits.log_softmax(1)
     # A bare head gives a free token no impossible option, which saves passes over the whole vocabulary.
     finite = logprobs.where(logprobs > -torch.inf, 0.0) if allowed[0] or head is None else logprobs
     entropy = -(logprobs.exp() * finite).sum(1)
