@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from mage_pipeline import process
+from mage_pipeline.models.neighbours import spin_only_when_alone
 
 _PROCESSOR = torch.cpu.get_capabilities()
 # The choice goes by name, since one made by timing would let reruns round differently.
@@ -21,6 +22,8 @@ _NARROW = 256
 
 def speed_up(model: torch.nn.Module) -> None:
     """Make the model's linear layers multiply through `linear`, on a processor where that is faster."""
+    if process.is_ours:
+        spin_only_when_alone()
     if not PREFERS_ONEDNN:
         return
     for layer in model.modules():
