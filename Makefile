@@ -68,7 +68,7 @@ $(VENV)/tools: $(VENV)/installed
 $(VENV)/installed: $(REQUIREMENTS) pyproject.toml $(if $(MOVED),moved)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.11")'
 	test -x "$(VENV)/bin/pip" -a -z "$(MOVED)" || $(PYTHON) -m venv "$(VENV)"
-	$(if $(MOVED),$(PIP) install --force-reinstall --no-deps $$($(PIP) list --format freeze --exclude-editable --exclude torch))
+	$(if $(MOVED),$(PIP) install --force-reinstall --no-deps pip $$($(PIP) freeze --exclude torch | grep -Fixf $(REQUIREMENTS)))
 	@test -z "$(CPU_TORCH)" || $(PIP) install --no-deps $(CPU_TORCH) 2>/dev/null \
 		|| $(PIP) install --no-deps --index-url "$(TORCH_INDEX)" --retries 1 --timeout 15 $(CPU_TORCH) 2>/dev/null \
 		|| echo "Neither pip's sources nor TORCH_INDEX gave $(CPU_TORCH), so torch comes with its CUDA libraries."

@@ -48,7 +48,7 @@ def private_server(home: Path, meanwhile: Callable[[], None] = lambda: None, por
     """
     home.mkdir(parents=True, exist_ok=True)
     (home / LOG).write_text("")
-    server, url = _started_early.pop(home, None) or _spawn(home, port)
+    server, url = _started_early.pop(home) if home in _started_early else _spawn(home, port)
     with server:  # Leaving closes the pipe and waits.
         assert server.stdin
         with suppress(BrokenPipeError):
