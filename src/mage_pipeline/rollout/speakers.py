@@ -118,9 +118,7 @@ class ModelPlayer(Speaker):
         for trimmed in range(len(cases) + len(situation.memory) + 1):
             forgotten = max(0, trimmed - len(cases))
             shown = situation._replace(cases=cases[: max(0, len(cases) - trimmed)], memory=situation.memory[forgotten:])
-            text, tokens = self.style.frame(
-                self.spec.templates[phase].render(shown), last and (last.prompt, last.prompt_ids)
-            )
+            text, tokens = self.style.frame(self.spec.templates[phase].render(shown), earlier)
             if len(tokens) <= room:
                 break
         if not tokens:
