@@ -10,11 +10,17 @@ from pathlib import Path
 
 import ray
 
+from benchmarks.streaming import stand_in
 from flows.evaluate import evaluate
 from flows.league import league
 from flows.train import train
+from mage_pipeline.config import Settings
+from mage_pipeline.engines import Request, Sampling
+from mage_pipeline.engines.later import wait
+from mage_pipeline.models.source import pin_model
 from mage_pipeline.runtime.connection import prefect_api
-from mage_pipeline.runtime.ray_cluster import Cluster
+from mage_pipeline.runtime.ray_cluster import Cluster, open_cluster
+from mage_pipeline.storage.checkpoint import Weights
 
 SET_FLAGS, UP = 0x8914, 1
 rounds, workers, games, plain_map = [], [], {}, Cluster.map
@@ -38,6 +44,24 @@ def die_in_next_call(worker):
     worker.engine.load = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 
 
+def ask_a_server_through_a_worker():
+    """The order in which replies arrive, and whether they are those of a batch."""
+    requests, order = [Request((5, 6), seed, choices=((1, 1), (1, 2), (3,))) for seed in range(16)], []
+    with stand_in(median_seconds=0.1) as url:
+        settings = Settings().changed(
+            model={"name": "tiny-llama"},
+            rollout={"engine": "server"},
+            vllm={"urls": [url]},
+            ray={"address": "local", "workers": 1},
+        )
+        with open_cluster(settings) as cluster:
+            [engine] = cluster.engines
+            engine.load(Weights(pin_model(settings.model)), 64)
+            for number, reply in enumerate(replies := engine.submit(requests, Sampling())):
+                reply.arrival.add_done_callback(lambda _, number=number: order.append(number))
+            return order, [*map(wait, replies)] == engine.generate(requests, Sampling())
+
+
 if __name__ == "__main__":
     assert [name for _, name in socket.if_nameindex() if name.startswith(("e", "w"))] == []
     with socket.socket() as control:
@@ -51,4 +75,5 @@ if __name__ == "__main__":
         Cluster.map = plain_map
         for name in ("alone", "ray"):
             league(f"{name}.yaml", name)
-    Path("seen.json").write_text(json.dumps({"rounds": rounds, "workers": workers, "games": games}))
+    seen = {"rounds": rounds, "workers": workers, "games": games, "streamed": ask_a_server_through_a_worker()}
+    Path("seen.json").write_text(json.dumps(seen))
