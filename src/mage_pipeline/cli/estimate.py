@@ -17,9 +17,9 @@ from mage_pipeline.cli.options import PARAMS, AsJson, Params
 from mage_pipeline.engines.auto import AutoEngine, choose_engine
 from mage_pipeline.errors import exit_on_error
 from mage_pipeline.log import say
-from mage_pipeline.models.source import pin_model
 from mage_pipeline.report.idling import why_idle
 from mage_pipeline.report.progress import step_warnings
+from mage_pipeline.rollout.base_model import base_model
 from mage_pipeline.rollout.experiment import Experiment, load_experiment
 from mage_pipeline.rollout.matchups import evaluation_matchups, sample_matchups
 from mage_pipeline.storage.checkpoint import Checkpoint, Weights
@@ -68,7 +68,7 @@ def _measure(experiment: Experiment, groups: int | None) -> Estimate:
     from mage_pipeline.training.iteration import train_iteration
     from mage_pipeline.training.learner import Learner
 
-    settings, source = experiment.settings, pin_model(experiment.settings.model)
+    settings, source = experiment.settings, base_model(experiment)
     rollout, iterations, members = settings.rollout, settings.train.iterations, len(experiment.members)
     batches: list[_Batch] = []
 

@@ -12,9 +12,10 @@ import transformers
 
 from mage_pipeline import process
 from mage_pipeline.config.installation import how_to_install
-from mage_pipeline.config.sections import TINY_MODELS, ModelConfig, Settings
+from mage_pipeline.config.sections import SCRATCH, TINY_MODELS, ModelConfig, Settings
 from mage_pipeline.errors import InputError, advising_on_memory
 from mage_pipeline.models import tiny
+from mage_pipeline.models.blueprint import Blueprint
 from mage_pipeline.models.families import context_of
 from mage_pipeline.models.policy import Policy
 from mage_pipeline.models.source import download, local_revision, runs_own_code
@@ -62,11 +63,13 @@ def model_folder(source: ModelSource) -> str:
     revision = local_revision(source.name)
     if revision not in (None, source.revision):
         raise InputError(f"model.name: the files in {source.name} have changed since they were first used.")
-    return source.name if revision else str(download(*source))
+    return source.name if revision else str(download(source.name, source.revision))
 
 
 @cache
 def load_tokenizer(source: ModelSource) -> Tokenizer:
+    if source.name == SCRATCH:
+        return Tokenizer(tiny.build_scratch_tokenizer(Blueprint.of(source)), context=tiny.SCRATCH_CONTEXT)
     if source.name in TINY_MODELS:
         return Tokenizer(tiny.build_tokenizer(), context=tiny.CONTEXT)
     folder, config = model_folder(source), load_config(source).get_text_config()
@@ -104,7 +107,11 @@ def _shared_policy(source: ModelSource, dtype: torch.dtype) -> Policy:
 
 def _load_model(source: ModelSource, dtype: torch.dtype) -> Any:
     if source.name in TINY_MODELS:
-        model = tiny.build_model(source.name.removeprefix("tiny-"), load_tokenizer(source).backend)
+        tokenizer = load_tokenizer(source).backend
+        if source.name == SCRATCH:
+            model = tiny.build_scratch_model(Blueprint.of(source), tokenizer)
+        else:
+            model = tiny.build_model(source.name.removeprefix("tiny-"), tokenizer)
         for weight in model.parameters():  # Not the buffers: rotary frequencies need float32.
             weight.data = weight.data.to(dtype)
         return model

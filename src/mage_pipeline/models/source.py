@@ -36,7 +36,7 @@ def local_revision(name: str) -> str | None:
 
 
 def pin_model(config: ModelConfig) -> ModelSource:
-    """Fix the revision, downloading the model if need be."""
+    """Fix the revision, downloading the model if need be. A `scratch` model also needs `base_model`."""
     return ModelSource(config.name, local_revision(config.name) or download(config.name, config.revision).name)
 
 

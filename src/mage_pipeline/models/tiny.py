@@ -1,12 +1,15 @@
 """Two-layer models with fixed random weights. They need no download and learn a small game in seconds.
 
-Stored adapters depend on these exact words and weights, so a change here needs a new model name.
+A `scratch` model is built in the same way, from a blueprint. Stored checkpoints depend on these exact words, sizes and
+weights, so a change here needs a new model name.
 """
 
 import numpy as np
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerFast
+
+from mage_pipeline.models.blueprint import Blueprint
 
 _WORDS = """
 I They they We Note Rock rock paper scissors play played like to won lost drew Poker with three cards have had the and
@@ -16,7 +19,7 @@ _CHAT = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
     "<|im_start|>assistant\n{% if enable_thinking is false %}<think></think>{% endif %}"
 )
-CONTEXT = 4096
+CONTEXT, SCRATCH_CONTEXT = 4096, 1 << 16
 _SIZES = {
     "hidden_size": 64,
     "intermediate_size": 128,
@@ -34,23 +37,49 @@ def build_tokenizer() -> PreTrainedTokenizerFast:
     tokens = dict.fromkeys([*sorted(pre_tokenizers.ByteLevel.alphabet()), *words])
     backend = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, [], ignore_merges=True))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    return _with_chat_format(backend)
+
+
+def build_scratch_tokenizer(blueprint: Blueprint) -> PreTrainedTokenizerFast:
+    return _with_chat_format(blueprint.build_bpe())
+
+
+def _with_chat_format(backend: Tokenizer) -> PreTrainedTokenizerFast:
     backend.decoder = decoders.ByteLevel()
     backend.add_special_tokens(["<|im_start|>", "<|im_end|>"])
     backend.add_tokens(["<think>", "</think>"])
     return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|im_end|>", chat_template=_CHAT)
 
 
-def build_model(architecture: str, tokenizer: PreTrainedTokenizerFast, **overrides: object) -> PreTrainedModel:
+def build_scratch_model(blueprint: Blueprint, tokenizer: PreTrainedTokenizerFast) -> PreTrainedModel:
+    width = blueprint.width
+    return build_model(
+        "llama",
+        tokenizer,
+        seed=blueprint.seed % 2**32,
+        spread=0.8 / width**0.5,
+        num_hidden_layers=blueprint.layers,
+        hidden_size=width,
+        intermediate_size=2 * width,
+        num_attention_heads=width // 16,
+        num_key_value_heads=width // 32,
+        max_position_embeddings=SCRATCH_CONTEXT,
+    )
+
+
+def build_model(
+    architecture: str, tokenizer: PreTrainedTokenizerFast, seed: int = 0, spread: float = 0.1, **overrides: object
+) -> PreTrainedModel:
     sizes = {"vocab_size": len(tokenizer), **_SIZES, **overrides}
     config = AutoConfig.for_model(
         architecture, tie_word_embeddings=False, bos_token_id=None, eos_token_id=tokenizer.eos_token_id, **sizes
     )
     with torch.random.fork_rng(devices=[]):  # The host program's draws must not depend on ours.
         model: PreTrainedModel = AutoModelForCausalLM.from_config(config)
-    draws = np.random.RandomState(0)  # The one generator whose stream NumPy promises never to change.
+    draws = np.random.RandomState(seed)  # The one generator whose stream NumPy promises never to change.
     with torch.no_grad():
         for _, weight in sorted(model.named_parameters()):
             if weight.ndim > 1:
                 # Wider than the usual 0.02: under LoRA the head stays frozen, and must allow confident choices.
-                weight.copy_(torch.from_numpy(draws.normal(0, 0.1, weight.shape)))
+                weight.copy_(torch.from_numpy(draws.normal(0, spread, weight.shape)))
     return model

@@ -9,7 +9,16 @@ from typing import Any
 from mage_pipeline.config.combinations import check_batches, check_combinations, resolve_engine
 from mage_pipeline.config.params import Overrides, read_params
 from mage_pipeline.config.plugins import load_plugin
-from mage_pipeline.config.sections import TINY_MODELS, TUNED, ChatConfig, OpponentConfig, Settings, Traits
+from mage_pipeline.config.sections import (
+    SCRATCH,
+    SCRATCH_SIZES,
+    TINY_MODELS,
+    TUNED,
+    ChatConfig,
+    OpponentConfig,
+    Settings,
+    Traits,
+)
 from mage_pipeline.config.validation import parse, respell
 from mage_pipeline.envs import Environment, Opponent
 from mage_pipeline.envs.game import Game
@@ -17,6 +26,7 @@ from mage_pipeline.envs.likeness import Likeness
 from mage_pipeline.envs.pools import load_pools, rebuild_met, spell_out
 from mage_pipeline.envs.registry import load_environment, opponent_kinds
 from mage_pipeline.errors import InputError, blaming
+from mage_pipeline.models.blueprint import Blueprint
 from mage_pipeline.rollout.prompts import Template, digest_template, load_template
 from mage_pipeline.rollout.spec import AgentSpec
 from mage_pipeline.storage.checkpoint import Checkpoint
@@ -57,7 +67,7 @@ def resolve(given: Settings, out: Path | str = "outputs") -> Experiment:
         env={"name": name.lower() if name.isidentifier() else name},
         model={"name": respell(given.model.name, TINY_MODELS)},
     )
-    given, digests = _resolve_start(given)
+    given, digests = _resolve_start(_resolve_model(given))
     settings, game = _resolve_game(given, Path(out, "prepared", "data").absolute())
     spec = AgentSpec.from_settings(settings, _load_templates(settings, game.environment))
     chat_spec = spec
@@ -98,6 +108,18 @@ def without_met(
     return replace(experiment, settings=experiment.settings.changed(population={"heldout": unseen})), twins
 
 
+def _resolve_model(settings: Settings) -> Settings:
+    """Fill in the defaults that depend on whether the model is built from scratch."""
+    model, train = settings.model, settings.train
+    sizes, is_scratch = model.model_dump(include={*SCRATCH_SIZES}, exclude_none=True), model.name == SCRATCH
+    if sizes and not is_scratch:
+        raise InputError(f"model.{next(iter(sizes))}: only model.name '{SCRATCH}' takes this key, not {model.name}.")
+    if is_scratch and train.init_adapter and not train.resume_from:
+        raise InputError(f"train.init_adapter: each run builds its own {SCRATCH} model. Use train.resume_from.")
+    method = ("full" if is_scratch else "lora") if train.method == "auto" else train.method
+    return settings.changed(model=SCRATCH_SIZES | sizes if is_scratch else {}, train={"method": method})
+
+
 def _resolve_start(settings: Settings) -> tuple[Settings, dict[str, str]]:
     """Check the weights that the run starts from, if they are not the base model's, and give their digest."""
     if folder := settings.train.resume_from:
@@ -118,8 +140,10 @@ def _check_resumable(settings: Settings, checkpoint: Checkpoint) -> list[dict[st
     state = checkpoint.read_state()
     if not checkpoint.optimizer.exists():
         raise InputError(f"{checkpoint} has no optimiser. Name it in train.init_adapter, to start from its weights.")
+    built = Blueprint.of(state.model)._asdict() if state.model.name == SCRATCH else {}
     for key, theirs, ours in (
         ("model.name", state.model.name, settings.model.name),
+        *((f"model.{size}", built.get(size), getattr(settings.model, size)) for size in SCRATCH_SIZES),
         ("train.method", "full" if checkpoint.is_full else "lora", settings.train.method),
         ("the number of learners.members", len(checkpoint.learners()), len(settings.learners.members)),
     ):
