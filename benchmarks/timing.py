@@ -13,7 +13,7 @@ from mage_pipeline.engines.transformers_engine import TransformersEngine
 from mage_pipeline.models import cpu
 from mage_pipeline.models.loading import load_policy
 from mage_pipeline.models.policy import Policy
-from mage_pipeline.models.source import pin_model
+from mage_pipeline.rollout.base_model import base_model
 from mage_pipeline.rollout.experiment import Experiment, resolve
 from mage_pipeline.rollout.lineup import against_pool, choose_sampling
 from mage_pipeline.rollout.matchups import sample_matchups
@@ -59,9 +59,13 @@ def kuhn(model: ModelConfig, memory: str = "history", groups: int = 16) -> Exper
 
 
 def fresh_policy(settings: Settings) -> Policy:
-    """The process's one copy of the model, with a new adapter in place of any that it had."""
-    policy = load_policy(pin_model(settings.model), settings.model)
-    policy.new_adapter(settings.lora, seed=0)
+    """The process's one copy of the model, untrained and ready for the settings' method."""
+    policy = load_policy(base_model(resolve(settings)), settings.model)
+    if settings.train.method == "full":
+        policy.load(None)
+        policy.train_whole()
+    else:
+        policy.new_adapter(settings.lora, seed=0)
     return policy
 
 

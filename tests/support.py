@@ -17,8 +17,8 @@ from mage_pipeline.engines.transformers_engine import TransformersEngine
 from mage_pipeline.envs.registry import BUILT_IN
 from mage_pipeline.models import tiny
 from mage_pipeline.models.policy import Policy
-from mage_pipeline.models.source import pin_model
 from mage_pipeline.models.tokenizer import Tokenizer
+from mage_pipeline.rollout.base_model import base_model
 from mage_pipeline.rollout.experiment import resolve
 from mage_pipeline.rollout.lineup import against_pool, choose_sampling
 from mage_pipeline.rollout.matchups import sample_matchups
@@ -134,7 +134,7 @@ class PlainRun:
 
     def __init__(self, experiment, folder="run", member=0):
         self.engine, self.folder, self.done = AutoEngine(experiment.settings), Path(folder).absolute(), 0
-        self.learner = Learner(experiment, pin_model(experiment.settings.model), [self.engine])
+        self.learner = Learner(experiment, base_model(experiment), [self.engine])
         self.learner.start(self.checkpoint, member)
 
     @property

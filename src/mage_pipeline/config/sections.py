@@ -19,7 +19,8 @@ from mage_pipeline.config.validation import (
     parse,
 )
 
-TINY_MODELS = ("tiny-llama", "tiny-qwen3")
+SCRATCH, SCRATCH_SIZES = "scratch", {"layers": 2, "width": 64, "vocabulary": 1024}
+TINY_MODELS = ("tiny-llama", "tiny-qwen3", SCRATCH)
 Traits = dict[str, Any]
 """What sets one learner of a population apart: some of `TUNED`, and the text of its own `prompts` by phase."""
 TUNED = {"temperature": "rollout", "entropy": "train", "learning_rate": "train"}
@@ -31,20 +32,20 @@ WITH_NOTES = ("reflection", "both")
 
 class ModelConfig(Section):
     name: Name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    """A Hugging Face name or a folder, with safetensors weights; or `tiny-llama` or `tiny-qwen3`, two-layer models
-    with fixed random weights."""
+    """A Hugging Face name or a folder, with safetensors weights; `tiny-llama` or `tiny-qwen3`, two-layer models
+    with fixed random weights; or `scratch`, which is [built for the game](own-game.md#a-model-from-scratch)."""
     revision: Name | None = None
     """A branch, tag or commit; by default the newest. DVC keeps the commit that it first found."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` picks a GPU if there is one. A GPU on which CUDA does not start stops the run."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """`auto` picks `bfloat16` on a GPU that has it."""
-    layers: int = Field(2, gt=0, le=64)
-    """The layers of a `scratch` model."""
-    width: int = Field(64, gt=0, le=4096, multiple_of=32)
-    """The hidden size of a `scratch` model."""
-    vocabulary: int = Field(1024, ge=300, le=65536)
-    """The most tokens that a `scratch` model learns from the game's text."""
+    layers: int | None = Field(None, gt=0, le=64)
+    """The layers of a `scratch` model. By default 2."""
+    width: int | None = Field(None, gt=0, le=4096, multiple_of=32)
+    """The hidden size of a `scratch` model, in multiples of 32. By default 64."""
+    vocabulary: int | None = Field(None, ge=300, le=65536)
+    """The most tokens that a `scratch` model learns from the game's text. By default 1024."""
 
 
 class LoraConfig(Section):
@@ -279,8 +280,8 @@ class WarmupConfig(Section):
 
 
 class TrainConfig(Section):
-    method: Literal["lora", "full"] = "lora"
-    """`full` tunes all the weights."""
+    method: Literal["auto", "lora", "full"] = "auto"
+    """`full` tunes all the weights. `auto` is `full` for a `scratch` model, and `lora` for any other."""
     init_adapter: Name | None = None
     """The folder of a LoRA adapter to start from."""
     resume_from: Name | None = None

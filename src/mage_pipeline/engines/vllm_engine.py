@@ -11,6 +11,7 @@ from mage_pipeline.engines import Completion, Sampling
 from mage_pipeline.engines.drafts import Draft
 from mage_pipeline.engines.vllm_calls import VllmCalls, name_adapter
 from mage_pipeline.engines.vllm_loop import VllmLoop
+from mage_pipeline.engines.watchdog import no_orphans
 from mage_pipeline.errors import InputError, MageError
 from mage_pipeline.models.loading import choose_device, choose_dtype, load_tokenizer, model_folder
 from mage_pipeline.models.source import runs_own_code
@@ -103,7 +104,8 @@ class VllmEngine(VllmCalls):
             raise InputError(f"rollout.engine: vLLM is not installed: {advice}.") from None
         arguments = engine_arguments(self._settings, self._source, self._max_tokens, self._rank)
         try:
-            self.llm = LLM(**arguments)
+            with no_orphans():
+                self.llm = LLM(**arguments)
         except TypeError as error:
             raise InputError(f"vllm.options: {error}") from None
         except (RuntimeError, ValueError) as error:

@@ -13,7 +13,7 @@ from mage_pipeline.evaluation.controls import MEMORY_CONTROLS, choose_controls, 
 from mage_pipeline.evaluation.exact.exploitability import exploitability
 from mage_pipeline.evaluation.results import score
 from mage_pipeline.log import warn
-from mage_pipeline.models.source import pin_model
+from mage_pipeline.rollout.base_model import base_model
 from mage_pipeline.rollout.experiment import Experiment, without_met
 from mage_pipeline.rollout.lineup import Contestant, against_pool, load_player
 from mage_pipeline.rollout.matchups import evaluation_matchups
@@ -75,7 +75,7 @@ def find_contestant(experiment: Experiment, name: str, flag: str) -> Contestant:
     """`name` is `base`, the name of an opponent, guest or kind, or a checkpoint folder. `flag` is what gave it."""
     names = dict.fromkeys(["base", *opponent_kinds(experiment.game.environment), *experiment.game.opponents])
     if name == "base":
-        return Weights(pin_model(experiment.settings.model))
+        return Weights(base_model(experiment))
     if name in names:
         experiment.game.opponent(name, flag)  # A kind may need options, and then this says so.
         return name

@@ -10,9 +10,9 @@ from mage_pipeline.config.params import Overrides, to_yaml
 from mage_pipeline.config.sections import TUNED
 from mage_pipeline.league import entrants
 from mage_pipeline.log import say, warn
-from mage_pipeline.models.source import pin_model
 from mage_pipeline.report.idling import IdleWatch
 from mage_pipeline.report.progress import TrainingProgress
+from mage_pipeline.rollout.base_model import base_model
 from mage_pipeline.rollout.experiment import Experiment
 from mage_pipeline.runtime.fingerprint import Fingerprint
 from mage_pipeline.runtime.history import History, Metrics, dropped_under_less
@@ -161,7 +161,7 @@ def open_training(params: str, out: str, overrides: Overrides, staged: bool) -> 
         settings = experiment.settings
         source = Checkpoint(Path(settings.train.resume_from)) if settings.train.resume_from else None
         resumed = source.read_state() if source else None
-        model = resumed.model if resumed else workspace.read_pinned_model() if staged else pin_model(settings.model)
+        model = resumed.model if resumed else base_model(experiment, workspace.read_pinned_model() if staged else None)
         workspace.adopt_published(settings.env.timeout)
         history = workspace.history(inputs.key(model), resumed.iteration if resumed else 0)
         if dropped_under_less(history.rollouts(0).parent, settings.env.timeout):

@@ -25,6 +25,8 @@ class ModelSource(NamedTuple):
     name: str
     revision: str
     """A commit on the hub, the digest of a folder, or `built-in`."""
+    blueprint: str = ""
+    """A `scratch` model's sizes, seed and vocabulary, as JSON. Its revision is their digest."""
 
 
 @dataclass(frozen=True)
