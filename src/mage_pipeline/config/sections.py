@@ -208,8 +208,8 @@ class RolloutConfig(Section):
     """A longer note is cut before it is remembered."""
     note_form: bool = False
     """Write notes as a [form](populations.md#notes-and-memory)."""
-    pack_tokens: PositiveInt = 1024
-    """Distinct tokens in one pass of the `transformers` engine."""
+    pack_tokens: PositiveInt | None = None
+    """Distinct tokens in one pass of the `transformers` engine. Its default is that of `train.pack_tokens`."""
     cache_tokens: PositiveInt | None = None
     """Distinct tokens in the KV cache of the `transformers` engine, with room for the replies. By default as many as
     768 MB hold, from 16,384 up to a million."""

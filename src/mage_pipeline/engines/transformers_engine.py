@@ -15,7 +15,7 @@ from mage_pipeline.engines.drafts import Draft, draw_next, unfinished
 from mage_pipeline.errors import advising_on_memory
 from mage_pipeline.models.cache import TreeCache
 from mage_pipeline.models.loading import load_policy
-from mage_pipeline.models.passes import cached_states
+from mage_pipeline.models.passes import cached_states, usual_pack
 from mage_pipeline.models.policy import Policy
 from mage_pipeline.models.tree import split_into_packs
 from mage_pipeline.storage.checkpoint import ModelSource, Weights
@@ -27,9 +27,9 @@ _CACHE_BYTES, _CACHE_TOKENS = 768 << 20, range(1 << 14, 1 << 20)
 class TransformersEngine(Engine):
     """It keeps the keys and values of all that it has read until `forget`, so a turn costs only its new tokens."""
 
-    def __init__(self, policy: Policy, pack_tokens: int, cache_tokens: int | None) -> None:
-        self.policy, self.pack_tokens, self.cache_tokens = policy, pack_tokens, cache_tokens or _cache_tokens(policy)
-        self._device = policy.device.type
+    def __init__(self, policy: Policy, pack_tokens: int | None, cache_tokens: int | None) -> None:
+        self.policy, self._device = policy, policy.device.type
+        self.pack_tokens, self.cache_tokens = pack_tokens or usual_pack(policy), cache_tokens or _usual_cache(policy)
         self._caches: dict[str | int, TreeCache] = defaultdict(TreeCache)
         """One for each version of the weights, since the players of a match may take turns with the engine."""
         self._width: int | None = None
@@ -110,7 +110,7 @@ class TransformersEngine(Engine):
             )
 
 
-def _cache_tokens(policy: Policy) -> int:
+def _usual_cache(policy: Policy) -> int:
     if not policy.packs:
         return 0
     config = policy.config

@@ -19,6 +19,11 @@ _LOGITS_HELD = 128, 4096
 """How many positions' logits are held at once: over the whole vocabulary, and over the tokens of choices."""
 
 
+def usual_pack(policy: Policy) -> int:
+    """The default number of tokens in a pass. A small model gets more, or its passes would be mostly overhead."""
+    return 4096 if policy.packs and policy.config.num_hidden_layers * policy.config.hidden_size <= 2048 else 768
+
+
 @lru_cache(maxsize=4096)
 def next_branch(choices: tuple[Tokens, ...], reply: Tokens) -> tuple[Tokens, Tokens]:
     """The reply with the tokens that `choices` force on it, and those that may come next: none once it is whole."""

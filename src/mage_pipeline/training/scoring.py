@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from mage_pipeline.models.attention import upload
-from mage_pipeline.models.passes import chunks_by_kind, next_branch, read_logits, row_states, tree_states
+from mage_pipeline.models.passes import chunks_by_kind, next_branch, read_logits, row_states, tree_states, usual_pack
 from mage_pipeline.models.policy import Policy
 from mage_pipeline.models.tokenizer import Tokens
 from mage_pipeline.models.tree import PrefixTree, split_into_packs
@@ -98,7 +98,7 @@ class Pack:
 
 def plan_packs(policy: Policy, samples: Sequence[Sample], budget: int | None, workers: int = 1) -> list[list[int]]:
     """The indices of each pack's samples. With several workers, packs shrink until all workers get equally many."""
-    budget = budget or _usual_budget(policy)
+    budget = budget or usual_pack(policy)
     contexts = [visible_tokens(sample) for sample in samples]
     plan = list(split_into_packs(contexts, budget, policy.packs))
     if workers > 1 and len(plan) < 8 * workers:  # Beyond that, one short round matters little.
@@ -109,11 +109,6 @@ def plan_packs(policy: Policy, samples: Sequence[Sample], budget: int | None, wo
         )
         return list(split_into_packs(contexts, [*budgets, budget][fits], policy.packs))
     return plan
-
-
-def _usual_budget(policy: Policy) -> int:
-    """A small model's packs are larger, so that a pass is not all overhead."""
-    return 768 if policy.config.num_hidden_layers * policy.config.hidden_size > 2048 or not policy.packs else 4096
 
 
 def _draws(sample: Sample) -> Sequence[_Draw]:
