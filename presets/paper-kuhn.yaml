@@ -43,6 +43,7 @@ train:
   pack_tokens: 16384
   processes: 8
   strategy: fsdp
+  checkpoint_every: 10
   keep_checkpoints: 2
 
 evaluate:

@@ -1,8 +1,7 @@
 """Two learner processes against one, and precision. On CPUs they talk through gloo, and on GPUs through NCCL."""
 
+from contextlib import closing
 from dataclasses import replace
-from functools import partial
-from multiprocessing import forkserver
 from random import Random
 from typing import NamedTuple
 
@@ -13,13 +12,15 @@ from safetensors.torch import load_file
 from support import PlainRun, make_experiment, play
 
 from mage_pipeline.errors import MageError
-from mage_pipeline.models.loading import load_policy
+from mage_pipeline.models.loading import _shared_policy, load_policy
 from mage_pipeline.rollout.lineup import load_player
 from mage_pipeline.storage.checkpoint import Checkpoint, Weights
+from mage_pipeline.storage.files import digest_path
 from mage_pipeline.storage.rollouts import Rollouts
 from mage_pipeline.storage.tables import CreditedStep
 from mage_pipeline.training.advantages import add_advantages
 from mage_pipeline.training.learner import Learner
+from mage_pipeline.training.processes import Processes
 from mage_pipeline.training.scoring import plan_packs
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -34,11 +35,16 @@ class Batch(NamedTuple):
 
     def update(self, name, **sections):
         """The next checkpoint under changed settings, and the update's metrics."""
-        learner, into = self.run.learner, Checkpoint(self.run.folder / name)
-        experiment = replace(learner.experiment, settings=learner.experiment.settings.changed(**sections))
-        return into, Learner(experiment, learner.model).update(
-            self.run.checkpoint, Rollouts(advantages=self.steps), {}, into
-        )
+        with closing(self.learner(**sections)) as learner:
+            return self.update_with(learner, self.run.checkpoint, name)
+
+    def learner(self, **sections):
+        experiment = self.run.learner.experiment
+        return Learner(replace(experiment, settings=experiment.settings.changed(**sections)), self.run.learner.model)
+
+    def update_with(self, learner, checkpoint, name, keep=True):
+        into = Checkpoint(self.run.folder / name)
+        return into, learner.update(checkpoint, Rollouts(advantages=self.steps), {}, into, keep)
 
 
 def prepare(folder, device, dtype, **train):
@@ -51,17 +57,26 @@ def prepare(folder, device, dtype, **train):
 
 
 @pytest.fixture(scope="module")
-def fork_server():
-    forkserver.set_forkserver_preload(["mage_pipeline.training.distributed", "mage_pipeline.training.learner"])
-    yield
-    forkserver._forkserver._stop()
+def started():
+    yield (pools := [])
+    for processes in pools:
+        Processes.close(processes)
 
 
 @pytest.fixture
-def forked_learners(fork_server, monkeypatch):
-    """Learner processes are forked from one that has done their imports, which saves seconds at each start."""
-    start = partial(torch.multiprocessing.start_processes, start_method="forkserver")
-    monkeypatch.setattr("mage_pipeline.training.distributed.start_processes", start)
+def reused_processes(started, monkeypatch):
+    """Each Learner gets the last one's processes, without their model, which saves seconds of imports."""
+
+    def reuse(environments):
+        if not started:
+            started.append(Processes(environments))
+            started[0].close = lambda: None
+        else:
+            started[0].ask(_shared_policy.cache_clear)
+            started[0].ask(torch.distributed.destroy_process_group)
+        return started[0]
+
+    monkeypatch.setattr("mage_pipeline.training.remote.Processes", reuse)
 
 
 def moments(checkpoint):
@@ -78,7 +93,9 @@ def stored_weights(checkpoint):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("strategy", "method"), [("ddp", "lora"), ("ddp", "full"), ("fsdp", "lora"), ("fsdp", "full")])
-def test_two_processes_give_the_gradient_of_one(forked_learners, tmp_path, device, strategy, method):
+def test_two_processes_give_the_gradient_of_one_and_keep_their_state(
+    reused_processes, tmp_path, device, strategy, method
+):
     if device == "cuda" and torch.cuda.device_count() < 2:
         pytest.skip("there is one CUDA device")
     run, steps = prepare(tmp_path, device, "float32", method=method)
@@ -88,7 +105,13 @@ def test_two_processes_give_the_gradient_of_one(forked_learners, tmp_path, devic
     assert len(plan_packs(load_policy(run.learner.model, run.learner.experiment.settings.model), steps, 90)) > 4
 
     alone, one = batch.update("alone", train=train)
-    shared, two = batch.update("shared", train=train | {"processes": 2})
+    with closing(batch.learner(train=train | {"processes": 2})) as learner:
+        shared, two = batch.update_with(learner, run.checkpoint, "shared")
+        # They go back to an earlier checkpoint, on from one that has no optimiser, and then read the same from disk.
+        passing, _ = batch.update_with(learner, run.checkpoint, "passing", keep=False)
+        held, _ = batch.update_with(learner, passing, "held")
+        read, _ = batch.update_with(learner, shared, "read")
+    assert (passing.optimizer.exists(), digest_path(held.folder)) == (False, digest_path(read.folder))
     for name in {"gpu_gigabytes", "tokens/computed"} & {*one}:  # Two processes cut other packs.
         del one[name], two[name]
     assert two == approx(one, rel=1e-3, abs=1e-5)
@@ -98,8 +121,7 @@ def test_two_processes_give_the_gradient_of_one(forked_learners, tmp_path, devic
     torch.testing.assert_close(stored_weights(shared), stored_weights(alone), atol=1e-4, rtol=0)
 
 
-def test_a_failure_in_a_learner_process_is_one_message(tmp_path):
-    """These processes start as they do in a run."""
+def test_a_failure_in_a_learner_process_is_one_message(reused_processes, tmp_path):
     run, steps = prepare(tmp_path, "cpu", "float32")
     broken = Batch(run, [replace(step, advantage=float("nan")) for step in steps])
     with pytest.raises(MageError, match=r"^the gradient is not finite"):

@@ -3,24 +3,27 @@
 import json
 import shutil
 from contextlib import chdir, contextmanager
+from itertools import count
 from math import nan
 from pathlib import Path
+from threading import Barrier
 
 import pytest
 import torch
 from mlflow import MlflowClient
 from prefect.settings import PREFECT_API_URL, temporary_settings
-from support import SMALL, command, merged, write_params
+from support import SMALL, command, make_policy, merged, write_params
 
 from flows.train import train
 from mage_pipeline.errors import MageError
 from mage_pipeline.report.page import read_history
 from mage_pipeline.report.plot import lineage
 from mage_pipeline.runtime.tracking import local_store
+from mage_pipeline.runtime.training_run import TrainingRun
 from mage_pipeline.storage.checkpoint import Checkpoint
 from mage_pipeline.storage.files import digest_path, read_json
 from mage_pipeline.storage.tables import ADVANTAGES
-from mage_pipeline.training import learner, update
+from mage_pipeline.training import learner, opponents, trainer, update
 from mage_pipeline.training.metrics import by_learner
 
 pytestmark = pytest.mark.usefixtures("connected")
@@ -56,7 +59,7 @@ def unbroken(tmp_path_factory, prefect_url):
 @pytest.fixture(scope="module")
 def stopped_run(tmp_path_factory, prefect_url):
     """The folder of a run whose third update failed, and a copy of it."""
-    calls, real, folder = [], learner.update, tmp_path_factory.mktemp("interrupted")
+    calls, real, folder = [], trainer.update, tmp_path_factory.mktemp("interrupted")
 
     def failing(*arguments, **options):
         calls.append(1)
@@ -66,7 +69,7 @@ def stopped_run(tmp_path_factory, prefect_url):
         return metrics
 
     with working_in(folder, prefect_url), pytest.MonkeyPatch.context() as patched:
-        patched.setattr(learner, "update", failing)
+        patched.setattr(trainer, "update", failing)
         with pytest.raises(RuntimeError, match="interrupted"):
             run_training()
     return folder, shutil.copytree(folder, f"{folder}-copy")
@@ -101,8 +104,7 @@ def test_an_interrupted_iteration_resumes_from_its_cached_tasks(unbroken, stoppe
     client, run = newest_mlflow_run()
     assert run.info.status == "FINISHED"
     assert sorted(metric.step for metric in client.get_metric_history(run.info.run_id, "loss")) == [1, 2, 3]
-    kept = [folder.name for folder in sorted(Path("outputs/.work").glob("train/*/checkpoints/*"))]
-    assert kept == ["000000", "000002", "000003"]
+    assert kept_checkpoints() == [0, 2, 3]
 
 
 @pytest.mark.parametrize("damage", [truncate, Path.unlink])
@@ -170,10 +172,62 @@ def test_a_published_checkpoint_from_another_run_is_never_continued(unbroken):
 def test_a_fully_tuned_model_resumes_and_is_evaluated(episodes_played):
     full = merged(BASE, snapshots={"every": 0}, train={"method": "full", "iterations": 2}, evaluate={"trials": 8})
     run_training(base=full, train={"iterations": 1})
-    assert run_training(base=full) == run_training("unbroken", base=full)
+    assert run_training(base=full) == run_training("unbroken", base=full, train={"checkpoint_every": 2})
     assert len(episodes_played) == 2 * (2 + 2)
     printed = json.loads(command("eval", "--agent", "outputs/train/checkpoint", "--controls", "--json"))
     assert printed["results"] != printed["controls"]["base"]["results"]
+
+
+def fail_to_record(monkeypatch, iteration, **sections):
+    """Run until that iteration's tasks are done and cached, and the iteration is not yet recorded."""
+    real = TrainingRun.record
+    with monkeypatch.context() as patched, pytest.raises(ZeroDivisionError):
+        patched.setattr(TrainingRun, "record", lambda run, *rest: 1 / (iteration - run.done - 1) and real(run, *rest))
+        run_training(**sections)
+
+
+def kept_checkpoints():
+    return [int(folder.name) for folder in sorted(Path("outputs/.work").glob("train/*/checkpoints/*"))]
+
+
+def test_checkpoints_that_are_not_kept_change_no_byte(unbroken, monkeypatch):
+    seldom = {"checkpoint_every": 50}
+    fail_to_record(monkeypatch, 1, train=seldom)
+    assert (run_training(train=seldom), kept_checkpoints()) == (unbroken, [0, 3])
+
+
+def test_sampling_is_one_update_behind_and_resumes_to_the_same_bytes(monkeypatch):
+    # A stand-in for the learner's process, which takes seconds to start. It has a model of its own, as that does.
+    policy, met = make_policy(adapter=False), Barrier(2, timeout=60)
+    monkeypatch.setattr(learner, "RemoteTrainer", lambda settings: trainer.Trainer())
+    monkeypatch.setattr(trainer, "load_policy", lambda *_: policy)
+    base, played, real = merged(BASE, train={"overlap": True, "iterations": 5}), [], opponents.sample_population
+
+    calls = count()
+
+    def sample(experiment, checkpoint, iteration):
+        played.append((iteration, checkpoint.read_state().iteration))
+        if iteration == 2:
+            met.wait()
+        return real(experiment, checkpoint, iteration)
+
+    def learn(*arguments, real=trainer.update):
+        if next(calls) == 0:
+            met.wait()  # The first update and the second sampling each wait for the other to have begun.
+        return real(*arguments)
+
+    with monkeypatch.context() as patched:
+        patched.setattr(opponents, "sample_population", sample)
+        patched.setattr(trainer, "update", learn)
+        unbroken = run_training("unbroken", base=base)
+    assert played == [(1, 0), (2, 0), (3, 1), (4, 2), (5, 3)]
+    first, *later = read_history(Path("unbroken/train"))
+    assert first["sampler_gap"] < 1e-3
+    assert all(row["lag_gap"] > 1e-4 and "sampler_gap" not in row for row in later)
+
+    fail_to_record(monkeypatch, 5, base=base, train={"checkpoint_every": 3})
+    assert kept_checkpoints() == [0, 3]
+    assert run_training(base=base) == unbroken
 
 
 GAME = """

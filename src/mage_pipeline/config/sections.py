@@ -318,9 +318,10 @@ class TrainConfig(Section):
     strategy: Literal["ddp", "fsdp"] = "ddp"
     """`ddp` gives each process the whole model, and `fsdp` shards it."""
     overlap: bool | None = None
-    """Sample the next iteration during the update, one step behind."""
+    """[Sample the next iteration during the update](scale.md#sampling-during-the-update), one step behind. By
+    default, with `rollout.engine: server`."""
     checkpoint_every: PositiveInt = 1
-    """Iterations between the checkpoints that are kept."""
+    """Iterations between the [checkpoints](scale.md#checkpoints) that are kept. A kill loses those since the last."""
     keep_checkpoints: PositiveInt = 3
     """How many of the newest checkpoints are kept for resuming."""
 
@@ -396,6 +397,11 @@ class Settings(Section):
     def warms_up(self) -> bool:
         """The warm-up teaches notes alone, so a run without notes skips it."""
         return self.warmup.steps > 0 and self.trial.reflects and self.trial.episodes > 1
+
+    @property
+    def overlaps(self) -> bool:
+        """Only servers are known, from the settings alone, to sample on other devices than the learner's."""
+        return self.rollout.engine == "server" if self.train.overlap is None else self.train.overlap
 
     def with_traits(self, traits: Traits) -> Self:
         """These settings as one learner of a population has them."""

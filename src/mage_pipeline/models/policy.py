@@ -111,14 +111,20 @@ class Policy:
     def weights(self) -> dict[str, Tensor]:
         """The tensors that `save` stores, by their stored names."""
         if self._lora is None:
-            return dict(self.model.state_dict())
+            stored = self.model.state_dict(keep_vars=True)
+            first_names = {id(weight): name for name, weight in reversed(stored.items())}  # A tied head has two.
+            return {name: weight.detach() for name, weight in stored.items() if first_names[id(weight)] == name}
         weights = self.trainable()
         return {stored: weights[name].detach() for stored, name in self._stored_names.items()}
 
-    def save(self, checkpoint: Checkpoint, weights: dict[str, Tensor] | None = None, met: Sequence[Any] = ()) -> None:
-        """Write the weights for peft or transformers. A sharded model passes its gathered `weights`."""
-        weights = weights or self.weights()
+    def save(self, checkpoint: Checkpoint, met: Sequence[Any] = ()) -> None:
+        self.write(checkpoint, self.weights(), met)
+        self.digest = checkpoint.digest_weights()
+
+    def write(self, checkpoint: Checkpoint, weights: dict[str, Tensor], met: Sequence[Any]) -> None:
+        """Write the `weights` for peft or transformers, without digesting them. A sharded model gathers them first."""
         if self._lora is None:
+            checkpoint.state_file.unlink(missing_ok=True)  # It would give the digest of an earlier model.
             folder = checkpoint.whole_model
             self.model.save_pretrained(folder, state_dict=weights)
             transformers.GenerationConfig(eos_token_id=sorted(self.tokenizer.ends)).save_pretrained(folder)
@@ -130,7 +136,6 @@ class Policy:
             config = {name: sorted(value) if isinstance(value, set) else value for name, value in config.items()}
             write_json(checkpoint.adapter_config, config | {"base_model_name_or_path": self.source.name})
             save_file(weights, checkpoint.adapter_weights, {"format": "pt"})
-        self.digest = checkpoint.digest_weights()
 
     def mark_changed(self) -> None:
         """Note that the weights no longer equal the files that they came from."""
@@ -203,6 +208,11 @@ class Policy:
         if hasattr(self.model.get_output_embeddings(), "base_layer"):
             self.load(None)
             raise refusal
+        # Under autocast, peft's float32 copy of each adapter's input would only be cast back. Its own switch is a
+        # context, which would have ended when the backward pass recomputes a layer.
+        for layer in self._lora.modules():
+            if hasattr(layer, "cast_input_dtype_enabled"):
+                layer.cast_input_dtype_enabled = False
         # Once, since peft takes longer to find the names than we take to write the weights.
         names = {weight.data_ptr(): name for name, weight in self.trainable().items()}
         stored = peft.get_peft_model_state_dict(self._lora, save_embedding_layers=False)

@@ -27,7 +27,7 @@ _LOOSE = {
     "vllm": {*VllmConfig.model_fields} - {"options"},
     "ray": {*RayConfig.model_fields},
     "train": {
-        *("iterations", "max_idle_iterations", "keep_checkpoints"),
+        *("iterations", "max_idle_iterations", "checkpoint_every", "keep_checkpoints"),
         *("pack_tokens", "gradient_checkpointing", "processes", "strategy"),
     },
     "league": _PUBLISHING,

@@ -63,9 +63,8 @@ class History:
 
     def prune(self, newest: int, keep: int) -> None:
         """Remove all but the first checkpoint and the `keep` up to `newest`. Later ones, from a longer run, stay."""
-        for iteration in self.kept():
-            if self.first < iteration <= newest - keep:
-                files.remove(self.checkpoint(iteration).folder)
+        for iteration in [iteration for iteration in self.kept() if self.first < iteration <= newest][keep:]:
+            files.remove(self.checkpoint(iteration).folder)
 
     def identity(self) -> str:
         """An id that differs between two folders with the same run, even if one is a copy of the other."""

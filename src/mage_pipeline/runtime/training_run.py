@@ -35,6 +35,9 @@ from mage_pipeline.training.metrics import reward_by_episode, rollout_metrics
 from mage_pipeline.training.origins import continue_checkpoint
 from mage_pipeline.training.population import run_selection
 
+_LAGGING = {"sampler_gap": "lag_gap", "sampler_mismatch": "lag_mismatch"}
+"""A sampler that is one update behind differs from the learner by that update, which is no fault of the engine."""
+
 
 class Outcome(NamedTuple):
     """What one learner did in one iteration."""
@@ -66,8 +69,24 @@ class TrainingRun:
     def percent_done(self) -> float:
         return 100 * self.done / self.iterations if self.iterations else 100
 
+    def label(self, iteration: int, member: int) -> str:
+        return f"iteration {iteration}" + f", learner {member}" * (len(self.experiment.members) > 1)
+
     def selects_at(self, iteration: int) -> bool:
         return len(self.experiment.members) > 1 and iteration % self._settings.learners.select_every == 0
+
+    def keeps(self, iteration: int) -> bool:
+        """Whether the iteration's checkpoint is written whole. A population's learners take turns by way of theirs."""
+        is_due = iteration % self._settings.train.checkpoint_every == 0 or iteration == self.iterations
+        return is_due or len(self.experiment.members) > 1 or self._enters_league(iteration)
+
+    def samples_ahead(self, iteration: int) -> bool:
+        """Whether the next iteration is played during this one's update. A selection may yet change who plays it."""
+        return self._settings.overlaps and iteration < self.iterations and not self.selects_at(iteration)
+
+    def sampler(self, checkpoint: Checkpoint) -> Checkpoint:
+        """The agent that plays the iteration after the checkpoint's."""
+        return checkpoint.behind if self._settings.overlaps and checkpoint.behind.folder.exists() else checkpoint
 
     def resume(self) -> list[Checkpoint]:
         """Go to the newest whole iteration. Returns each learner's checkpoint there."""
@@ -92,6 +111,8 @@ class TrainingRun:
         """Keep and report the next iteration, after a selection if there are validations. Returns its checkpoints."""
         iteration, checkpoints = self.done + 1, [outcome.checkpoint for outcome in outcomes]
         metrics = [rollout_metrics(self._settings, outcome.rollouts) | outcome.metrics for outcome in outcomes]
+        if self._settings.overlaps and iteration > 1:
+            metrics = [{_LAGGING.get(name, name): value for name, value in own.items()} for own in metrics]
         leader, population = self.history.checkpoint(self.done).peek().get("learner", 0), Metrics()
         if len(outcomes) > 1:
             for number, checkpoint in enumerate(checkpoints):
@@ -103,14 +124,16 @@ class TrainingRun:
             metrics[leader] |= population | judged | {"learners/leader": leader}
         rollouts = [outcome.rollouts for outcome in outcomes]
         self.history.add_rollouts(iteration, list(zip(rollouts, metrics, strict=True)), leader)
-        self.history.add_checkpoint(iteration, checkpoints, leader)
         self.done = iteration
-        self._enter_league()
-        self.history.prune(iteration, self._settings.train.keep_checkpoints)
+        if self.keeps(iteration):
+            self.history.add_checkpoint(iteration, checkpoints, leader)
+            self._enter_league()
+            self.history.prune(iteration, self._settings.train.keep_checkpoints)
+            checkpoints = self.history.checkpoint(iteration).learners()
         self._log.log_iteration(iteration)
         self._progress.show(iteration, metrics[leader], rollouts[leader].advantages)
         self._idling.check(iteration, rollouts[leader].advantages)
-        return self.history.checkpoint(iteration).learners()
+        return checkpoints
 
     def publish(self, workspace: Workspace) -> None:
         history, curve = self.history, []
@@ -144,10 +167,13 @@ class TrainingRun:
         """The finished iterations whose rollouts are whole."""
         return [n for n in range(self.history.first + 1, self.done + 1) if is_intact(self.history.rollouts(n))]
 
-    def _enter_league(self) -> None:
+    def _enters_league(self, iteration: int) -> bool:
         every = self._settings.league.publish_every
-        is_due = every and (self.done % every == 0 or self.done == self.iterations)
-        if is_due and self.done > self.history.first and self.experiment.game.environment.seats == 2:
+        is_due = every > 0 and (iteration % every == 0 or iteration == self.iterations)
+        return is_due and iteration > self.history.first and self.experiment.game.environment.seats == 2
+
+    def _enter_league(self) -> None:
+        if self._enters_league(self.done):
             try:
                 entrants.publish(self.experiment, self.history.checkpoint(self.done), self.key)
             except OSError as error:

@@ -1,17 +1,27 @@
 """A checkpoint: a peft adapter or a whole model, with the optimiser and all else that training carries forward."""
 
-import shutil
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, NamedTuple
+from uuid import uuid4
 
 from mage_pipeline.errors import InputError
-from mage_pipeline.storage.files import FORMAT, copy_folder, digest_of, digest_path, read_json, read_record, write_json
+from mage_pipeline.storage.files import (
+    FORMAT,
+    copy_file,
+    copy_folder,
+    digest_of,
+    digest_path,
+    read_json,
+    read_record,
+    write_json,
+    write_text,
+)
 from mage_pipeline.storage.tables import BANK, Case
 
 LAYOUT = (
-    r"((peers|snapshots)/\d+/|initial/)*"
+    r"((peers|snapshots)/\d+/|initial/|behind/)*"
     r"((adapter_config|state|entrant)\.json|(adapter_model|optimizer)\.safetensors|bank\.parquet|model/.+)"
 )
 """Matches the name of every file that a checkpoint may hold."""
@@ -69,7 +79,11 @@ class Checkpoint:
     @property
     def whole_model(self) -> Path:
         """A fully tuned model has a folder of its own, since vLLM reads every safetensors file beside a model's."""
-        return self.folder / "model"
+        return self.folder / (".model" if self._alias.exists() else "model")
+
+    @property
+    def _alias(self) -> Path:
+        return self.folder / "model.alias"
 
     @property
     def optimizer(self) -> Path:
@@ -89,15 +103,32 @@ class Checkpoint:
         return Checkpoint(self.folder / "initial")
 
     @property
+    def behind(self) -> "Checkpoint":
+        """The agent of one iteration earlier, which plays the next one if sampling overlaps the update."""
+        return Checkpoint(self.folder / "behind")
+
+    @property
     def is_full(self) -> bool:
-        return self.whole_model.is_dir()
+        return self.whole_model.is_dir() or self._alias.exists()
 
     @property
     def weight_files(self) -> list[Path]:
+        if self._alias.exists():
+            return [self._alias]
         return [self.whole_model] if self.is_full else [self.adapter_config, self.adapter_weights]
 
+    def make_passing(self) -> None:
+        """Let a unique name stand for a whole model that is not kept. If it is written at all, no digest reads it."""
+        write_text(self._alias, uuid4().hex)
+
     def digest_weights(self) -> str:
-        return digest_of([digest_path(file) for file in self.weight_files])
+        """A whole model's comes from the state, so that each engine and learner need not read it all again."""
+        recorded = self.recorded_digest(self.whole_model) if self.is_full else None
+        return digest_of([recorded] if recorded else [digest_path(file) for file in self.weight_files])
+
+    def recorded_digest(self, file: Path) -> str | None:
+        digests: dict[str, str] = self.peek().get("files", {})
+        return digests.get(file.name)
 
     def require_adapter(self) -> None:
         """Refuse a folder that is not a LoRA adapter."""
@@ -111,7 +142,8 @@ class Checkpoint:
 
     def write_state(self, state: CheckpointState) -> None:
         """Call this last, since the state records the digests of the other files."""
-        optional = (self.optimizer, self.bank, self.folder / "snapshots", self.folder / "peers", self.initial.folder)
+        folders = (self.folder / "snapshots", self.folder / "peers", self.initial.folder, self.behind.folder)
+        optional = (self.optimizer, self.bank, *folders)
         files = {file.name: digest_path(file) for file in (*self.weight_files, *filter(Path.exists, optional))}
         write_json(self.state_file, {"format": FORMAT, **asdict(state), "model": state.model._asdict(), "files": files})
 
@@ -183,11 +215,22 @@ class Checkpoint:
                 peer.folder.rename(self.folder / "peers" / str(number))
             self.write_state(state)
 
+    def write_behind(self, before: "Checkpoint", state: CheckpointState) -> None:
+        """Hold the checkpoint `before`, whose `state` this is, as far as sampling needs it."""
+        for iteration, snapshot in before.snapshots().items():
+            copy_folder(snapshot.folder, self.behind.snapshot(iteration).folder)
+        before.copy_agent(self.behind, state)
+
     def copy_agent(self, target: "Checkpoint", state: CheckpointState | None = None) -> None:
         """Copy the weights. With a `state`, also store that and the bank: all that the agent needs in order to play."""
         target.folder.mkdir(parents=True, exist_ok=True)
-        for file in (*self.weight_files, *filter(Path.exists, [self.bank] if state else [])):
-            (copy_folder if file.is_dir() else shutil.copyfile)(file, target.folder / file.name)
+        if self.is_full:
+            copy_folder(self.whole_model, target.whole_model)
+        else:
+            for file in self.weight_files:
+                copy_file(file, target.folder / file.name)
+        if state and self.bank.exists():
+            copy_file(self.bank, target.bank)
         if state:
             target.write_state(state)
 

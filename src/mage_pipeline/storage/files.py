@@ -59,12 +59,15 @@ def digest_path(path: Path) -> str:
     note_input(path)
     with path.open("rb") as file:
         status = os.fstat(file.fileno())
-        identity = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-        digest = _digests.get(identity) or hashlib.file_digest(file, "sha256").hexdigest()[:20]
+        digest = _digests.get(_identity(status)) or hashlib.file_digest(file, "sha256").hexdigest()[:20]
     # Weights are read once. A small file could be rewritten within one tick of the clock, and look unchanged.
     if status.st_size >= _LARGE:
-        _digests[identity] = digest
+        _digests[_identity(status)] = digest
     return digest
+
+
+def _identity(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def remove(path: Path) -> None:
@@ -134,10 +137,16 @@ def is_damaged_database(path: Path) -> bool:
     return False
 
 
+def copy_file(source: Path | str, target: Path | str) -> None:
+    """A plain copy, since DVC's read-only modes must not come along. A digest that is known does."""
+    shutil.copyfile(source, target)
+    if digest := _digests.get(_identity(Path(source).stat())):
+        _digests[_identity(Path(target).stat())] = digest
+
+
 def copy_folder(source: Path, target: Path) -> None:
     with replacing(target) as draft:
-        # Plain copies: DVC's read-only modes must not come along.
-        shutil.copytree(source, draft, copy_function=shutil.copyfile)
+        shutil.copytree(source, draft, copy_function=copy_file)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -38,8 +38,9 @@ class ByContent(CachePolicy):
         run: Run = inputs["run"]
         contents = {name: _content(value) for name, value in inputs.items() if name not in _NOT_CONTENT}
         key = f"{task_ctx.task.name}-{digest_of(run.key, str(run.folder), run.shard, contents)}"
-        if self.writes_folder and not is_intact(run.folder / key):
-            remove(run.records / key)  # Prefect would report a hit, although the files are gone or damaged.
+        # Prefect would report a hit, although the files are gone or damaged, or were not written to be kept.
+        if self.writes_folder and not (inputs.get("keep", True) and is_intact(run.folder / key)):
+            remove(run.records / key)
         return key
 
 
@@ -62,6 +63,13 @@ class RolloutsRef:
     digest: str = ""
     seconds: dict[str, float] = field(default_factory=dict)
     """The time that went into them, by task."""
+
+
+@dataclass(frozen=True)
+class Credit:
+    rollouts: RolloutsRef
+    running: dict[str, Any]
+    """The statistics of the `opponent_running` baseline, with these rollouts folded in."""
 
 
 Shards = Sequence[RolloutsRef]
@@ -116,7 +124,7 @@ def _name(shards: Shards) -> tuple[Any, ...]:
 def _remember(shards: Shards, rollouts: Rollouts) -> Rollouts:
     _recent[_name(shards)] = rollouts
     for name in list(_recent)[:-4]:
-        del _recent[name]
+        _recent.pop(name, None)  # An update's thread may have been quicker.
     return rollouts
 
 
@@ -125,4 +133,6 @@ def _content(value: Any) -> Any:
         return digest_path(value.folder)
     if isinstance(value, RolloutsRef):
         return value.digest, [folder.name for folder in value.folders]
+    if isinstance(value, Credit):
+        return _content(value.rollouts), value.running
     return [_content(item) for item in value] if isinstance(value, list | tuple) else value

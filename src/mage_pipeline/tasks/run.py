@@ -1,6 +1,6 @@
 """What the tasks of one flow run share: the experiment, an engine, and a folder for their outputs."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -46,9 +46,10 @@ class Run:
         source, engines, _ = self.workers
         return [Run(source, engine, self.key, self.folder, Shard(n, len(engines))) for n, engine in enumerate(engines)]
 
-    def forget(self) -> None:
-        """Drop all outputs so far, and Prefect's links to them, which it would hold until the flow ends."""
-        remove(self.folder)
+    def forget(self, spared: Collection[Path]) -> None:
+        """Drop all outputs but the `spared` folders, and Prefect's links to them, which it would hold to the end."""
+        for path in {*self.folder.glob("*")} - {*spared}:
+            remove(path)
         if context := FlowRunContext.get():
             context.run_results.clear()
             context.task_run_assets.clear()

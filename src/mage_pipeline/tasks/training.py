@@ -1,8 +1,10 @@
 """The tasks of training."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING
 from uuid import UUID
 
 from prefect import task
@@ -13,6 +15,7 @@ from mage_pipeline.storage.checkpoint import Checkpoint
 from mage_pipeline.tasks.caching import (
     CACHED_FOLDER,
     UNCACHED,
+    Credit,
     RolloutsRef,
     Shards,
     load,
@@ -31,23 +34,16 @@ _PROGRESS_STEPS = 20
 
 
 @dataclass(frozen=True)
-class Credit:
-    rollouts: RolloutsRef
-    running: dict[str, Any]
-    """The statistics of the `opponent_running` baseline, with these rollouts folded in."""
-
-
-@dataclass(frozen=True)
 class Update:
     rollouts: RolloutsRef
     checkpoint: Checkpoint
     metrics: dict[str, float]
 
 
-def start_learner(run: Run, training: TrainingRun) -> "Learner":
+def open_learner(run: Run, training: TrainingRun) -> "closing[Learner]":
     from mage_pipeline.training.learner import Learner  # torch is imported late, while Prefect's server starts.
 
-    return Learner(run.experiment, training.model, run.workers.engines)
+    return closing(Learner(run.experiment, training.model, run.workers.engines))
 
 
 @task(task_run_name="start learner {member}", **CACHED_FOLDER)
@@ -57,8 +53,8 @@ def start_policy(run: Run, learner: "Learner", member: int) -> Checkpoint:
 
 
 @task(task_run_name="{label}: sample the population", **CACHED_FOLDER)
-def sample_population(run: Run, checkpoint: Checkpoint, label: str) -> RolloutsRef:
-    return store(run, opponents.sample_population(run.experiment, checkpoint))
+def sample_population(run: Run, checkpoint: Checkpoint, iteration: int, label: str) -> RolloutsRef:
+    return store(run, opponents.sample_population(run.experiment, checkpoint, iteration))
 
 
 @task(task_run_name="{label}: assign credit", **CACHED_FOLDER)
@@ -69,13 +65,14 @@ def assign_credit(run: Run, checkpoint: Checkpoint, rollouts: Shards, label: str
 
 @task(task_run_name="{label}: update the policy", **CACHED_FOLDER)
 def update_policy(
-    run: Run, learner: "Learner", checkpoint: Checkpoint, rollouts: RolloutsRef, running: dict[str, Any], label: str
+    run: Run, learner: "Learner", checkpoint: Checkpoint, credit: Credit, keep: bool, label: str
 ) -> Update:
-    played, metrics = load([rollouts]), dict(rollouts.seconds)
-    folder = write_folder(
-        run, lambda draft: metrics.update(learner.update(checkpoint, played, running, Checkpoint(draft / "checkpoint")))
-    )
-    return Update(rollouts, Checkpoint(folder / "checkpoint"), metrics | task_seconds())
+    played, metrics = load([credit.rollouts]), dict(credit.rollouts.seconds)
+
+    def fill(draft: Path) -> None:
+        metrics.update(learner.update(checkpoint, played, credit.running, Checkpoint(draft / "checkpoint"), keep))
+
+    return Update(credit.rollouts, Checkpoint(write_folder(run, fill) / "checkpoint"), metrics | task_seconds())
 
 
 @task(task_run_name="{label}: validate", **CACHED_FOLDER)
@@ -90,12 +87,14 @@ def record_iteration(
     iteration: int,
     updates: Sequence[Update],
     validations: Sequence[RolloutsRef],
+    ahead: Mapping[int, Shards],
     progress: UUID,
 ) -> list[Checkpoint]:
     """Select among the learners if they were validated, keep the iteration, and give each learner's checkpoint."""
     outcomes = [Outcome(load([update.rollouts]), update.checkpoint, update.metrics) for update in updates]
     checkpoints = training.record(outcomes, [load([validation]) for validation in validations])
-    run.forget()
+    sampled = [folder for shards in ahead.values() for shard in shards for folder in shard.folders]
+    run.forget(spared=sampled + [checkpoint.folder.parent for checkpoint in checkpoints])
     # Each update of the bar waits for the server.
     if iteration * _PROGRESS_STEPS % training.iterations < _PROGRESS_STEPS:
         update_progress_artifact(progress, training.percent_done)

@@ -1,29 +1,34 @@
-"""Several learner processes on one machine, through Accelerate. They last for one update, and then free their GPUs."""
+"""Several processes share the packs of an update, with DDP or FSDP."""
 
 import os
-import socket
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-from accelerate import Accelerator, DistributedDataParallelKwargs, FullyShardedDataParallelPlugin
+from accelerate import Accelerator, FullyShardedDataParallelPlugin
 from accelerate.utils import fsdp2_prepare_model, gather_object
+from safetensors.torch import load_file
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, distribute_tensor
-from torch.multiprocessing.spawn import ProcessException, ProcessRaisedException, start_processes
+from torch.nn.parallel import DistributedDataParallel
 
-from mage_pipeline.config import Settings
-from mage_pipeline.errors import MageError
-from mage_pipeline.models.loading import choose_device
 from mage_pipeline.models.policy import Policy
-from mage_pipeline.process import take_over
-from mage_pipeline.storage.files import read_json, write_json
+from mage_pipeline.storage.checkpoint import Checkpoint
 from mage_pipeline.training.executor import Plan, SerialExecutor, T
 from mage_pipeline.training.scoring import Pack, Scores
+
+
+def join(strategy: str, device: str, meeting: Path) -> SerialExecutor:
+    """Meet the other processes. They do so in a file, since torch's own store listens on every interface."""
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    if device == "cuda":
+        torch.cuda.set_device(rank)
+    backend = "nccl" if device == "cuda" else "gloo"
+    torch.distributed.init_process_group(backend, meeting.as_uri(), world_size=size, rank=rank)
+    return DistributedExecutor(strategy, device)
 
 
 class _Scorer(torch.nn.Module):
@@ -38,23 +43,48 @@ class _Scorer(torch.nn.Module):
 
 
 class DistributedExecutor(SerialExecutor):
-    """Shares the packs among processes, with DDP or FSDP."""
-
-    def __init__(self, policy: Policy, strategy: str) -> None:
-        ddp = DistributedDataParallelKwargs(broadcast_buffers=False)
-        self._accelerator = Accelerator(cpu=policy.device.type == "cpu", mixed_precision="no", kwargs_handlers=[ddp])
+    def __init__(self, strategy: str, device: str) -> None:
+        self._accelerator = Accelerator(cpu=device == "cpu", mixed_precision="no")
         self.is_main, self._sharded = self._accelerator.is_main_process, strategy == "fsdp"
         self.size = self._accelerator.num_processes
+        self._scorer: Any = None
+
+    @contextmanager
+    def training(self, policy: Policy, checkpoint: Checkpoint) -> Iterator[None]:
         if self._sharded:
-            # `prepare` makes this same call, but on GPUs only. Made here, it can be tested on CPUs.
-            self._accelerator.state.fsdp_plugin = FullyShardedDataParallelPlugin(
-                fsdp_version=2,
-                auto_wrap_policy="transformer_based_wrap",
-                transformer_cls_names_to_wrap=sorted({type(layer).__name__ for layer in policy.layers()}),
-            )
-            self._scorer = fsdp2_prepare_model(self._accelerator, _Scorer(policy.model))
+            self._load_shards(policy, checkpoint)
+            yield
+            return
+        policy.load(checkpoint)
+        # A wrapper that lasted would regroup its sums, and so round otherwise than a resumed run's. It would also
+        # hold its buffers on the GPU. A new one copies no weights.
+        self._scorer = DistributedDataParallel(_Scorer(policy.model), broadcast_buffers=False, init_sync=False)
+        yield
+        self._scorer = None
+
+    def leave_gpu(self) -> None:
+        if self._scorer:
+            self._scorer.cpu()  # FSDP lets go of the old shards only if it is moved itself.
+            torch.cuda.empty_cache()
+
+    def _load_shards(self, policy: Policy, checkpoint: Checkpoint) -> None:
+        if self._scorer and not checkpoint.is_full and policy.digest != checkpoint.digest_weights():
+            # The base model has been sharded with the adapter, which peft can no longer take off.
+            stored = load_file(checkpoint.adapter_weights)
+            for name, weight in policy.weights().items():
+                weight.copy_(self.shard(stored[name], weight))
         else:
-            self._scorer = self._accelerator.prepare_model(_Scorer(policy.model))
+            policy.load(checkpoint)
+        if self._scorer and self._scorer.model is policy.model:
+            self._scorer.to(policy.device)
+            return
+        # `prepare` makes this same call, but on GPUs only. Made here, it can be tested on CPUs.
+        self._accelerator.state.fsdp_plugin = FullyShardedDataParallelPlugin(
+            fsdp_version=2,
+            auto_wrap_policy="transformer_based_wrap",
+            transformer_cls_names_to_wrap=sorted({type(layer).__name__ for layer in policy.layers()}),
+        )
+        self._scorer = fsdp2_prepare_model(self._accelerator, _Scorer(policy.model))
 
     def score(self, pack: Pack) -> Scores:
         if not self._sharded and not torch.is_grad_enabled():
@@ -76,7 +106,7 @@ class DistributedExecutor(SerialExecutor):
         for number, (indices, counts) in enumerate(share, 1):
             # DDP need only add up after the last pack. FSDP would have to hold whole gradients until then.
             syncs = self._sharded or number == len(share)
-            with nullcontext() if syncs else self._accelerator.no_sync(self._scorer):
+            with nullcontext() if syncs else self._scorer.no_sync():
                 loss, result = work(indices)
                 self._accelerator.backward(loss * (self.size if counts else 0))  # Both strategies average.
             results += [result] if counts else []
@@ -102,50 +132,3 @@ class DistributedExecutor(SerialExecutor):
         if isinstance(like, DTensor) and whole.ndim:
             return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None)
         return whole
-
-
-def run_processes(settings: Settings, work: Callable[..., T], *arguments: Any) -> T:
-    """Call `work` in each of `train.processes`, and return what the first returns, which must be plain JSON."""
-    size, on_gpus = settings.train.processes, choose_device(settings.model) == "cuda"
-    with TemporaryDirectory() as folder:
-        shared = (size, on_gpus, max(1, torch.get_num_threads() // size), Path(folder), work, arguments)
-        try:
-            processes = start_processes(_join, shared, size, join=False, daemon=True)
-            while not processes.join():
-                pass
-        except ProcessException as exited:
-            if (error := Path(folder, "error.json")).exists():
-                raise MageError(read_json(error)) from None
-            if isinstance(exited, ProcessRaisedException):
-                raise
-            raise MageError(
-                f"a learner died ({exited}). If the machine ran out of memory, lower train.pack_tokens or "
-                "train.processes. Finished work is kept."
-            ) from None
-        result: T = read_json(Path(folder, "result.json"))
-        return result
-
-
-def _join(
-    rank: int, size: int, on_gpus: bool, threads: int, folder: Path, work: Callable[..., Any], arguments: Sequence[Any]
-) -> None:
-    take_over()
-    loopback = socket.if_indextoname(1)
-    os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(size), "LOCAL_WORLD_SIZE": str(size)}
-    os.environ |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback, "MASTER_ADDR": "127.0.0.1"}
-    os.environ["OMP_NUM_THREADS"] = str(threads)
-    torch.set_num_threads(threads)
-    if on_gpus:
-        torch.cuda.set_device(rank)
-    # They meet in a file, since torch's own store listens on every interface.
-    torch.distributed.init_process_group(
-        "nccl" if on_gpus else "gloo", (folder / "meeting").as_uri(), world_size=size, rank=rank
-    )
-    try:
-        result = work(*arguments)
-    except MageError as error:
-        write_json(folder / "error.json", str(error))
-        os._exit(1)
-    if rank == 0:
-        write_json(folder / "result.json", result)
-    torch.distributed.destroy_process_group()

@@ -1,11 +1,14 @@
 """Who computes an update's packs: this process alone, or in `distributed`, several."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
+from mage_pipeline.models.policy import Policy
+from mage_pipeline.storage.checkpoint import Checkpoint
 from mage_pipeline.training.scoring import Pack, Scores
 
 T = TypeVar("T")
@@ -19,6 +22,15 @@ class SerialExecutor:
     size = 1
     is_main = True
     """Whether this process writes the results."""
+
+    @contextmanager
+    def training(self, policy: Policy, checkpoint: Checkpoint) -> Iterator[None]:
+        """Give the policy the checkpoint's weights, ready for one update."""
+        policy.load(checkpoint)
+        yield
+
+    def leave_gpu(self) -> None:
+        """Follow the policy, which has moved to the CPU."""
 
     def score(self, pack: Pack) -> Scores:
         return pack.score()

@@ -1,34 +1,27 @@
 """The Learner, which turns one checkpoint and its rollouts into the next checkpoint."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import torch
-
-from mage_pipeline.config.sections import TINY_MODELS, Settings, TrainConfig
+from mage_pipeline.config.sections import TINY_MODELS
 from mage_pipeline.credit import RunningStats
 from mage_pipeline.engines import Engine
 from mage_pipeline.engines.auto import choose_engine
 from mage_pipeline.envs.seeds import derive
-from mage_pipeline.errors import MageError, advising_on_memory
+from mage_pipeline.errors import MageError
 from mage_pipeline.log import say
 from mage_pipeline.models.loading import check_learners, load_policy, model_folder
 from mage_pipeline.rollout.bank import grow_bank
 from mage_pipeline.rollout.experiment import Experiment
 from mage_pipeline.storage.checkpoint import Checkpoint, CheckpointState, ModelSource
 from mage_pipeline.storage.rollouts import Rollouts
-from mage_pipeline.storage.tables import CreditedStep
-from mage_pipeline.training.executor import SERIAL
 from mage_pipeline.training.imitation import warm_up
 from mage_pipeline.training.opponents import advance_pool
 from mage_pipeline.training.optimizer import Optimizer
 from mage_pipeline.training.origins import join_run
-from mage_pipeline.training.update import update
-
-_KL_EVERY = 10
-"""Iterations between measurements of a KL that the loss does not use. Each costs a pass of the base model."""
+from mage_pipeline.training.remote import RemoteTrainer
+from mage_pipeline.training.trainer import Output, Trainer, advising
 
 
 class Learner:
@@ -37,8 +30,11 @@ class Learner:
     def __init__(self, experiment: Experiment, model: ModelSource, engines: Sequence[Engine] = ()) -> None:
         check_learners(settings := experiment.settings)
         self.experiment, self.model, self._engines = experiment, model, engines
-        apart = settings.train.processes > 1 or settings.ray.address or choose_engine(settings, model) == "vllm"
-        self._takes_turns = bool(apart)
+        engine, is_remote = choose_engine(settings, model), settings.train.processes > 1 or settings.overlaps
+        self._trainer = RemoteTrainer(settings) if is_remote else Trainer()
+        self._shares_model = engine == "transformers" and not (is_remote or settings.ray.address)
+        """Whether the engine samples with the very weights that are trained."""
+        self._takes_turns = not (self._shares_model or engine == "server" or settings.overlaps)
         """Whether engine and learner each have a copy of the model, of which one at a time fits the GPU."""
 
     def start(self, into: Checkpoint, member: int = 0) -> None:
@@ -53,7 +49,8 @@ class Learner:
             origin = [{"init_adapter": settings.train.init_adapter}]
             state = replace(state, met=met + adapter.opponents_met(), origin=origin)
         state = join_run(experiment, state)
-        with self._taking_gpu(), _advising(settings.train):
+        self._rest_engines()
+        with advising(settings.train):
             policy = load_policy(self.model, settings.model)
             policy.load(adapter)
             if settings.train.method == "full":
@@ -65,78 +62,41 @@ class Learner:
                     say(f"Warm-up {step}/{settings.warmup.steps}  note loss {loss:.3f}")
             policy.save(into, met=state.met)
             Optimizer(policy, settings.train).save(into)
+        if not self._shares_model:
+            policy.leave_gpu()
         if adapter and settings.warms_up:
             adapter.copy_agent(into.initial)
         into.write_state(state)
 
     def update(
-        self, checkpoint: Checkpoint, rollouts: Rollouts, running: RunningStats, into: Checkpoint
+        self, checkpoint: Checkpoint, rollouts: Rollouts, running: RunningStats, into: Checkpoint, keep: bool = True
     ) -> dict[str, float]:
-        """Learn from the rollouts' advantages, and write the next checkpoint. Returns the update's metrics."""
-        state = checkpoint.read_state()
-        state = replace(state, iteration=state.iteration + 1, running=running)
-        settings = self.experiment.settings.with_traits(state.traits)
-        arguments = (settings, checkpoint, rollouts.advantages, state, into)
-        if settings.train.processes == 1:
-            with self._taking_gpu():
-                metrics = _update_weights(*arguments)
-        else:
-            from mage_pipeline.training.distributed import run_processes  # It is slow to import.
+        """Learn from the rollouts' advantages, and write the next checkpoint. Returns the update's metrics.
 
-            self._rest_engines()
-            metrics = run_processes(settings, _update_weights, *arguments)
+        Unless it is to `keep`, the checkpoint holds only what the engines need, and no other Learner can continue it.
+        """
+        before = checkpoint.read_state()
+        state = replace(before, iteration=before.iteration + 1, running=running)
+        settings = self.experiment.settings.with_traits(state.traits)
+        passes_model = not keep and checkpoint.is_full
+        if passes_model:
+            into.make_passing()
+        self._rest_engines()
+        output = Output(into, weights=not (passes_model and self._shares_model), optimizer=keep)
+        metrics = self._trainer.update(settings, checkpoint, rollouts.advantages, state, output)
         if settings.bank.size:
             into.write_bank(
                 grow_bank(checkpoint.read_bank(), rollouts.without_failed(), self.experiment.spec, settings.bank.size)
             )
+        if settings.overlaps and keep:
+            into.write_behind(checkpoint, before)
         into.write_state(advance_pool(self.experiment, checkpoint, into, rollouts, state))
+        self._trainer.settle(into, leave_gpu=self._takes_turns)
         return metrics
+
+    def close(self) -> None:
+        self._trainer.close()
 
     def _rest_engines(self) -> None:
         for engine in self._engines if self._takes_turns else ():
             engine.sleep()
-
-    @contextmanager
-    def _taking_gpu(self) -> Iterator[None]:
-        self._rest_engines()
-        yield
-        if self._takes_turns:
-            load_policy(self.model, self.experiment.settings.model).leave_gpu()
-
-
-def _update_weights(
-    settings: Settings, checkpoint: Checkpoint, steps: Sequence[CreditedStep], state: CheckpointState, into: Checkpoint
-) -> dict[str, float]:
-    """Write the new weights and optimiser. With several processes, each of them runs this."""
-    policy, executor = load_policy(state.model, settings.model), SERIAL
-    on_gpu, done = policy.device.type == "cuda", state.iteration - 1
-    if on_gpu:
-        torch.cuda.reset_peak_memory_stats()
-    with _advising(settings.train):
-        policy.load(checkpoint)
-        if settings.train.processes > 1:
-            from mage_pipeline.training.distributed import DistributedExecutor
-
-            executor = DistributedExecutor(policy, settings.train.strategy)
-        optimizer = Optimizer(policy, settings.train, executor)
-        optimizer.load(checkpoint)
-        seed = derive(settings.seed, "minibatches", done)
-        steps = steps if settings.train.learning_rate else ()  # Frozen weights need no gradient.
-        metrics = update(policy, optimizer, steps, settings.train, seed, executor, measure_kl=done % _KL_EVERY == 0)
-        weights = executor.unshard(policy.weights())
-        if executor.is_main:
-            policy.save(into, weights, state.met)
-        optimizer.save(into)
-    if on_gpu:
-        metrics["gpu_gigabytes"] = max(executor.gather([torch.cuda.max_memory_allocated()])) / 1e9
-    return metrics
-
-
-def _advising(settings: TrainConfig) -> AbstractContextManager[None]:
-    advice = [f"Lower train.pack_tokens (now {settings.pack_tokens or 'the default'})"]
-    if not settings.gradient_checkpointing:
-        advice.append("set train.gradient_checkpointing to true")
-    if settings.method == "full" and (settings.processes == 1 or settings.strategy != "fsdp"):
-        advice.append("set train.strategy to fsdp with more train.processes")
-    longest = "A pack holds at least one prompt and its reply, which rollout.max_reply_tokens limits."
-    return advising_on_memory("the update", f"{', or '.join(advice)}. {longest}")

@@ -17,7 +17,7 @@ class Logprobs(NamedTuple):
 
     sampled: Tensor
     start: Tensor
-    """The learner's own, under the weights that the sampler had."""
+    """The learner's own, from before the iteration's first optimiser step."""
     base: Tensor | None = None
 
 

@@ -12,8 +12,8 @@ from mage_pipeline.storage.files import copy_folder
 from mage_pipeline.storage.rollouts import Rollouts
 
 
-def sample_population(experiment: Experiment, checkpoint: Checkpoint) -> Rollouts:
-    """The matchups of the iteration after the checkpoint's."""
+def sample_population(experiment: Experiment, checkpoint: Checkpoint, iteration: int | None = None) -> Rollouts:
+    """The matchups that the checkpoint plays in an iteration: by default, the one after its own."""
     settings, state, weights = experiment.settings, checkpoint.read_state(), fixed_weights(experiment)
     if snapshots := _snapshot_names(checkpoint):
         together = sum(weights.values()) * settings.snapshots.share / (1 - settings.snapshots.share)
@@ -22,7 +22,7 @@ def sample_population(experiment: Experiment, checkpoint: Checkpoint) -> Rollout
     for name in weights if best > worst else ():
         # An opponent that has not been met counts as the hardest, so that it soon is.
         weights[name] *= 1 + settings.sampling.focus * ((best - state.standing.get(name, worst)) / (best - worst))
-    return Rollouts(sample_matchups(experiment, state.iteration + 1, weights))
+    return Rollouts(sample_matchups(experiment, iteration or state.iteration + 1, weights))
 
 
 def advance_pool(

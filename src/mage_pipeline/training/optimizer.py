@@ -4,6 +4,7 @@ from math import isfinite
 
 import torch
 from safetensors.torch import load_file, save_file
+from torch import Tensor
 
 from mage_pipeline.config.sections import TrainConfig
 from mage_pipeline.errors import MageError
@@ -31,20 +32,28 @@ class Optimizer:
         self._adam.zero_grad()
         return norm
 
-    def save(self, checkpoint: Checkpoint) -> None:
+    def moments(self) -> dict[str, Tensor]:
+        """This process's part of the state, by the names of the weights, so that it can outlast them."""
         state = self._adam.state
-        moments = {
+        return {
             f"{name}/{key}": value
             for name, weight in self._weights.items()
             for key, value in state.get(weight, {}).items()
         }
-        whole = self._executor.unshard(moments)
+
+    def restore(self, moments: dict[str, Tensor]) -> None:
+        for entry, value in moments.items():
+            name, key = entry.split("/")
+            weight = self._weights[name]
+            self._adam.state[weight][key] = value.to(weight.device)
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        whole = self._executor.unshard(self.moments())
         if self._executor.is_main:
             save_file(whole, checkpoint.optimizer)
 
     def load(self, checkpoint: Checkpoint) -> None:
         for entry, value in load_file(checkpoint.optimizer).items():
-            name, key = entry.split("/")
-            weight = self._weights[name]
+            weight = self._weights[entry.partition("/")[0]]
             # The copy takes it off the file's memory map.
-            self._adam.state[weight][key] = self._executor.shard(value, weight).to(weight.device, copy=True)
+            self.restore({entry: self._executor.shard(value, weight).to(weight.device, copy=True)})

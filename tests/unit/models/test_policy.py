@@ -2,16 +2,17 @@ import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support import BACKEND, make_policy
+from support import BACKEND, TOKENIZER, make_policy
 
 from mage_pipeline.config.sections import LoraConfig, ModelConfig
 from mage_pipeline.errors import InputError
 from mage_pipeline.models import tiny
 from mage_pipeline.models.loading import load_policy, model_folder
 from mage_pipeline.models.passes import tree_states
+from mage_pipeline.models.policy import Policy
 from mage_pipeline.models.source import pin_model
 from mage_pipeline.models.tree import PrefixTree
-from mage_pipeline.storage.checkpoint import Checkpoint
+from mage_pipeline.storage.checkpoint import Checkpoint, ModelSource
 
 
 def logits(model):
@@ -84,3 +85,30 @@ def test_an_adapter_that_needs_another_base_is_refused(tmp_path):
     peft.get_peft_model(tiny.build_model("llama", BACKEND), config).save_pretrained(tmp_path)
     with pytest.raises(InputError, match="made with pissa"):
         make_policy(adapter=False).load(Checkpoint(tmp_path))
+
+
+def test_a_tied_head_is_saved_once_even_from_separate_copies(tmp_path):
+    model = tiny.build_model("llama", BACKEND)
+    model.config.tie_word_embeddings, model.lm_head.weight = True, model.model.embed_tokens.weight
+    policy, checkpoint = Policy(model, TOKENIZER, ModelSource("tiny-llama", "built-in")), Checkpoint(tmp_path)
+    policy.train_whole()
+    gathered = {name: weight.clone() for name, weight in policy.weights().items()}  # As FSDP hands them over.
+    policy.write(checkpoint, gathered, met=())
+    assert "lm_head.weight" not in load_file(checkpoint.whole_model / "model.safetensors")
+    policy.load(checkpoint)
+    assert torch.equal(logits(policy.model), logits(model))
+
+
+def test_in_bfloat16_an_adapter_keeps_float32_weights_but_gets_no_float32_copy_of_its_input():
+    policy = Policy(tiny.build_model("llama", BACKEND).bfloat16(), TOKENIZER, ModelSource("tiny-llama", "built-in"))
+    policy.new_adapter(LoraConfig(), seed=0)
+    inputs = set()
+    for name, layer in policy.model.named_modules():
+        if name.endswith("lora_A.default"):
+            layer.register_forward_pre_hook(lambda _, given: inputs.add(given[0].dtype))
+    with policy.gradient_checkpointing(True):
+        with policy.autocast():
+            loss = policy.model(torch.arange(10)[None], use_cache=False).logits.sum()
+        loss.backward()
+    assert inputs == {torch.bfloat16}
+    assert {weight.grad.dtype for weight in policy.trainable().values()} == {torch.float32}

@@ -9,10 +9,13 @@ from pytest import approx
 from support import PlainRun, make_experiment, make_policy, merged, play, policy_player, shake
 from transformers import AutoModelForCausalLM
 
+from mage_pipeline.errors import MageError
 from mage_pipeline.league.entrants import publish
 from mage_pipeline.storage.checkpoint import Checkpoint
 from mage_pipeline.storage.rollouts import Rollouts
 from mage_pipeline.training.advantages import add_advantages
+from mage_pipeline.training.iteration import train_iteration
+from mage_pipeline.training.learner import Learner
 from mage_pipeline.training.update import PolicyGradient
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
@@ -57,6 +60,17 @@ def test_a_fully_tuned_model_opens_in_plain_transformers():
     tuned = AutoModelForCausalLM.from_pretrained(run.checkpoint.whole_model)
     assert not any(map(torch.equal, tuned.parameters(), make_policy(adapter=False).model.parameters()))
     assert torch.allclose(tuned(torch.arange(9)[None]).logits, logits_of(run.checkpoint), atol=1e-5)
+
+
+def test_between_kept_checkpoints_a_shared_model_is_not_written_and_only_its_learner_can_go_on():
+    run = PlainRun(experiment := make_experiment(train={"method": "full"})).train()
+    passing, kept = Checkpoint(Path("passing")), Checkpoint(Path("kept"))
+    run.learner.update(run.checkpoint, run.rollouts, {}, passing, keep=False)
+    assert not list(passing.folder.rglob("*.safetensors"))
+    with pytest.raises(MageError, match="from the last kept checkpoint"):
+        Learner(experiment, run.learner.model).update(passing, run.rollouts, {}, kept)
+    assert train_iteration(run.learner, run.engine, passing, kept).metrics["sampler_mismatch"] < 1e-3
+    assert (kept.read_state().iteration, kept.optimizer.exists()) == (3, True)
 
 
 def test_a_bank_grows_to_its_size_and_is_shown_while_the_weights_stay_as_they_were():
