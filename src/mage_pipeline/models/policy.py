@@ -46,7 +46,7 @@ class Policy:
     @property
     def version(self) -> str | int:
         """Equal only while the weights are."""
-        return self.digest or self._changes
+        return "base" if self.model is self._base and self._lora is None else self.digest or self._changes
 
     @property
     def device(self) -> torch.device:

@@ -7,6 +7,7 @@ from support import CHOICES, TOKENIZER, assert_replies_end_as_asked, make_policy
 
 from mage_pipeline.engines import Request, Sampling
 from mage_pipeline.engines.transformers_engine import TransformersEngine
+from mage_pipeline.storage.checkpoint import Checkpoint, Weights
 
 PROMPTS = [TOKENIZER.encode("Rock, paper, scissors. " * count + "I play") for count in (1, 2, 5)]
 REQUESTS = [
@@ -68,6 +69,18 @@ def test_a_shared_prompt_is_computed_once():
     policy.model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].numel()))
     generate(policy, [Request(PROMPTS[2], seed, 1) for seed in range(100)])
     assert seen == [len(PROMPTS[2])]
+
+
+def test_players_that_take_turns_with_the_engine_each_keep_their_cache(tmp_path):
+    policy, seen = make_policy(), []
+    policy.save(adapter := Checkpoint(tmp_path))
+    policy.model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].numel()))
+    engine, replies = TransformersEngine(policy, 1024, 4096), []
+    for checkpoint in (adapter, None) * 2:
+        engine.load(Weights(policy.source, checkpoint), 4096)
+        replies += engine.generate([Request(PROMPTS[2], 0, 1)], Sampling())[0].logprobs
+    assert seen == [len(PROMPTS[2])] * 2 + [1] * 2
+    assert replies[:2] == approx(replies[2:], abs=1e-4) != replies[1:3]
 
 
 def test_a_reply_may_run_into_a_longer_prompt_of_its_batch():
