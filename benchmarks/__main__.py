@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from benchmarks import environments, layout, long_trials, matmul, overhead, peer, scaling, start, streaming
+from benchmarks import environments, layout, long_trials, matmul, neighbour, overhead, peer, scaling, start, streaming
 from benchmarks.timing import describe_machine
 from mage_pipeline.config.sections import ModelConfig
 from mage_pipeline.errors import InputError, exit_on_error, suggest
@@ -15,6 +15,7 @@ PARTS = {
     "long_trials": long_trials,
     "streaming": streaming,
     "start": start,
+    "neighbour": neighbour,
     "layout": layout,
     "trl": peer,
     "matmul": matmul,

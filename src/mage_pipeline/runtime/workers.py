@@ -6,6 +6,7 @@ from contextlib import closing, contextmanager
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
+from mage_pipeline.config.installation import how_to_install
 from mage_pipeline.engines import Engine
 from mage_pipeline.engines.auto import AutoEngine
 from mage_pipeline.errors import InputError
@@ -30,7 +31,7 @@ def open_workers(experiment: Experiment) -> Iterator[Workers]:
             yield Workers(experiment, [engine], lambda task, calls: [task(**arguments) for arguments in calls])
         return
     if not find_spec("prefect_ray"):
-        raise InputError("ray.address: Ray is not installed. Install mage-pipeline with its `ray` extra.")
+        raise InputError(f"ray.address: Ray is not installed: {how_to_install('ray', 'install')}.")
     if settings.ray.address == "local":  # Ray reads this on import, and then keeps to loopback.
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     from mage_pipeline.runtime.ray_cluster import open_cluster

@@ -56,15 +56,17 @@ class Template:
 
     def render(self, situation: Situation) -> str:
         """From turn to turn, often only the observation changes. The text around it is then rendered once."""
-        if not (situation.observation and self._around):
-            return self._render(situation).rstrip()
-        return situation.observation.join(self._around(situation._replace(observation=_GAP))).rstrip()
+        if situation.observation and self._only_shows_observation:
+            return self._recall(situation._replace(observation=_GAP)).replace(_GAP, situation.observation).rstrip()
+        return self._recall(situation).rstrip()
 
     @cached_property
-    def _around(self) -> Callable[[Situation], list[str]] | None:
-        if not _only_shows(_JINJA.parse(self.source), "observation"):
-            return None
-        return lru_cache(maxsize=4096)(lambda situation: self._render(situation).split(_GAP))
+    def _only_shows_observation(self) -> bool:
+        return _only_shows(_JINJA.parse(self.source), "observation")
+
+    @cached_property
+    def _recall(self) -> Callable[[Situation], str]:
+        return lru_cache(maxsize=4096)(self._render)
 
     def _render(self, situation: Situation) -> str:
         try:
