@@ -33,7 +33,7 @@ TIMED = {
     "play": "mage_pipeline.rollout.trials.Referee.play_episode",
     "reflect": "mage_pipeline.rollout.trials.Referee.reflect",
     "assign credit": "mage_pipeline.tasks.training.add_advantages",
-    "update": "mage_pipeline.training.learner.update",
+    "update": "mage_pipeline.training.trainer.update",
     LOADING: "mage_pipeline.models.policy.Policy.load",
 }
 """For each account of the `Stopwatch`, the function that is charged to it, named where its caller looks it up."""

@@ -42,7 +42,7 @@ from mage_pipeline.rollout.lineup import load_player
 from mage_pipeline.rollout.trials import Referee
 from mage_pipeline.storage.checkpoint import Checkpoint, Weights
 from mage_pipeline.storage.files import read_json
-from mage_pipeline.training import learner
+from mage_pipeline.training import trainer
 
 CLOSE = 2e-4 if DTYPE == "float32" else 0.25
 PROMPTS = [TOKENIZER.encode("Rock, paper, scissors. " * count + "I play") for count in (1, 2, 40)]
@@ -245,12 +245,12 @@ def test_in_process_a_whole_model_and_the_base_replace_each_other_without_a_rest
 @only("vllm")
 @pytest.mark.parametrize("method", ["lora", "full"])
 def test_the_flows_run_in_process_and_vllm_sleeps_while_the_learner_works(bench, connected, monkeypatch, method):
-    started, sleeping, start, update = [], [], VllmEngine._start, learner.update
+    started, sleeping, start, update = [], [], VllmEngine._start, trainer.update
     monkeypatch.setattr(VllmEngine, "_start", lambda engine: started.append(engine) or start(engine))
     monkeypatch.setattr(
-        learner, "update", lambda *a, **k: sleeping.append(started[-1].llm.llm_engine.is_sleeping()) or update(*a, **k)
+        trainer, "update", lambda *a, **k: sleeping.append(started[-1].llm.llm_engine.is_sleeping()) or update(*a, **k)
     )
-    metrics = bench.train(train={"method": method, "kl": 0.01})
+    metrics = bench.train(train={"method": method, "kl": 0.01, "checkpoint_every": 2})
     assert (sleeping, len(started)) == ([True] * 3, 1)
     evaluate()
     assert len(started) == 2  # Once for the agent and all its controls.
@@ -266,10 +266,17 @@ def test_learners_snapshots_and_the_form_take_turns_on_one_vllm(bench, connected
         rollout={"note_form": True},
         snapshots={"every": 1, "share": 0.5},
         learners={"members": members, "select_every": 1, "trials": 4},
+        train={"overlap": False},
     )
     assert any("snapshot" in name for name in metrics[-1])
     every = map(read_json, Path("outputs/train/rollouts").rglob("metrics.json"))
     assert max(iteration["sampler_mismatch"] for iteration in every) < CLOSE
+
+
+@only("server")
+def test_a_server_samples_one_update_behind_by_default(bench, connected):
+    first, *later = bench.train()
+    assert first["sampler_mismatch"] < CLOSE < min(iteration["lag_mismatch"] for iteration in later)
 
 
 @only("vllm")

@@ -73,8 +73,12 @@ def _measure(experiment: Experiment, groups: int | None) -> Estimate:
     batches: list[_Batch] = []
 
     experiment.work.mkdir(parents=True, exist_ok=True)  # A vLLM server can read checkpoints there.
-    with TemporaryDirectory(prefix="estimate-", dir=experiment.work) as folder, closing(AutoEngine(settings)) as engine:
-        started, learner = perf_counter(), Learner(experiment, source, [engine])
+    with (
+        TemporaryDirectory(prefix="estimate-", dir=experiment.work) as folder,
+        closing(AutoEngine(settings)) as engine,
+        closing(Learner(experiment, source, [engine])) as learner,
+    ):
+        started = perf_counter()
         learner.start(first := Checkpoint(Path(folder, "first")))
         engine.load(Weights(source, first), rollout.max_prompt_tokens + rollout.reply_limit)
         starting = perf_counter() - started
@@ -101,7 +105,8 @@ def _measure(experiment: Experiment, groups: int | None) -> Estimate:
         iterations=iterations,
         sampling_seconds=sampling,
         update_seconds=update,
-        training_hours=(starting + iterations * (sampling + update)) / 3600,
+        training_hours=(starting + iterations * (max(sampling, update) if settings.overlaps else sampling + update))
+        / 3600,
         evaluation_hours=sampling * evaluated / trained / 3600,
         prompt_tokens=round(iterations * scale * metrics["tokens/prompt"]),
         sampled_tokens=round(iterations * scale * metrics["tokens/sampled"]),
