@@ -8,9 +8,11 @@ from importlib.util import find_spec
 import pytest
 from filelock import FileLock
 
+from mage_pipeline import log
 from mage_pipeline.process import take_over
 
 take_over()  # It turns telemetry off before the other libraries load.
+log._QUIET_SECONDS = float("inf")  # What a test prints must not depend on the machine's speed.
 
 # Two test processes share two cores, and bit-equal reruns need a fixed thread count.
 os.environ["OMP_NUM_THREADS"] = "1"

@@ -23,8 +23,8 @@ def say(line: str, level: int = logging.INFO) -> None:
 
 
 def show_progress(work: str, done: int, total: int) -> None:
-    """Say how far some long work has come, if nothing has been said for a while."""
-    if monotonic() - _last_said >= _QUIET_SECONDS:
+    """Say how far work in several parts has come, if nothing has been said for a while."""
+    if total > 1 and monotonic() - _last_said >= _QUIET_SECONDS:
         say(f"  {work}: {done:,} of {total:,}")
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from mage_pipeline.config.sections import TINY_MODELS, Settings
+from mage_pipeline.config.sections import BUILT_IN_MODELS, Settings
 from mage_pipeline.errors import InputError
 
 MAX_EPISODES = 1_000_000
@@ -40,6 +40,6 @@ def resolve_engine(settings: Settings) -> str:
         raise InputError("vllm.urls: rollout.engine 'server' needs at least one.")
     if engine == "server" and settings.train.method == "full":
         raise InputError("train.method: a vLLM server takes adapters only. For 'full', use rollout.engine 'vllm'.")
-    if engine in ("server", "vllm") and settings.model.name in TINY_MODELS:
+    if engine in ("server", "vllm") and settings.model.name in BUILT_IN_MODELS:
         raise InputError(f"rollout.engine: vLLM cannot load the built-in {settings.model.name}.")
     return engine

@@ -20,7 +20,7 @@ from mage_pipeline.config.validation import (
 )
 
 SCRATCH, SCRATCH_SIZES = "scratch", {"layers": 2, "width": 64, "vocabulary": 1024}
-TINY_MODELS = ("tiny-llama", "tiny-qwen3", SCRATCH)
+BUILT_IN_MODELS = ("tiny-llama", "tiny-qwen3", SCRATCH)
 Traits = dict[str, Any]
 """What sets one learner of a population apart: some of `TUNED`, and the text of its own `prompts` by phase."""
 TUNED = {"temperature": "rollout", "entropy": "train", "learning_rate": "train"}

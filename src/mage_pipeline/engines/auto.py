@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 
-from mage_pipeline.config.sections import TINY_MODELS, Settings
+from mage_pipeline.config.sections import BUILT_IN_MODELS, Settings
 from mage_pipeline.engines import Completion, Engine, Request, Sampling
 from mage_pipeline.engines.later import Later
 from mage_pipeline.storage.checkpoint import ModelSource, Weights
@@ -18,7 +18,7 @@ def choose_engine(settings: Settings, model: ModelSource) -> str:
 
     # On a GPU, vLLM's adapter kernels take 16-bit weights only.
     suits = choose_device(settings.model) == "cuda" and choose_dtype(settings.model) == torch.bfloat16
-    return "vllm" if suits and model.name not in TINY_MODELS and find_spec("vllm") else "transformers"
+    return "vllm" if suits and model.name not in BUILT_IN_MODELS and find_spec("vllm") else "transformers"
 
 
 def start_engine(settings: Settings, model: ModelSource) -> Engine:

@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from mage_pipeline.config.sections import TINY_MODELS, ModelConfig
+from mage_pipeline.config.sections import BUILT_IN_MODELS, ModelConfig
 from mage_pipeline.errors import InputError
 from mage_pipeline.storage.checkpoint import Checkpoint, CheckpointState
 from mage_pipeline.storage.files import read_json, replacing, write_json, write_text
@@ -14,7 +14,7 @@ def export_checkpoint(checkpoint: Checkpoint, target: Path, merge: bool) -> None
     state = checkpoint.read_state()
     if target.exists() and (target.is_file() or any(target.iterdir())):
         raise InputError(f"{target} is in use. Name a new or empty folder.")
-    if state.model.name in TINY_MODELS and not (merge or checkpoint.is_full):
+    if state.model.name in BUILT_IN_MODELS and not (merge or checkpoint.is_full):
         raise InputError(f"no other tool has the built-in {state.model.name} to put an adapter on. Add --merge.")
     try:
         with replacing(target.absolute()) as draft:

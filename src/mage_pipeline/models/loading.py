@@ -12,7 +12,7 @@ import transformers
 
 from mage_pipeline import process
 from mage_pipeline.config.installation import how_to_install
-from mage_pipeline.config.sections import SCRATCH, TINY_MODELS, ModelConfig, Settings
+from mage_pipeline.config.sections import BUILT_IN_MODELS, SCRATCH, ModelConfig, Settings
 from mage_pipeline.errors import InputError, advising_on_memory
 from mage_pipeline.models import tiny
 from mage_pipeline.models.blueprint import Blueprint
@@ -70,7 +70,7 @@ def model_folder(source: ModelSource) -> str:
 def load_tokenizer(source: ModelSource) -> Tokenizer:
     if source.name == SCRATCH:
         return Tokenizer(tiny.build_scratch_tokenizer(Blueprint.of(source)), context=tiny.SCRATCH_CONTEXT)
-    if source.name in TINY_MODELS:
+    if source.name in BUILT_IN_MODELS:
         return Tokenizer(tiny.build_tokenizer(), context=tiny.CONTEXT)
     folder, config = model_folder(source), load_config(source).get_text_config()
     with _reading(source):
@@ -106,7 +106,7 @@ def _shared_policy(source: ModelSource, dtype: torch.dtype) -> Policy:
 
 
 def _load_model(source: ModelSource, dtype: torch.dtype) -> Any:
-    if source.name in TINY_MODELS:
+    if source.name in BUILT_IN_MODELS:
         tokenizer = load_tokenizer(source).backend
         if source.name == SCRATCH:
             model = tiny.build_scratch_model(Blueprint.of(source), tokenizer)

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from mage_pipeline.config.sections import TINY_MODELS, ModelConfig
+from mage_pipeline.config.sections import BUILT_IN_MODELS, ModelConfig
 from mage_pipeline.errors import InputError, causes, suggest
 from mage_pipeline.storage.checkpoint import ModelSource
 from mage_pipeline.storage.files import digest_path
@@ -16,7 +16,7 @@ def runs_own_code(name: str) -> bool:
 
 def check_model_name(name: str) -> None:
     """Refuse a name that cannot be right, without asking the hub or reading any weights."""
-    if name in TINY_MODELS:
+    if name in BUILT_IN_MODELS:
         return
     if Path(name).is_dir():
         if not (Path(name) / "config.json").is_file():
@@ -24,13 +24,13 @@ def check_model_name(name: str) -> None:
     elif name.startswith((".", "/", "~")):
         raise InputError(f"model.name: there is no folder {name}.")
     elif name.startswith("tiny") and "/" not in name:
-        raise InputError(f"model.name: no built-in model is called '{name}'. {suggest(name, TINY_MODELS)}")
+        raise InputError(f"model.name: no built-in model is called '{name}'. {suggest(name, BUILT_IN_MODELS)}")
 
 
 def local_revision(name: str) -> str | None:
     """The revision of a model that does not come from the hub."""
     check_model_name(name)
-    if name in TINY_MODELS:
+    if name in BUILT_IN_MODELS:
         return "built-in"
     return digest_path(Path(name)) if Path(name).is_dir() else None
 

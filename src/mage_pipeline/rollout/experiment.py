@@ -10,9 +10,9 @@ from mage_pipeline.config.combinations import check_batches, check_combinations,
 from mage_pipeline.config.params import Overrides, read_params
 from mage_pipeline.config.plugins import load_plugin
 from mage_pipeline.config.sections import (
+    BUILT_IN_MODELS,
     SCRATCH,
     SCRATCH_SIZES,
-    TINY_MODELS,
     TUNED,
     ChatConfig,
     OpponentConfig,
@@ -65,7 +65,7 @@ def resolve(given: Settings, out: Path | str = "outputs") -> Experiment:
     name = given.env.name  # Paths and ids keep their letter case.
     given = given.changed(
         env={"name": name.lower() if name.isidentifier() else name},
-        model={"name": respell(given.model.name, TINY_MODELS)},
+        model={"name": respell(given.model.name, BUILT_IN_MODELS)},
     )
     given, digests = _resolve_start(_resolve_model(given))
     settings, game = _resolve_game(given, Path(out, "prepared", "data").absolute())

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from mage_pipeline.config.sections import TINY_MODELS
+from mage_pipeline.config.sections import BUILT_IN_MODELS
 from mage_pipeline.credit import RunningStats
 from mage_pipeline.engines import Engine
 from mage_pipeline.engines.auto import choose_engine
@@ -43,7 +43,7 @@ class Learner:
         adapter = Checkpoint(Path(settings.train.init_adapter)) if settings.train.init_adapter else None
         if adapter and adapter.digest_weights() != experiment.digests["train.init_adapter"]:
             raise MageError("train.init_adapter changed during this run. Run it again.")
-        met = [] if self.model.name in TINY_MODELS else Checkpoint(Path(model_folder(self.model))).opponents_met()
+        met = [] if self.model.name in BUILT_IN_MODELS else Checkpoint(Path(model_folder(self.model))).opponents_met()
         state = CheckpointState(self.model, 0, [], learner=member, traits=traits, met=met)
         if adapter:
             origin = [{"init_adapter": settings.train.init_adapter}]
