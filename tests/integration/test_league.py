@@ -179,8 +179,8 @@ def test_checkpoints_meet_with_their_own_memories_and_prompts(night, enter, monk
     enter("start", trial={"memory": "reflection"}, prompts={"play": "mine.j2"})
     enter("checkpoint")
     Path("mine.j2").unlink()
-    prompts, real = set(), ModelPlayer._prompt
-    monkeypatch.setattr(ModelPlayer, "_prompt", lambda *given: prompts.add((made := real(*given)).text) or made)
+    prompts, real = set(), ModelPlayer.prompt
+    monkeypatch.setattr(ModelPlayer, "prompt", lambda *given: prompts.add((made := real(*given)).text) or made)
     assert night(trial={"memory": "none"}, league={"players": [], "trials": 8})["state"].name == "Completed"
     mine, usual = (
         [prompt for prompt in prompts if prompt.startswith(start) and prompt.endswith("I play")]

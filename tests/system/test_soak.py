@@ -16,11 +16,19 @@ from mage_pipeline.storage.files import read_json
 pytestmark = pytest.mark.soak
 
 
-def test_twenty_kills_at_random_moments(tmp_path):
+@pytest.mark.parametrize(
+    ("sections", "train"),
+    [
+        ({}, {}),
+        ({"model": {"name": "scratch"}, "env": {"name": "kuhn_poker"}}, {"overlap": True, "checkpoint_every": 3}),
+    ],
+    ids=["adapter", "scratch_overlapped"],
+)
+def test_twenty_kills_at_random_moments(tmp_path, sections, train):
     """Each comes a random time after a line of the output, so that the short stages get their share."""
     reference, project, rng = Project(tmp_path / "reference").create(), Project(tmp_path / "killed").create(), Random(0)
     for copy in (reference, project):
-        copy.edit(train={"iterations": 160}, evaluate={"trials": 128})
+        copy.edit(**sections, train={"iterations": 240, **train}, evaluate={"trials": 128})
     reference.run("git", "init")
     reference.run("dvc", "repro", "evaluate")
     for phase, longest in (
@@ -47,7 +55,7 @@ def test_twenty_kills_at_random_moments(tmp_path):
     assert project.checkpoint == reference.checkpoint
     summary = Path("outputs/evaluation/summary.json")
     assert read_json(project.folder / summary) == read_json(reference.folder / summary)
-    assert_one_record(f"sqlite:///{project.folder}/outputs/mlflow.db", 160)
+    assert_one_record(f"sqlite:///{project.folder}/outputs/mlflow.db", 240)
     with closing(sqlite3.connect(project.folder / "outputs/.prefect/prefect.db")) as prefect:
         assert {state for (state,) in prefect.execute("SELECT state_type FROM flow_run")} <= {"COMPLETED", "CRASHED"}
 

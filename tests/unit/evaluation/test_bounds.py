@@ -12,7 +12,7 @@ from mage_pipeline.errors import InputError
 from mage_pipeline.evaluation.exact import solver
 from mage_pipeline.evaluation.exact.bounds import Yardsticks
 from mage_pipeline.evaluation.exact.exploitability import exploitability
-from mage_pipeline.rollout.players import ScriptedPlayer
+from mage_pipeline.rollout.players import Player, ScriptedPlayer
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 KUHN = {"name": "kuhn_poker"}
@@ -117,7 +117,7 @@ def test_exploitability_is_half_of_nash_conv(name, value):
 
 
 def test_a_direct_models_exploitability_is_exact_and_agrees_with_sampling():
-    class Opaque:
+    class Opaque(Player):
         def act(self, turns):
             return agent.act(turns)
 
