@@ -42,12 +42,15 @@ class AutoEngine(Engine):
         self._settings = settings
         self._model: ModelSource | None = None
         self._engine: Engine | None = None
+        self._whole_models: set[Weights] = set()
+        """Those in use since `forget`. An adapter counts as its base model."""
 
     def load(self, weights: Weights, max_tokens: int) -> None:
         if not self._engine or weights.model != self._model:
             self.close()
             self._engine, self._model = start_engine(self._settings, weights.model), weights.model
         self._engine.load(weights, max_tokens)
+        self._whole_models.add(weights if weights.checkpoint and weights.checkpoint.is_full else Weights(weights.model))
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
         assert self._engine, "load some weights first"
@@ -59,13 +62,15 @@ class AutoEngine(Engine):
 
     @property
     def streams(self) -> bool:
-        return bool(self._engine and self._engine.streams)
+        """Whole models that take turns get whole batches, since each change of model reloads it."""
+        return bool(self._engine and self._engine.streams) and len(self._whole_models) <= 1
 
     @property
     def width(self) -> int | None:
         return self._engine.width if self._engine else None
 
     def forget(self) -> None:
+        self._whole_models.clear()
         if self._engine:
             self._engine.forget()
 

@@ -69,12 +69,13 @@ class RemoteEngine(Engine):
 
     def __init__(self, worker: Any) -> None:
         self.worker = worker
-        self._streams: bool | None = None
+        self._streams, self._known = False, set[Weights]()
         self._width: int | None = None
 
     def load(self, weights: Weights, max_tokens: int) -> None:
         self._loaded = weights, max_tokens
-        if self._streams is None:
+        if weights not in self._known:
+            self._known.add(weights)
             self._streams = _get(self.worker.streams.remote(self._loaded))
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
@@ -89,14 +90,14 @@ class RemoteEngine(Engine):
 
     @property
     def streams(self) -> bool:
-        return bool(self._streams)
+        return self._streams
 
     @property
     def width(self) -> int | None:
         return self._width
 
     def forget(self) -> None:
-        self._width = None
+        self._width, self._known = None, set()
         _get(self.worker.forget.remote())
 
     def sleep(self) -> None:

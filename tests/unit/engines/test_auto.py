@@ -1,10 +1,12 @@
+from unittest.mock import Mock
+
 import pytest
 import torch
 
 from mage_pipeline.config import Settings
 from mage_pipeline.engines import auto
 from mage_pipeline.rollout.experiment import resolve
-from mage_pipeline.storage.checkpoint import ModelSource
+from mage_pipeline.storage.checkpoint import Checkpoint, ModelSource, Weights
 
 
 @pytest.mark.parametrize(
@@ -24,3 +26,14 @@ def test_auto_picks_vllm_on_a_gpu(monkeypatch, gpu, installed, sections, engine)
     monkeypatch.setattr(auto, "find_spec", lambda _: installed)
     settings = resolve(Settings().changed(**sections)).settings
     assert auto.choose_engine(settings, ModelSource(settings.model.name, "any")) == engine
+
+
+def test_two_whole_models_on_one_engine_take_whole_batches_and_two_adapters_need_not(monkeypatch, tmp_path):
+    monkeypatch.setattr(auto, "start_engine", lambda *_: Mock(streams=True))
+    engine, model = auto.AutoEngine(Settings()), ModelSource("base", "1")
+    (whole := Checkpoint(tmp_path / "whole")).whole_model.mkdir(parents=True)
+    for checkpoints, streams in (([None, whole], False), ([whole], True), ([None, Checkpoint(tmp_path)], True)):
+        engine.forget()
+        for checkpoint in checkpoints:
+            engine.load(Weights(model, checkpoint), 64)
+        assert engine.streams == streams
