@@ -23,6 +23,7 @@ _TIME_AN_ITERATION = """
 import gc, sys
 from benchmarks.timing import *
 experiment = resolve(Settings.model_validate_json(sys.argv[1]))
+iterate(resolve(experiment.settings.changed(rollout={"groups": 1})), fresh_policy(experiment.settings))  # To warm up.
 policy = fresh_policy(experiment.settings)
 gc.freeze()
 print(iterate(experiment, policy).seconds)

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from mage_pipeline.engines.later import Later
 from mage_pipeline.models.tokenizer import Tokens
@@ -17,8 +18,7 @@ class Sampling:
     top_k: int = 0
 
 
-@dataclass(frozen=True)
-class Request:
+class Request(NamedTuple):
     prompt: Tokens
     seed: int
     max_tokens: int = 0
@@ -28,8 +28,7 @@ class Request:
     """If given, the reply is one of these, whatever its length. None of them may be a prefix of another."""
 
 
-@dataclass(frozen=True)
-class Completion:
+class Completion(NamedTuple):
     tokens: Tokens
     logprobs: tuple[float, ...]
     """Each token's log-probability after temperature, constraint and truncation."""

@@ -20,7 +20,7 @@ from mage_pipeline.rollout.spec import AgentSpec
 from mage_pipeline.storage.tables import Reply
 
 
-@dataclass(frozen=True)
+@dataclass
 class Turn:
     game: Environment
     situation: Situation

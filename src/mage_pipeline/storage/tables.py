@@ -62,7 +62,8 @@ class Episode:
         return not self.success and self.reward == self.other_reward and self.out_of_turns is None
 
 
-@dataclass(frozen=True)
+# A batch has so many replies and steps that freezing them would slow a small model's training.
+@dataclass
 class Reply:
     """What a model was shown and what it sampled, token for token."""
 
@@ -87,7 +88,7 @@ class Reply:
         return self.answer is not None or self.status == "overflow"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Step(Reply):
     """A reply in its place in a trial. The reward is scaled for training."""
 
@@ -102,7 +103,7 @@ class Step(Reply):
     reward: float
 
 
-@dataclass(frozen=True)
+@dataclass
 class CreditedStep(Step):
     step_return: float
     advantage: float
