@@ -1,6 +1,6 @@
 """Games, in text. Subclass `Environment` and `Opponent`, or `Puzzle` and `Family`, to add one."""
 
-from mage_pipeline.envs.base import Environment, Family, MixedOpponent, Move, Opponent, Puzzle
+from mage_pipeline.envs.base import Environment, Family, Informed, MixedOpponent, Move, Opponent, Puzzle
 from mage_pipeline.envs.reading import plain
 
-__all__ = ["Environment", "Family", "MixedOpponent", "Move", "Opponent", "Puzzle", "plain"]
+__all__ = ["Environment", "Family", "Informed", "MixedOpponent", "Move", "Opponent", "Puzzle", "plain"]

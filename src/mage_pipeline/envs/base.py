@@ -53,6 +53,17 @@ class Uniform(MixedOpponent):
         return dict.fromkeys(actions, 1 / len(actions))
 
 
+class Informed(Opponent):
+    """A teacher that is told whom it plays. The student's prompts show nothing of that."""
+
+    @abstractmethod
+    def answer(self, game: Any, opponent: Opponent, rng: Random, earlier: Sequence[Sequence[Move]]) -> str:
+        """As `act`, against that scripted opponent. Of a family, it is the member that plays this episode."""
+
+    def act(self, game: Any, rng: Random, earlier: Sequence[Sequence[Move]]) -> str:
+        raise InputError(f"{type(self).__name__} must know its opponent, so it can only be warmup.teacher.")
+
+
 class Family(Opponent):
     """In a game for one, a kind of task stands where an opponent would. The game reads it as `self.family`."""
 
