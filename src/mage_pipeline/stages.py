@@ -14,7 +14,7 @@ from mage_pipeline.runtime import watch
 from mage_pipeline.runtime.fingerprint import fingerprint
 from mage_pipeline.runtime.tracking import DATABASE, describe_store, relocate_artifacts
 from mage_pipeline.runtime.workspace import RUN_RECORD, Workspace
-from mage_pipeline.storage.files import noting_inputs, read_json, remove, write_json
+from mage_pipeline.storage.files import copy_file, noting_inputs, read_json, remove, write_json
 from mage_pipeline.storage.rollouts import Rollouts
 
 _PARAMS = "params.yaml"
@@ -31,6 +31,8 @@ def resolve(workspace: Workspace) -> None:
     workspace.require_own("train", "evaluate", "report", recorded=False)
     for stage in _STAGES:
         workspace.write_resolved(stage, inputs[stage])
+    if shown := experiment.settings.warmup.demonstrations:  # DVC keeps this copy with each version of the run.
+        copy_file(shown, workspace.resolved("train") / "demonstrations.jsonl")
     ledger = Ledger(experiment)
     write_json(workspace.resolved("report") / _LEAGUE, ledger.read_table())
     watch.watch(files - {Path(_PARAMS)}, ledger.table)

@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
-from support import SMALL, make_experiment, merged, play
+from support import SMALL, make_experiment, make_policy, merged, play, policy_player
 
 from flows.train import train
 from mage_pipeline.config.sections import ChatConfig
@@ -18,6 +18,7 @@ from mage_pipeline.errors import InputError, MageError
 from mage_pipeline.evaluation.evaluate import evaluate_agent
 from mage_pipeline.rollout.players import ScriptedPlayer
 from mage_pipeline.storage.files import digest_path, read_json
+from mage_pipeline.training.lessons import teach
 
 KEY = "sk-not-for-logs"
 
@@ -252,3 +253,27 @@ def test_a_local_endpoint_gets_nothing_that_is_meant_for_openai_and_needs_no_pro
         endpoint.ask(api_key_env=None, patience=0, timeout=20)
     assert "private" not in str(endpoint.headers)
     assert endpoint.requests[0]["key"] is None
+
+
+@pytest.mark.parametrize(
+    ("style", "replies"),
+    [
+        ("direct", {" paper", " rock, I think."}),
+        ("reasoning", {"Hm.\n<action>paper</action>", "Hm.\n<note>Note: they like to play rock, I think.</note>"}),
+    ],
+)
+def test_a_chat_model_teaches_its_actions_notes_and_thoughts(endpoint, style, replies):
+    def say(body):
+        asks_for_note = "<note>" in body["messages"][-1]["content"]
+        return "Hm. <note>rock, I think.</note>" if asks_for_note else "Hm. <action>Paper</action>"
+
+    endpoint.say = say
+    experiment = make_experiment(
+        population={"guests": endpoint.pool()["train"]},
+        rollout={"style": style, "max_reply_tokens": 64},
+        warmup={"teacher": "guest", "facts": False, "trials": 2},
+    )
+    lessons = teach(experiment, policy_player(experiment, make_policy()), step=0)
+    assert len(lessons) == len(endpoint.requests) == 2 * (3 + 2)
+    assert {lesson.reply for lesson in lessons} == replies
+    assert "rock, I think." in lessons[-1].prompt

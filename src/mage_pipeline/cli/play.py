@@ -1,7 +1,10 @@
 """The command that puts a person in a seat."""
 
+import os
 from collections.abc import Sequence
 from contextlib import closing
+from itertools import takewhile
+from pathlib import Path
 from random import Random
 from typing import Annotated
 
@@ -9,14 +12,16 @@ import typer
 
 from mage_pipeline.cli.options import PARAMS, Episodes, Params, load_with
 from mage_pipeline.engines.auto import AutoEngine
+from mage_pipeline.envs.game import Game
 from mage_pipeline.envs.seeds import derive, world_seed
-from mage_pipeline.errors import InputError, exit_on_error
+from mage_pipeline.errors import InputError, blaming, exit_on_error
 from mage_pipeline.log import printable
+from mage_pipeline.rollout.demonstrations import Demonstration, ShownEpisode, add_demonstration, read_demonstrations
 from mage_pipeline.rollout.lineup import load_player
 from mage_pipeline.rollout.players import Decision, Player, Turn
 from mage_pipeline.rollout.trials import Referee, head_to_head, play_trials
 from mage_pipeline.storage.rollouts import Rollouts
-from mage_pipeline.storage.tables import Matchup
+from mage_pipeline.storage.tables import Episode, Matchup
 
 
 def play(
@@ -28,6 +33,7 @@ def play(
     seat: Annotated[int | None, typer.Option(min=0, help="Yours, from 0. By default, the agent's first.")] = None,
     episodes: Episodes = None,
     seed: Annotated[int | None, typer.Option(help="To play the same deals again.")] = None,
+    record: Annotated[Path | None, typer.Option(help="A file of demonstrations to add this trial to.")] = None,
 ) -> None:
     """Play a trial by hand. A model opponent shows you its reflections."""
     from mage_pipeline.evaluation.evaluate import find_contestant
@@ -39,7 +45,11 @@ def play(
             raise InputError(f"--seat: this game has no seat {seat}. Seats count from 0.")
         seed = Random().getrandbits(32) if seed is None else seed
         name = against or Random(seed).choices(pool, [entry.weight for entry in pool])[0].name
-        matchup = Matchup(0, 0, "train", name, seat, world_seed(seed, evaluation=True), derive(seed), settings.env.name)
+        if record:
+            _check_recording(record, game, name, [entry.name for entry in experiment.pool("heldout")])
+        # What is recorded will be trained on, so it must not be a deal or task that evaluation may draw.
+        world = world_seed(seed, evaluation=not record)
+        matchup = Matchup(0, 0, "train", name, seat, world, derive(seed), settings.env.name)
         with closing(AutoEngine(settings)) as engine:
             opponent = load_player(experiment, engine, find_contestant(experiment, name, "--against"))
             referee = Referee(game, Person(), lambda _: opponent, opponent_seed=head_to_head)
@@ -49,7 +59,37 @@ def play(
                 play_trials(narrator, Rollouts([matchup]), settings.evaluation_episodes)
             except (EOFError, KeyboardInterrupt):
                 print()
-    _show(f"\nYour rewards: {' '.join(narrator.rewards) or 'none'}. You played {name}, with seed {seed}.")
+        rewards = " ".join(f"{episode.reward:+g}" for episode in narrator.episodes)
+        _show(f"\nYour rewards: {rewards or 'none'}. You played {name}, with seed {seed}.")
+        if record:
+            _record(record, game, narrator.episodes, seed)
+
+
+def _check_recording(path: Path, game: Game, opponent: str, heldout: Sequence[str]) -> None:
+    """Refuse before anyone has played, so that no trial is lost."""
+    if opponent in heldout:
+        raise InputError(f"--record: '{opponent}' is held out, so no trial against it may be taught.")
+    with blaming("--record"):
+        if path.exists():
+            read_demonstrations(path, game, ())
+        elif not os.access(path.parent, os.W_OK):
+            raise InputError(f"cannot write to the folder {path.parent}.")
+
+
+def _record(path: Path, game: Game, episodes: Sequence[Episode], seed: int) -> None:
+    # The moves cannot tell of an episode that the opponent lost by its invalid replies.
+    if whole := list(takewhile(lambda episode: episode.out_of_turns in (None, episode.seat), episodes)):
+        shown = Demonstration(
+            game=game.config.name,
+            options=game.config.options,
+            opponent=whole[0].opponent,
+            seat=whole[0].seat,
+            seed=seed,
+            redeal=game.redeal,
+            episodes=tuple(ShownEpisode(moves=tuple(episode.actions)) for episode in whole),
+        )
+        add_demonstration(path, shown)
+    _show(f"Episodes added to {path}: {len(whole)}.")
 
 
 class Person(Player):
@@ -74,12 +114,12 @@ class _Narrator:
 
     def __init__(self, referee: Referee, episodes: int, shows_reasoning: bool) -> None:
         self._referee, self._episodes, self._shows_reasoning = referee, episodes, shows_reasoning
-        self.rewards: list[str] = []
+        self.episodes: list[Episode] = []
 
     def play_episode(self, rollouts: Rollouts, episode: int) -> Rollouts:
         print(f"\nEpisode {episode + 1} of {self._episodes}")
         rollouts = self._referee.play_episode(rollouts, episode)
-        self.rewards.append(f"{rollouts.episodes[-1].reward:+g}")
+        self.episodes.append(rollouts.episodes[-1])
         _show(rollouts.episodes[-1].recap)
         return rollouts
 

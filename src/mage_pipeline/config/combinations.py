@@ -29,8 +29,8 @@ def check_combinations(settings: Settings, seats: Sequence[int]) -> None:
         raise InputError("snapshots.every: snapshots are adapters, and train.method is 'full'.")
     if settings.rollout.note_form and not settings.trial.reflects:
         raise InputError(f"rollout.note_form: with trial.memory '{settings.trial.memory}', no notes are written.")
-    if settings.rollout.note_form and settings.warms_up:
-        raise InputError("rollout.note_form: the warm-up teaches free notes only. Set warmup.steps to 0.")
+    if settings.rollout.note_form and settings.warms_up and settings.teaches_facts:
+        raise InputError("rollout.note_form: the warm-up teaches free notes only. Set warmup.facts to false.")
 
 
 def resolve_engine(settings: Settings) -> str:

@@ -272,10 +272,18 @@ class CreditConfig(Section):
 
 
 class WarmupConfig(Section):
-    steps: NonNegativeInt = 0
-    """Supervised steps that teach true notes before RL. A run without notes skips them."""
+    facts: bool = True
+    """Teach the game's true notes, if the agent writes notes."""
+    teacher: Name | None = None
+    """The player whose actions are taught: an opponent, guest or kind, or `best_response`."""
+    played_by: Literal["teacher", "student", "random"] = "teacher"
+    """Whose actions are played while the teacher's are taught. With no teacher, play is random."""
+    demonstrations: Name | None = None
+    """A JSON Lines file of [trials to imitate](method.md#learning-by-example)."""
+    steps: NonNegativeInt | None = None
+    """Steps of imitation before RL. By default 100 with a teacher or demonstrations, and otherwise 0."""
     trials: PositiveInt = 16
-    """Trials of random play for each warm-up step."""
+    """New trials for each step, and as many demonstrations."""
     learning_rate: PositiveFloat = 4e-4
 
 
@@ -394,9 +402,20 @@ class Settings(Section):
         return self.evaluate.episodes or self.trial.episodes
 
     @property
+    def teaches_facts(self) -> bool:
+        return self.warmup.facts and self.trial.reflects and self.trial.episodes > 1
+
+    @property
+    def warmup_steps(self) -> int:
+        """There are none if there is nothing to teach."""
+        warmup = self.warmup
+        if warmup.teacher or warmup.demonstrations:
+            return 100 if warmup.steps is None else warmup.steps
+        return (warmup.steps or 0) * self.teaches_facts
+
+    @property
     def warms_up(self) -> bool:
-        """The warm-up teaches notes alone, so a run without notes skips it."""
-        return self.warmup.steps > 0 and self.trial.reflects and self.trial.episodes > 1
+        return self.warmup_steps > 0
 
     @property
     def overlaps(self) -> bool:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +21,14 @@ from mage_pipeline.config.sections import (
 )
 from mage_pipeline.config.validation import parse, respell
 from mage_pipeline.envs import Environment, Opponent
+from mage_pipeline.envs.best_response import BEST_RESPONSE, BestResponse
 from mage_pipeline.envs.game import Game
 from mage_pipeline.envs.likeness import Likeness
 from mage_pipeline.envs.pools import load_pools, rebuild_met, spell_out
 from mage_pipeline.envs.registry import load_environment, opponent_kinds
 from mage_pipeline.errors import InputError, blaming
 from mage_pipeline.models.blueprint import Blueprint
+from mage_pipeline.rollout.demonstrations import Demonstration, read_demonstrations
 from mage_pipeline.rollout.prompts import Template, digest_template, load_template
 from mage_pipeline.rollout.spec import AgentSpec
 from mage_pipeline.storage.checkpoint import Checkpoint
@@ -48,6 +50,9 @@ class Experiment:
     """The digests of the files behind the settings, by the key that names each."""
     work: Path
     """The folder for resume state."""
+    teacher: Opponent | ChatConfig | None = None
+    demonstrations: Mapping[int, Demonstration] = field(default_factory=dict)
+    """By the number of their line."""
 
     def pool(self, split: str) -> Sequence[OpponentConfig]:
         return self.settings.population.pool(split)
@@ -90,7 +95,8 @@ def resolve(given: Settings, out: Path | str = "outputs") -> Experiment:
             if not callable(credit_function):
                 raise InputError(f"{settings.credit.function} is not a function.")
     experiment = Experiment(settings, game, spec, chat_spec, members, credit_function, digests, work_folder(out))
-    return _check_heldout(experiment, is_listed=given.population.heldout is not None)
+    experiment = _check_heldout(experiment, is_listed=given.population.heldout is not None)
+    return _load_demonstrations(_load_teacher(experiment))
 
 
 def without_met(
@@ -191,6 +197,40 @@ def _resolve_game(settings: Settings, data_root: Path) -> tuple[Settings, Game]:
     for name in settings.league.players or ():
         game.opponent(name, "league.players")
     return settings, game
+
+
+def _load_teacher(experiment: Experiment) -> Experiment:
+    game, name = experiment.game, experiment.settings.warmup.teacher
+    if not name:
+        return experiment
+    name = respell(name, known := [*game.opponents, *opponent_kinds(game.environment)])
+    if name.lower() == BEST_RESPONSE and name not in known:
+        if not game.endings:
+            raise InputError(f"warmup.teacher: {game.config.name} is too large for an exact {BEST_RESPONSE}.")
+        return replace(experiment, teacher=BestResponse(game.endings))
+    teacher = game.opponent(name, "warmup.teacher")
+    for twin in without_met(experiment, [(name, teacher)])[1]:
+        raise InputError(
+            f"warmup.teacher: it plays as '{twin}', which is held out. Take that out of population.heldout."
+        )
+    prompt = {
+        "teacher's prompt": digest_of([*(template.digest for template in experiment.chat_spec.templates.values())])
+    }
+    digests = {**experiment.digests, **(prompt if isinstance(teacher, ChatConfig) else {})}
+    return replace(
+        experiment, settings=experiment.settings.changed(warmup={"teacher": name}), digests=digests, teacher=teacher
+    )
+
+
+def _load_demonstrations(experiment: Experiment) -> Experiment:
+    if not (name := experiment.settings.warmup.demonstrations):
+        return experiment
+    with blaming("warmup.demonstrations"):
+        shown = read_demonstrations(Path(name), experiment.game, [entry.name for entry in experiment.pool("heldout")])
+        if not shown:
+            raise InputError(f"{name} is empty.")
+    digest = digest_of([demonstration.model_dump(mode="json") for demonstration in shown.values()])
+    return replace(experiment, demonstrations=shown, digests={**experiment.digests, "warmup.demonstrations": digest})
 
 
 def _load_templates(settings: Settings, environment: type[Environment]) -> dict[str, Template]:

@@ -32,8 +32,8 @@ class Style(Protocol):
     def read(self, phase: Phase, prompt: str, reply: str) -> str | None:
         """The text of the action or note."""
 
-    def note_reply(self, ending: str) -> Tokens:
-        """The reply of a model whose note is the game's opener and then `ending`."""
+    def write(self, phase: Phase, prompt: Prompt, answer: str, thought: str = "") -> Tokens:
+        """The reply that gives this action, or this note, which begins with the game's opener."""
 
 
 class Direct:
@@ -57,15 +57,18 @@ class Direct:
             return None
         return line.strip() if phase == "play" else self.note_opener + line
 
-    def note_reply(self, ending: str) -> Tokens:
-        return self.tokenizer.encode(f" {ending}")
+    def write(self, phase: Phase, prompt: Prompt, answer: str, thought: str = "") -> Tokens:
+        tokens = self.tokenizer.encode(f" {answer}" if phase == "play" else answer.removeprefix(self.note_opener))
+        if prompt.choices:
+            return tokens if tokens in prompt.choices else (*tokens, self.tokenizer.end)
+        return tokens if tokens[-1] in self.stop_tokens(phase) else tokens + self.tokenizer.encode("\n")
 
 
 class Reasoning:
     """The model answers a chat message freely, and puts its action or note in a tag."""
 
-    def __init__(self, tokenizer: Tokenizer, note_opener: str, thinking: bool) -> None:
-        self.tokenizer, self.note_opener, self.thinking = tokenizer, note_opener, thinking
+    def __init__(self, tokenizer: Tokenizer, thinking: bool) -> None:
+        self.tokenizer, self.thinking = tokenizer, thinking
 
     def frame(self, text: str, earlier: Spelled | None) -> tuple[str, Tokens]:
         return self.tokenizer.chat_prompt(text, self.thinking, earlier)
@@ -77,17 +80,22 @@ class Reasoning:
         return self.tokenizer.ends
 
     def read(self, phase: Phase, prompt: str, reply: str) -> str | None:
-        # Some chat formats open the thinking for the model.
-        opened = THINK_OPEN if prompt.rstrip().endswith(THINK_OPEN) else ""
-        return last_tag(opened + reply, TAGS[phase])
+        return last_tag(THINK_OPEN * _opens_thinking(prompt) + reply, TAGS[phase])
 
-    def note_reply(self, ending: str) -> Tokens:
-        return (*self.tokenizer.encode(f"<note>{self.note_opener} {ending}</note>"), self.tokenizer.end)
+    def write(self, phase: Phase, prompt: Prompt, answer: str, thought: str = "") -> Tokens:
+        thought = thought.replace(THINK_OPEN, "").replace(THINK_CLOSE, "").strip()
+        lines = (thought, THINK_CLOSE * _opens_thinking(prompt.text), f"<{TAGS[phase]}>{answer}</{TAGS[phase]}>")
+        return (*self.tokenizer.encode("\n".join(filter(None, lines))), self.tokenizer.end)
+
+
+def _opens_thinking(prompt: str) -> bool:
+    """Some chat formats open the thinking for the model."""
+    return prompt.rstrip().endswith(THINK_OPEN)
 
 
 def style_for(spec: AgentSpec, tokenizer: Tokenizer) -> Style:
     opener = spec.templates["reflect"].texts["note_opener"]
-    return Direct(tokenizer, opener) if spec.style == "direct" else Reasoning(tokenizer, opener, spec.thinking)
+    return Direct(tokenizer, opener) if spec.style == "direct" else Reasoning(tokenizer, spec.thinking)
 
 
 def last_tag(reply: str, tag: str) -> str | None:

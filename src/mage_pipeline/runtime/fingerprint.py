@@ -19,6 +19,10 @@ _UNUSED: dict[str, Any] = {
     | dict.fromkeys(("sampling", "snapshots", "learners"), True)
     | {"rollout": {"groups", "group_size", "temperature"}, "bank": {"size"}},
 }
+_TRAINING_FILES = {
+    *("credit.function", "train.init_adapter", "train.resume_from", "learners.members"),
+    *("warmup.demonstrations", "teacher's prompt"),
+}
 
 # How long a run lasts, where it runs and where it is logged change its work by rounding at most.
 _LOOSE = {
@@ -90,12 +94,13 @@ def fingerprint(experiment: Experiment, stage: str) -> Fingerprint:
     if experiment.game.data_digest:
         digests["the game's data"] = experiment.game.data_digest
     if stage == "train":
-        settings = settings.changed(population={"heldout": [], "guests": []})
+        teachers = [guest.model_dump() for guest in experiment.pool("guests") if guest.name == settings.warmup.teacher]
+        settings = settings.changed(population={"heldout": [], "guests": teachers})
         if not experiment.game.has_chat_model(experiment.pool("train")):
             digests.pop("chat prompt", None)
     else:
         settings = settings.changed(population={"guests": []})
-        digests = _without(digests, {"credit.function", "train.init_adapter", "train.resume_from", "learners.members"})
+        digests = _without(digests, _TRAINING_FILES)
     return Fingerprint(settings.model_dump(mode="json", exclude=_UNUSED[stage]), digests)
 
 

@@ -1,8 +1,11 @@
 """The Learner, which turns one checkpoint and its rollouts into the next checkpoint."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
+from math import ceil
 from pathlib import Path
+from statistics import fmean
 
 from mage_pipeline.config.sections import BUILT_IN_MODELS
 from mage_pipeline.credit import RunningStats
@@ -22,6 +25,8 @@ from mage_pipeline.training.optimizer import Optimizer
 from mage_pipeline.training.origins import join_run
 from mage_pipeline.training.remote import RemoteTrainer
 from mage_pipeline.training.trainer import Output, Trainer, advising
+
+_WARMUP_LINES = 50
 
 
 class Learner:
@@ -58,8 +63,7 @@ class Learner:
             elif not adapter:
                 policy.new_adapter(settings.lora, derive(settings.seed, "adapter"))
             if settings.warms_up:
-                for step, loss in enumerate(warm_up(experiment, experiment.spec.with_traits(traits), policy), 1):
-                    say(f"Warm-up {step}/{settings.warmup.steps}  note loss {loss:.3f}")
+                _report_losses(warm_up(experiment, experiment.spec.with_traits(traits), policy), settings.warmup_steps)
             policy.save(into, met=state.met)
             Optimizer(policy, settings.train).save(into)
         if not self._shares_model:
@@ -100,3 +104,9 @@ class Learner:
     def _rest_engines(self) -> None:
         for engine in self._engines if self._takes_turns else ():
             engine.sleep()
+
+
+def _report_losses(losses: Iterator[float], steps: int) -> None:
+    stride = ceil(steps / _WARMUP_LINES)
+    for done in range(0, steps, stride):
+        say(f"Warm-up {min(done + stride, steps)}/{steps}  loss {fmean(islice(losses, stride)):.3f}")

@@ -10,7 +10,7 @@ from tokenizers.models import BPE
 from mage_pipeline.errors import InputError
 from mage_pipeline.models import tiny
 from mage_pipeline.models.tokenizer import Tokenizer
-from mage_pipeline.rollout.styles import Direct, Reasoning
+from mage_pipeline.rollout.styles import Direct, Prompt, Reasoning
 
 
 def sentencepiece(**options):
@@ -28,8 +28,9 @@ def test_a_reply_continues_its_prompt_space_for_space(backend):
         prompt = tokenizer.plain_prompt(opener)[1]
         assert backend.decode([*prompt, *tokenizer.encode(text)], skip_special_tokens=True) == opener + text
         assert tokenizer.decode(tokenizer.encode(text)) == text
-    for style in (Direct(tokenizer, opener), Reasoning(tokenizer, opener, thinking=False)):
-        assert style.read("reflect", opener, tokenizer.decode(style.note_reply("rock."))) == f"{opener} rock."
+    for style in (Direct(tokenizer, opener), Reasoning(tokenizer, thinking=False)):
+        written = style.write("reflect", Prompt(opener), f"{opener} rock.")
+        assert style.read("reflect", opener, tokenizer.decode(written)) == f"{opener} rock."
 
 
 def merging_across_words():

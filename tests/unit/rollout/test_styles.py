@@ -22,7 +22,7 @@ def test_the_action_is_the_last_tag_after_the_thinking(reply, action):
 
 
 def test_thinking_that_the_chat_format_opened_must_be_closed():
-    style = Reasoning(TOKENIZER, "", thinking=True)
+    style = Reasoning(TOKENIZER, thinking=True)
     assert style.read("play", "assistant\n<think>\n", "<action>rock</action>") is None
     assert style.read("play", "assistant\n<think>\n", "hm</think><action>rock</action>") == "rock"
 

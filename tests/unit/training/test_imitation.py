@@ -1,19 +1,39 @@
-import pytest
-from support import (
-    TOKENIZER,
-    make_experiment,
-    make_policy,
-    policy_player,
-)
+import json
+from pathlib import Path
 
-from mage_pipeline.training.imitation import make_lessons, warm_up
+import pytest
+from support import SMALL, TOKENIZER, PlainRun, command, make_experiment, make_policy, policy_player, write_params
+
+from mage_pipeline.errors import InputError
+from mage_pipeline.evaluation.evaluate import evaluate_agent
+from mage_pipeline.rollout.styles import Prompt, Reasoning
+from mage_pipeline.runtime.fingerprint import fingerprint
+from mage_pipeline.training.imitation import demonstrated, warm_up
+from mage_pipeline.training.lessons import teach
+
+pytestmark = pytest.mark.usefixtures("in_tmp_path")
+HISTORY = {"memory": "history"}
+ROCK = {"train": [{"name": "rock_100"}], "heldout": []}
+
+
+def taught(**sections):
+    experiment = make_experiment(**sections)
+    return teach(experiment, policy_player(experiment, make_policy()), step=0)
+
+
+def shown(*lines, **sections):
+    """The lessons of a file with those lines, as one list."""
+    if lines:
+        Path("shown.jsonl").write_text("\n".join(line if isinstance(line, str) else json.dumps(line) for line in lines))
+    experiment = make_experiment(warmup={"demonstrations": "shown.jsonl"}, **sections)
+    return [step for steps in demonstrated(experiment, policy_player(experiment, make_policy())) for step in steps]
 
 
 @pytest.mark.parametrize("style", ["direct", "reasoning"])
-def test_warm_up_lessons_are_true_notes_that_the_reader_accepts(style):
+def test_the_facts_are_true_notes_that_the_reader_accepts(style):
     experiment = make_experiment(rollout={"style": style}, warmup={"trials": 5})
     student = policy_player(experiment, make_policy())
-    lessons = make_lessons(experiment, student, step=0)
+    lessons = teach(experiment, student, step=0)
     assert len(lessons) == 10
     for lesson in lessons:
         prompt = TOKENIZER.decode(lesson.prompt_ids)
@@ -24,7 +44,155 @@ def test_warm_up_lessons_are_true_notes_that_the_reader_accepts(style):
         )
 
 
+def test_a_lesson_closes_the_thinking_that_a_chat_format_opens():
+    style, prompt = Reasoning(TOKENIZER, thinking=True), "Your turn.<think>\n"
+    reply = TOKENIZER.decode(style.write("play", Prompt(prompt), "rock", "<think>Hm.</think>"))
+    assert reply == "Hm.\n</think>\n<action>rock</action>"
+    assert style.read("play", prompt, reply) == "rock"
+
+
 def test_the_warm_up_learns_its_notes():
     experiment = make_experiment(warmup={"steps": 30, "learning_rate": 1e-2})
     losses = list(warm_up(experiment, experiment.spec, make_policy()))
     assert losses[-1] < losses[0] / 3
+
+
+@pytest.mark.parametrize(("played_by", "throws"), [("teacher", 1), ("student", 3), ("random", 3)])
+def test_the_teachers_action_is_taught_whoever_plays(played_by, throws):
+    lessons = taught(trial=HISTORY, population=ROCK, warmup={"teacher": "best_response", "played_by": played_by})
+    assert len(lessons) == 16 * 3
+    assert {lesson.reply for lesson in lessons} == {" paper"}
+    assert all(lesson.reply_ids in lesson.choices for lesson in lessons)
+    assert len({lesson.prompt for lesson in lessons if lesson.episode == 1}) == throws
+
+
+def test_the_exact_teacher_knows_the_opponent_and_the_prompt_does_not():
+    pool = {"train": [{"name": name} for name in ("rock_85", "paper_85", "counter")], "heldout": []}
+    lessons = taught(trial=HISTORY, population=pool, warmup={"teacher": "best_response"})
+    first = [lesson for lesson in lessons if lesson.episode == 0]
+    assert len({lesson.prompt for lesson in first}) == 1
+    assert {(lesson.opponent, lesson.answer) for lesson in first if lesson.opponent != "counter"} == {
+        ("rock_85", "paper"),
+        ("paper_85", "scissors"),
+    }
+    assert {lesson.reward for lesson in lessons if lesson.opponent == "counter" and lesson.episode} == {1}
+
+
+def test_the_exact_teacher_bluffs_a_player_who_folds_and_never_sees_its_card():
+    pool = {"train": [{"name": "conservative"}], "heldout": []}
+    lessons = taught(
+        env={"name": "kuhn_poker"}, trial={"memory": "none", "seats": [0]}, population=pool,
+        warmup={"teacher": "best_response"},
+    )  # fmt: skip
+    assert {lesson.answer for lesson in lessons if lesson.anchor == "I have the Jack."} == {"bet"}
+
+
+def test_an_agent_learns_from_a_scripted_teacher_without_any_rl():
+    warmup = {"teacher": "paper_100", "steps": 5, "trials": 2, "learning_rate": 0.01}
+    experiment = make_experiment(model={"name": "scratch"}, trial=HISTORY, population=ROCK, warmup=warmup)
+    summary = evaluate_agent(experiment, str(PlainRun(experiment).checkpoint))
+    assert summary["results"][-1]["reward"] > 0.9
+
+
+def test_a_guest_that_teaches_is_an_input_of_training():
+    def frozen(p):
+        guests = [{"name": "coach", "kind": "biased", "options": {"p": p}}, {"name": "other", "kind": "random"}]
+        return fingerprint(make_experiment(population={"guests": guests}, warmup={"teacher": "Coach"}), "train").params
+
+    assert frozen(0.5) != frozen(0.6)
+    assert make_experiment(**frozen(0.5)).teacher.p == 0.5
+
+
+@pytest.mark.parametrize(
+    ("sections", "message"),
+    [
+        ({"warmup": {"teacher": "rok_85"}}, "warmup.teacher: no player is called 'rok_85'"),
+        ({"warmup": {"teacher": "counter"}}, "'counter', which is held out"),
+        ({"warmup": {"teacher": "best_response"}, "env": {"name": "tic_tac_toe"}}, "too large"),
+    ],
+)
+def test_a_teacher_that_cannot_serve_is_refused(sections, message):
+    with pytest.raises(InputError, match=message):
+        make_experiment(**sections)
+
+
+def test_a_demonstration_becomes_the_prompts_of_the_run():
+    episodes = [
+        {"moves": ["Rock", "paper."], "note": "Note: they like to play anything."},
+        ["rock", "rock"],
+        ["paper"] * 2,
+    ]
+    lessons = shown({"seat": 1, "episodes": episodes})
+    assert [lesson.reply for lesson in lessons] == [" paper", " anything.", " rock", " rock.", " paper"]
+    assert lessons[-1].prompt.splitlines()[1:] == [
+        "Note: they like to play anything.",
+        "Note: they like to play rock.",
+        "I play",
+    ]
+    reasoned = shown(trial=HISTORY, rollout={"style": "reasoning"})
+    assert [lesson.reply for lesson in reasoned] == [
+        f"<action>{throw}</action>" for throw in ("paper", "rock", "paper")
+    ]
+    assert "I played paper, they played rock." in reasoned[1].prompt
+
+
+def test_a_file_from_windows_gives_the_same_lessons():
+    line = json.dumps({"episodes": [["paper", "rock"]]})
+    clean = shown(line, line)
+    Path("shown.jsonl").write_bytes(f"{line} \r\n\r\n{line}\r\n".encode("utf-8-sig"))
+    assert shown() == clean != []
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('{"episodes": [', "one whole JSON object"),
+        ("[" * 100_000, "one whole JSON object"),
+        ('[["paper", "rock"]]', "one JSON object"),
+        ({"episode": []}, "Did you mean 'episodes'"),
+        ({"episodes": [["lizard", "rock"]]}, "'lizard' is not a legal move: rock | paper"),
+        ({"episodes": [["rock", "rock"], ["rock"]]}, "episode 2 has too few moves"),
+        ({"episodes": [["rock", "rock", "paper"]]}, "episode 1 is over before the move 'paper'"),
+        ({"episodes": [["rock", "rock"]], "game": "doors"}, "it is of doors"),
+        ({"episodes": [["rock", "rock"]], "seat": 2}, "no seat 2"),
+        ({"episodes": [["rock", "rock"]], "opponent": "counter"}, "held out"),
+    ],
+    ids=range(10),
+)
+def test_a_bad_line_is_refused_with_its_number(line, message):
+    with pytest.raises(InputError, match=r"warmup.demonstrations: shown.jsonl, line 3: ") as refusal:
+        shown({"episodes": [["paper", "rock"]]}, "", line)
+    assert message in str(refusal.value)
+
+
+def test_what_play_records_is_taught_as_it_was_seen():
+    game = {"env": {"name": "kuhn_poker"}, "trial": HISTORY}
+    write_params(SMALL, **game)
+    screens = [
+        command("play", "--record", "shown.jsonl", "--seat", seat, "--seed", seat, typed="check\nfold\n" * 9)
+        for seat in (0, 1)
+    ]
+    lessons = shown(**game)
+    assert {lesson.answer for lesson in lessons} <= {"check", "fold"}
+    for seat, screen in enumerate(screens):
+        seen = [line.rpartition("): ")[2] for line in screen.splitlines() if not line.endswith((" 1.", " 2."))]
+        assert [lesson.anchor for lesson in lessons if lesson.seat == seat] == [
+            line for line in seen if "I have" in line
+        ]
+
+
+def test_play_records_nothing_held_out_and_spoils_no_file():
+    write_params()
+    assert "held out" in command("play", "--record", "shown.jsonl", "--against", "counter", status=2)
+    assert "params.yaml, line 1" in command("play", "--record", "params.yaml", status=2)
+    assert "cannot write" in command("play", "--record", "missing/shown.jsonl", status=2)
+    assert [file.name for file in Path().iterdir()] == ["params.yaml"]
+
+
+def test_only_a_change_to_the_demonstrations_trains_again():
+    def digests(text):
+        Path("shown.jsonl").write_text(text)
+        return fingerprint(make_experiment(warmup={"demonstrations": "shown.jsonl"}), "train").digests
+
+    first = digests('{"episodes": [["rock", "rock"]]}')
+    assert first == digests('\n{"episodes":[["rock","rock"]]}\n') != digests('{"episodes": [["paper", "rock"]]}')

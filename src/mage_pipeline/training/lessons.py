@@ -1,0 +1,168 @@
+"""The replies that a student should have given: by the game's facts, by a teacher, or by a demonstration."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from random import Random
+
+from mage_pipeline.engines import Completion
+from mage_pipeline.engines.later import wait
+from mage_pipeline.envs import Informed, Opponent
+from mage_pipeline.envs.composite import playing
+from mage_pipeline.envs.seeds import derive, world_seed
+from mage_pipeline.errors import InputError
+from mage_pipeline.rollout.demonstrations import Demonstration
+from mage_pipeline.rollout.experiment import Experiment
+from mage_pipeline.rollout.lineup import against_pool, load_player
+from mage_pipeline.rollout.matchups import sample_groups
+from mage_pipeline.rollout.players import Decision, Player, Turn, rested
+from mage_pipeline.rollout.prompts import Situation
+from mage_pipeline.rollout.speakers import ModelPlayer
+from mage_pipeline.rollout.styles import TAGS, Prompt
+from mage_pipeline.rollout.trials import Referee, Trial, note_steps, play_trials
+from mage_pipeline.storage.rollouts import Rollouts
+from mage_pipeline.storage.tables import Matchup, Phase, Reply, Step
+
+
+def teach(experiment: Experiment, student: ModelPlayer, step: int) -> Sequence[Step]:
+    """The lessons of new trials against the training pool."""
+    settings, engine = experiment.settings, student.engine
+    matchups = sample_groups(experiment, settings.warmup.trials, 1, "warmup", step)
+    teacher, actor = None, load_player(experiment, engine, None)
+    if isinstance(experiment.teacher, Informed):
+        teacher = _InformedPlayer(experiment, experiment.teacher, matchups)
+    elif experiment.teacher:
+        teacher = load_player(experiment, engine, settings.warmup.teacher)
+    if teacher:
+        actor = {"teacher": teacher, "student": student, "random": actor}[settings.warmup.played_by]
+    pupil, last = _Pupil(student, teacher, actor), settings.trial.episodes - 1
+    lesson = _Lesson(against_pool(experiment, pupil), pupil, settings.warmup.facts)
+    rollouts = lesson.reflect(play_trials(lesson, Rollouts(matchups), last), last) if last else Rollouts(matchups)
+    return (lesson.play_episode(rollouts, last) if teacher else rollouts).steps
+
+
+def replay(experiment: Experiment, student: ModelPlayer, shown: Demonstration) -> Sequence[Step]:
+    """The lessons of one demonstration. The game is played again with its moves, which must all be legal."""
+    game = experiment.game if shown.redeal is None else replace(experiment.game, redeal=shown.redeal)
+    opponent, seed = shown.opponent or next(iter(game.opponents)), world_seed(shown.seed, evaluation=False)
+    script = _Replay(shown)
+    pupil = _Pupil(student, script, script)
+    notes = [episode.note for episode in shown.episodes]
+    lesson = _Lesson(Referee(game, pupil, lambda _: script), pupil, experiment.settings.warmup.facts, notes)
+    rollouts = play_trials(lesson, Rollouts([Matchup(0, 0, "train", opponent, shown.seat, seed, 0)]), len(notes))
+    for number, moves in enumerate(script.moves, 1):
+        if (move := next(moves, None)) is not None:
+            raise InputError(f"episode {number} is over before the move {move!r:.80}.")
+    return rollouts.steps
+
+
+class _Pupil(Player):
+    """Sits in the student's seat with its memory. It plays the actor's move, and records the teacher's."""
+
+    def __init__(self, student: ModelPlayer, teacher: Player | None, actor: Player) -> None:
+        self.student, self.teacher, self._actor, self.spec = student, teacher, actor, student.spec
+
+    def rest(self) -> None:
+        for player in filter(None, (self._actor, self.teacher)):
+            player.rest()
+
+    def act(self, turns: Sequence[Turn]) -> Iterator[Decision]:
+        played = [*map(wait, self._actor.act(turns))]
+        if self.teacher is None:
+            yield from played
+            return
+        taught = played if self.teacher is self._actor else [*map(wait, self.teacher.act(turns))]
+        for turn, (action, own), (answer, said) in zip(turns, played, taught, strict=True):
+            if own and self._actor is self.student:  # It has built the prompt already.
+                prompt = Prompt(own.prompt, tuple(own.prompt_ids), own.trimmed, (*own.choices,), own.stop != "overflow")
+            else:
+                prompt = self.student.prompt("play", turn.situation, turn.last)
+            can_be_said = not prompt.choices or answer in turn.situation.actions
+            yield Decision(action, self.reply("play", prompt, answer, said) if answer and can_be_said else None)
+
+    def reply(self, phase: Phase, prompt: Prompt, answer: str, said: Reply | None) -> Reply | None:
+        """The answer in the student's tokens, after any thoughts that the teacher `said`. None if it does not fit."""
+        thought = re.sub(rf"(?is)(.*)<{TAGS[phase]}>.*", r"\1", said.reply) if said else ""
+        student = self.student
+        tokens = student.style.write(phase, prompt, answer, thought)
+        if thought and len(tokens) > student.spec.max_reply_tokens:  # It would learn to be cut off before its answer.
+            tokens = student.style.write(phase, prompt, answer)
+        fits = prompt.fits and len(prompt.tokens) + len(tokens) <= student.tokenizer.context
+        return student.reply(prompt, Completion(tokens, (), "stop"), answer) if fits else None
+
+
+class _Lesson:
+    """The phases of a trial. A note is the demonstration's, or else the game's fact, or else the teacher's."""
+
+    def __init__(self, referee: Referee, pupil: _Pupil, facts: bool, notes: Sequence[str | None] = ()) -> None:
+        self._referee, self._pupil, self._facts, self._notes = referee, pupil, facts, notes
+
+    def play_episode(self, rollouts: Rollouts, episode: int) -> Rollouts:
+        return self._referee.play_episode(rollouts, episode)
+
+    def reflect(self, rollouts: Rollouts, episode: int) -> Rollouts:
+        student, opener, lessons = self._pupil.student, self._referee.game.environment.note_opener, []
+        if not student.spec.reflects or student.spec.note_form:
+            return rollouts
+        trials = self._referee.ongoing(rollouts)
+        said = self._ask_teacher([trial for trial in trials if not self._known(trial)], episode)
+        for trial in trials:
+            own = said.get(trial.matchup.trial)
+            note = self._known(trial) or (own and own.answer) or ""
+            if ending := note.strip().removeprefix(opener).strip():
+                prompt = student.prompt("reflect", _looking_back(trial))
+                reply = self._pupil.reply("reflect", prompt, f"{opener} {ending}", own)
+                lessons += note_steps(trial.matchup, trial.agent.seat, episode, [reply] if reply else [])
+        return rollouts + Rollouts(steps=lessons)
+
+    def _known(self, trial: Trial) -> str:
+        last = trial.episodes[-1]
+        return (self._notes[last.episode] if self._notes else "") or last.fact * self._facts
+
+    def _ask_teacher(self, trials: Sequence[Trial], episode: int) -> dict[int, Reply]:
+        if not (teacher := self._pupil.teacher):
+            return {}
+        with rested([teacher]):
+            seeds = [derive(trial.agent.seed, episode, "reflect") for trial in trials]
+            notes = teacher.write_notes([*map(_looking_back, trials)], seeds)
+        return {trial.matchup.trial: note[0] for trial, note in zip(trials, notes, strict=True) if note}
+
+
+def _looking_back(trial: Trial) -> Situation:
+    assert trial.agent.memory
+    return trial.agent.memory.looking_back()
+
+
+class _InformedPlayer(Player):
+    def __init__(self, experiment: Experiment, teacher: Informed, matchups: Sequence[Matchup]) -> None:
+        self._teacher, self._opponents = teacher, experiment.game.opponents
+        self._matchups = {matchup.policy_seed: matchup for matchup in matchups}
+
+    def act(self, turns: Sequence[Turn]) -> list[Decision]:
+        return [Decision(turn.guard.call(partial(self._answer, turn), by_player=True)) for turn in turns]
+
+    def _answer(self, turn: Turn) -> str:
+        matchup = self._matchups[turn.trial_seed]
+        if not isinstance(script := self._opponents[matchup.opponent], Opponent):
+            raise InputError(f"warmup.teacher: it must know its opponent, and '{matchup.opponent}' is a chat model.")
+        opponent = playing(script, matchup.world_seed, turn.situation.episode)
+        return self._teacher.answer(turn.game, opponent, Random(turn.seed), turn.earlier)
+
+
+class _Replay(Player):
+    """Makes a demonstration's moves, in both seats."""
+
+    def __init__(self, shown: Demonstration) -> None:
+        self.moves = [iter(episode.moves) for episode in shown.episodes]
+
+    def act(self, turns: Sequence[Turn]) -> Iterator[Decision]:
+        for turn in turns:
+            number, listed = turn.situation.episode + 1, " | ".join(turn.situation.actions)
+            if (move := next(self.moves[number - 1], None)) is None:
+                raise InputError(f"episode {number} has too few moves. It needs those of both players, to the end.")
+            if (action := turn.read_action(move)) is None:
+                raise InputError(
+                    f"in episode {number}, {move!r:.80} is not a legal move{f': {listed:.200}' * bool(listed)}."
+                )
+            yield Decision(action)
