@@ -170,7 +170,7 @@ def test_a_published_checkpoint_from_another_run_is_never_continued(unbroken):
 
 
 def test_a_fully_tuned_model_resumes_and_is_evaluated(episodes_played):
-    full = merged(BASE, snapshots={"every": 0}, train={"method": "full", "iterations": 2}, evaluate={"trials": 8})
+    full = merged(BASE, snapshots={"every": 1}, train={"method": "full", "iterations": 2}, evaluate={"trials": 8})
     run_training(base=full, train={"iterations": 1})
     assert run_training(base=full) == run_training("unbroken", base=full, train={"checkpoint_every": 2})
     assert len(episodes_played) == 2 * (2 + 2)

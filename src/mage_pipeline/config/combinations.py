@@ -25,8 +25,6 @@ def check_batches(settings: Settings, opponents: int) -> None:
 def check_combinations(settings: Settings, seats: Sequence[int]) -> None:
     if settings.snapshots.every and len(seats) < 2:
         raise InputError("snapshots.every: a snapshot takes the other seat, so the agent must train in two seats.")
-    if settings.snapshots.every and settings.train.method == "full":
-        raise InputError("snapshots.every: snapshots are adapters, and train.method is 'full'.")
     if settings.rollout.note_form and not settings.trial.reflects:
         raise InputError(f"rollout.note_form: with trial.memory '{settings.trial.memory}', no notes are written.")
     if settings.rollout.note_form and settings.warms_up:
@@ -42,4 +40,11 @@ def resolve_engine(settings: Settings) -> str:
         raise InputError("train.method: a vLLM server takes adapters only. For 'full', use rollout.engine 'vllm'.")
     if engine in ("server", "vllm") and settings.model.name in BUILT_IN_MODELS:
         raise InputError(f"rollout.engine: vLLM cannot load the built-in {settings.model.name}.")
+    if settings.snapshots.every and settings.train.method == "full":
+        if engine == "vllm":
+            raise InputError(
+                "snapshots.every: vLLM holds one fully tuned model, and would reload it at every turn. "
+                "Set rollout.engine to 'transformers', or train.method to 'lora'."
+            )
+        return "transformers"
     return engine

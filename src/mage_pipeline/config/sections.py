@@ -158,6 +158,9 @@ class SnapshotsConfig(Section):
     share: float = Field(0.25, gt=0, lt=1)
     """The share of training groups that all snapshots get together."""
 
+    def is_due(self, iteration: int) -> bool:
+        return self.every > 0 and iteration % self.every == 0
+
 
 class MemberConfig(Section):
     """What sets one learner apart from the run's own settings."""

@@ -18,7 +18,7 @@ from mage_pipeline.models.loading import load_policy
 from mage_pipeline.models.passes import cached_states, usual_pack
 from mage_pipeline.models.policy import Policy
 from mage_pipeline.models.tree import split_into_packs
-from mage_pipeline.storage.checkpoint import ModelSource, Weights
+from mage_pipeline.storage.checkpoint import Checkpoint, ModelSource, Weights
 
 _CACHE_BYTES, _CACHE_TOKENS = 768 << 20, range(1 << 14, 1 << 20)
 """By default the cache takes so much memory, with its tokens kept in this range."""
@@ -27,20 +27,28 @@ _CACHE_BYTES, _CACHE_TOKENS = 768 << 20, range(1 << 14, 1 << 20)
 class TransformersEngine(Engine):
     """It keeps the keys and values of all that it has read until `forget`, so a turn costs only its new tokens."""
 
-    def __init__(self, policy: Policy, pack_tokens: int | None, cache_tokens: int | None) -> None:
-        self.policy, self._device = policy, policy.device.type
+    def __init__(self, policy: Policy, pack_tokens: int | None, cache_tokens: int | None, snapshots: int = 0) -> None:
+        self.policy, self._device, self._snapshots = policy, policy.device.type, snapshots
         self.pack_tokens, self.cache_tokens = pack_tokens or usual_pack(policy), cache_tokens or _usual_cache(policy)
         self._caches: dict[str | int, TreeCache] = defaultdict(TreeCache)
         """One for each version of the weights, since the players of a match may take turns with the engine."""
+        self._in_play: dict[Checkpoint | None, str | None] = {}
+        """The digests of those weights, so that a change of player reads no file."""
         self._width: int | None = None
 
     @classmethod
     def start(cls, settings: Settings, model: ModelSource) -> Self:
-        return cls(load_policy(model, settings.model), settings.rollout.pack_tokens, settings.rollout.cache_tokens)
+        rollout, snapshots = settings.rollout, settings.snapshots.keep if settings.snapshots.every else 0
+        return cls(load_policy(model, settings.model), rollout.pack_tokens, rollout.cache_tokens, snapshots)
 
     def load(self, weights: Weights, max_tokens: int) -> None:
         self.policy.move(self._device)
-        self.policy.load(weights.checkpoint)
+        digest = self._in_play.setdefault(weights.checkpoint)
+        # Snapshots must never push out the learner's model, which between kept checkpoints is in no file.
+        self.policy.room = max(self._snapshots, len(self._in_play) - 1)
+        if not self.policy.recall(digest):
+            self.policy.load(weights.checkpoint)
+            self._in_play[weights.checkpoint] = self.policy.digest
 
     @property
     def width(self) -> int | None:
@@ -48,6 +56,7 @@ class TransformersEngine(Engine):
 
     def forget(self) -> None:
         self._caches.clear()
+        self._in_play.clear()
         self._width = None
 
     def sleep(self) -> None:

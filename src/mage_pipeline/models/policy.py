@@ -42,6 +42,10 @@ class Policy:
         self.digest: str | None = None
         """The digest of the files that hold the present weights, if any do."""
         self._changes = 0
+        self.room = 0
+        """How many other whole models stay in memory when one is loaded."""
+        self._set_aside: dict[str, Any] = {}
+        """Those models by their digests, the last used at the end."""
 
     @property
     def version(self) -> str | int:
@@ -65,8 +69,8 @@ class Policy:
 
     def move(self, device: str) -> None:
         if self.device.type != device:
-            self._base.to(device)
-            self.model.to(device)
+            for model in (self._base, self.model, *self._set_aside.values()):
+                model.to(device)
 
     def leave_gpu(self) -> None:
         """Move to the CPU, so that vLLM or other processes can have the GPU's memory."""
@@ -93,12 +97,9 @@ class Policy:
     def load(self, checkpoint: Checkpoint | None) -> None:
         """Take the weights of a checkpoint or a peft adapter. None leaves the base model."""
         digest = checkpoint.digest_weights() if checkpoint else None
-        if digest and digest == self.digest:
+        if self.recall(digest):
             return
-        if self._lora is not None:
-            self._base = self._lora.unload()
-        self.model, self._lora = self._base, None
-        self.mark_changed()
+        self._put_away()
         if checkpoint and checkpoint.is_full:
             whole = transformers.AutoModelForCausalLM.from_pretrained(
                 checkpoint.whole_model, dtype=torch.float32, use_safetensors=True, trust_remote_code=False
@@ -107,6 +108,14 @@ class Policy:
         elif checkpoint:
             self._load_adapter(checkpoint)
         self.digest = digest
+
+    def recall(self, digest: str | None) -> bool:
+        """Take the weights with this digest if they are in memory, and say whether they were."""
+        if digest and digest in self._set_aside:
+            whole = self._set_aside.pop(digest)
+            self._put_away()
+            self.model, self.digest = whole, digest
+        return digest is not None and digest == self.digest
 
     def weights(self) -> dict[str, Tensor]:
         """The tensors that `save` stores, by their stored names."""
@@ -167,6 +176,17 @@ class Policy:
         finally:
             for layer in layers:
                 del layer.forward
+
+    def _put_away(self) -> None:
+        """Go back to the base model. A whole model is set aside, if there is `room`."""
+        if self._lora is not None:
+            self._base = self._lora.unload()
+        elif self.digest:
+            self._set_aside[self.digest] = self.model
+        while len(self._set_aside) > self.room:
+            del self._set_aside[next(iter(self._set_aside))]
+        self.model, self._lora = self._base, None
+        self.mark_changed()
 
     def _adopt(self, model: Any) -> Any:
         model.generation_config = transformers.GenerationConfig()  # The publisher's sampling defaults must not apply.

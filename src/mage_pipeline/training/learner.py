@@ -78,7 +78,7 @@ class Learner:
         before = checkpoint.read_state()
         state = replace(before, iteration=before.iteration + 1, running=running)
         settings = self.experiment.settings.with_traits(state.traits)
-        passes_model = not keep and checkpoint.is_full
+        passes_model = not keep and checkpoint.is_full and not settings.snapshots.is_due(state.iteration)
         if passes_model:
             into.make_passing()
         self._rest_engines()

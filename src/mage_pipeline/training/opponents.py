@@ -30,7 +30,7 @@ def advance_pool(
 ) -> CheckpointState:
     """Give the checkpoint `after` its snapshots, and return its `state` with the results of the rollouts."""
     settings = experiment.settings
-    joins = bool(settings.snapshots.every) and state.iteration % settings.snapshots.every == 0
+    joins = settings.snapshots.is_due(state.iteration)
     older = [*before.snapshots().items()]
     for iteration, snapshot in older[max(0, len(older) + joins - settings.snapshots.keep) :]:
         copy_folder(snapshot.folder, after.snapshot(iteration).folder)

@@ -1,23 +1,34 @@
 """Opponents that gain weight, and the agent's earlier selves."""
 
 from collections import Counter, defaultdict
+from pathlib import Path
 
 import pytest
 from pytest import approx
 from support import PlainRun, make_experiment
+from transformers import AutoModelForCausalLM
 
 from mage_pipeline.errors import InputError
 from mage_pipeline.models import loading
+from mage_pipeline.rollout.lineup import against_pool, load_player
 from mage_pipeline.rollout.speakers import ModelPlayer
+from mage_pipeline.storage.checkpoint import Checkpoint, Weights
+from mage_pipeline.storage.files import digest_path
+from mage_pipeline.training.advantages import add_advantages
 from mage_pipeline.training.opponents import sample_population
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
 
 @pytest.mark.parametrize(
-    "sections", [{"trial": {"seats": [0]}}, {"env": {"name": "doors"}}, {"train": {"method": "full"}}]
+    "sections",
+    [
+        {"trial": {"seats": [0]}},
+        {"env": {"name": "doors"}},
+        {"model": {"name": "some/model"}, "train": {"method": "full"}, "rollout": {"engine": "vllm"}},
+    ],
 )
-def test_snapshots_need_two_trained_seats_and_adapters(sections):
+def test_snapshots_need_two_trained_seats_and_an_engine_that_holds_them(sections):
     with pytest.raises(InputError, match=r"snapshots\.every"):
         make_experiment(snapshots={"every": 1}, **sections)
 
@@ -73,3 +84,31 @@ def test_snapshots_join_stay_frozen_and_remember_their_own_side(monkeypatch):
     assert {memory[0].recap.split(". ")[-1] for memory in memories} == {
         f"I {'lost' if hand.reward > 0 else 'won'} {abs(hand.reward):.0f}." for hand in first_hands
     }
+
+
+def test_snapshots_of_a_whole_model_are_read_once_and_need_no_kept_checkpoint(monkeypatch):
+    experiment = make_experiment(
+        model={"name": "scratch"},
+        trial={"episodes": 2, "memory": "history"},
+        snapshots={"every": 2, "keep": 2, "share": 0.7},
+        rollout={"groups": 4, "group_size": 2},
+        train={"learning_rate": 0.01},
+    )
+    unbroken = PlainRun(experiment, "unbroken").train(8)
+    assert unbroken.metrics["sampler_mismatch"] < 1e-3
+    assert {"snapshot-4", "snapshot-6"} < {matchup.opponent for matchup in unbroken.rollouts.matchups}
+
+    loading._shared_policy.cache_clear()
+    run, read, real = PlainRun(experiment), [], AutoModelForCausalLM.from_pretrained
+    monkeypatch.setattr(
+        AutoModelForCausalLM, "from_pretrained", lambda folder, **rest: read.append(folder) or real(folder, **rest)
+    )
+    before = run.checkpoint
+    for iteration in range(1, 9):
+        agent = load_player(experiment, run.engine, Weights(run.learner.model, before), evaluating=False)
+        played = against_pool(experiment, agent).play(sample_population(experiment, before), 2)
+        after = Checkpoint(Path(str(iteration)))
+        run.learner.update(before, add_advantages(experiment, played, {}), {}, after, keep=iteration == 8)
+        before = after
+    assert digest_path(after.folder) == digest_path(unbroken.checkpoint.folder)
+    assert [int(folder.parent.name) for folder in read] == [2, 4, 6]
