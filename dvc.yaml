@@ -41,6 +41,7 @@ stages:
     outs:
       - outputs/train/checkpoint: &kept {persist: true}
       - outputs/train/start: *kept
+      - outputs/train/unpublished: *kept
       - outputs/train/rollouts: *kept
       - outputs/train/params.yaml
       - outputs/train/run.json

@@ -69,10 +69,10 @@ def train(params: str = "params.yaml", out: str = "outputs", overrides: Override
             ahead: dict[int, Shards] = {}
             for iteration in range(training.done + 1, training.iterations + 1):
                 updates = [learn(run, training, learner, checkpoints[member], member, ahead) for member in members]
-                validations = [
-                    validate_policy(run, updates[member].checkpoint, training.label(iteration, member))
-                    for member in (members if training.selects_at(iteration) else ())
-                ]
+                validations = {
+                    member: validate_policy(run, updates[member].checkpoint, training.label(iteration, member))
+                    for member in training.to_validate(iteration)
+                }
                 checkpoints = record_iteration(run, training, iteration, updates, validations, ahead, progress)
 
 

@@ -74,7 +74,7 @@ def show(workspace: Workspace) -> None:
     record = read_json(workspace.evaluation / RUN_RECORD)
     print_findings(Findings.read(workspace.evaluation))
     print(f"  Report   {workspace.report / _PAGE}")
-    print(f"  Adapter  {workspace.train / 'checkpoint'}")
+    print(f"  Adapter  {workspace.train / 'checkpoint'}, of iteration {record['trained']['iteration']}")
     print(f"  MLflow   run {record['mlflow_run']}, {describe_store(workspace.out)}")
     if not _is_current(workspace):
         remove(watch.FOLDER)  # DVC then resolves again, even if it did not see the edit itself.

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import closing, redirect_stdout
 from dataclasses import dataclass
+from math import lcm
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import perf_counter
@@ -14,6 +15,7 @@ from typing import Annotated, NamedTuple
 import typer
 
 from mage_pipeline.cli.options import PARAMS, AsJson, Params
+from mage_pipeline.config import Settings
 from mage_pipeline.engines.auto import AutoEngine, choose_engine
 from mage_pipeline.errors import exit_on_error
 from mage_pipeline.log import say
@@ -95,6 +97,8 @@ def _measure(experiment: Experiment, groups: int | None) -> Estimate:
     trained = members * rollout.groups * rollout.group_size * settings.trial.episodes
     agents = 2 + settings.warms_up + len(memory_controls(experiment))
     evaluated = len(evaluation_matchups(experiment)) * settings.evaluation_episodes * agents
+    iterating = iterations * (max(sampling, update) if settings.overlaps else sampling + update)
+    validated = _count_validations(settings) * settings.validation_trials * settings.evaluation_episodes
     warnings = list(step_warnings(metrics, _TOLERATED_SHARE).values())
     if reason := why_idle(rollouts.advantages, settings):
         warnings.append(f"In this iteration, {reason}")
@@ -105,8 +109,7 @@ def _measure(experiment: Experiment, groups: int | None) -> Estimate:
         iterations=iterations,
         sampling_seconds=sampling,
         update_seconds=update,
-        training_hours=(starting + iterations * (max(sampling, update) if settings.overlaps else sampling + update))
-        / 3600,
+        training_hours=(starting + iterating + sampling * validated / trained) / 3600,
         evaluation_hours=sampling * evaluated / trained / 3600,
         prompt_tokens=round(iterations * scale * metrics["tokens/prompt"]),
         sampled_tokens=round(iterations * scale * metrics["tokens/sampled"]),
@@ -116,6 +119,15 @@ def _measure(experiment: Experiment, groups: int | None) -> Estimate:
         cut_off_share=metrics["cut_off_share"],
         warnings=warnings,
     )
+
+
+def _count_validations(settings: Settings) -> int:
+    """The leader plays each validation, and the other learners join it at a selection."""
+    iterations, others = settings.train.iterations, len(settings.learners.members) - 1
+    every, select_every = settings.validation.every, settings.learners.select_every
+    selections = iterations // select_every if others else 0
+    both = iterations // lcm(every, select_every) if every and others else 0
+    return (others + 1) * selections + (iterations // every if every else 0) - both
 
 
 def _next_size(batches: Sequence[_Batch], asked: int, whole: int) -> int | None:

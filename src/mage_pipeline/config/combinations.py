@@ -14,8 +14,8 @@ def check_batches(settings: Settings, opponents: int) -> None:
     for keys, size in {
         "rollout.groups x rollout.group_size x trial.episodes": rollout.groups * rollout.group_size * episodes,
         "warmup.trials x trial.episodes": settings.warmup.trials * episodes,
-        "learners.trials x trial.episodes": settings.learners.trials * episodes,
         "evaluate.trials x evaluate.episodes x opponents": settings.evaluate.trials * evaluated * opponents,
+        "validation.trials or learners.trials x evaluate.episodes": settings.validation_trials * evaluated,
         "league.trials x evaluate.episodes x 2 seats": settings.league.trials * evaluated * 2,
     }.items():
         if size > MAX_EPISODES:
@@ -25,6 +25,8 @@ def check_batches(settings: Settings, opponents: int) -> None:
 def check_combinations(settings: Settings, seats: Sequence[int]) -> None:
     if settings.snapshots.every and len(seats) < 2:
         raise InputError("snapshots.every: a snapshot takes the other seat, so the agent must train in two seats.")
+    if settings.train.publish == "best" and not settings.validates:
+        raise InputError("train.publish: the best checkpoint is chosen by validation. Set validation.every.")
     if settings.rollout.note_form and not settings.trial.reflects:
         raise InputError(f"rollout.note_form: with trial.memory '{settings.trial.memory}', no notes are written.")
     if settings.rollout.note_form and settings.warms_up:

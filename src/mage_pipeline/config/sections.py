@@ -125,6 +125,9 @@ class ChatConfig(Section):
 class PopulationConfig(Section):
     train: tuple[OpponentConfig, ...] | None = None
     """The opponents to train against. By default, the game's."""
+    validation: tuple[OpponentConfig, ...] | None = None
+    """The opponents of [validation](pipeline.md#the-best-checkpoint). By default, the game's. If there are none, the
+    training pool stands in."""
     heldout: tuple[OpponentConfig, ...] | None = None
     """Opponents that are [never met in training](evaluation.md#what-counts-as-held-out). By default, the game's."""
     guests: tuple[OpponentConfig, ...] = ()
@@ -177,7 +180,7 @@ class LearnersConfig(Section):
     select_every: PositiveInt = 10
     """Iterations between selections."""
     trials: PositiveInt = 128
-    """Validation trials that each learner plays at a selection."""
+    """Validation trials that each learner plays at a selection, unless `validation.trials` is set."""
     replace: float = Field(0.25, ge=0, le=0.5)
     """The share of learners that a selection replaces, rounded up and at most half."""
     perturb: float = Field(1.25, ge=1)
@@ -327,6 +330,16 @@ class TrainConfig(Section):
     """Iterations between the [checkpoints](scale.md#checkpoints) that are kept. A kill loses those since the last."""
     keep_checkpoints: PositiveInt = 3
     """How many of the newest checkpoints are kept for resuming."""
+    publish: Literal["last", "best"] = "last"
+    """Which checkpoint is the result: the last, or [the best in validation](pipeline.md#the-best-checkpoint)."""
+
+
+class ValidationConfig(Section):
+    every: NonNegativeInt = 0
+    """Iterations between [validations](pipeline.md#the-best-checkpoint). With 0, only a population validates, at its
+    selections."""
+    trials: PositiveInt | None = None
+    """Trials in a validation, shared among its opponents by weight. By default `learners.trials`, which is 128."""
 
 
 class EvaluateConfig(Section):
@@ -388,6 +401,7 @@ class Settings(Section):
     credit: CreditConfig = CreditConfig()
     warmup: WarmupConfig = WarmupConfig()
     train: TrainConfig = TrainConfig()
+    validation: ValidationConfig = ValidationConfig()
     evaluate: EvaluateConfig = EvaluateConfig()
     league: LeagueConfig = LeagueConfig()
     tracking: TrackingConfig = TrackingConfig()
@@ -395,6 +409,20 @@ class Settings(Section):
     @property
     def evaluation_episodes(self) -> int:
         return self.evaluate.episodes or self.trial.episodes
+
+    @property
+    def validates(self) -> bool:
+        return self.validation.every > 0 or len(self.learners.members) > 1
+
+    @property
+    def validation_trials(self) -> int:
+        return self.validation.trials or self.learners.trials
+
+    def selects_at(self, iteration: int) -> bool:
+        return len(self.learners.members) > 1 and iteration % self.learners.select_every == 0
+
+    def validates_at(self, iteration: int) -> bool:
+        return self.selects_at(iteration) or (self.validation.every > 0 and iteration % self.validation.every == 0)
 
     @property
     def warms_up(self) -> bool:

@@ -18,17 +18,21 @@ SNAPSHOT = "snapshot-"
 _Pool = list[tuple[OpponentConfig, Opponent | ChatConfig]]
 
 
-def load_pools(game: type[Environment], settings: Settings) -> tuple[_Pool, _Pool, _Pool]:
+def load_pools(game: type[Environment], settings: Settings) -> tuple[_Pool, _Pool, _Pool, _Pool]:
+    """The training, validation and held-out pools, and the guests."""
     given = settings.population
     train = _load_pool(game, game.train_pool if given.train is None else given.train, "population.train")
     heldout = _load_pool(game, game.heldout_pool if given.heldout is None else given.heldout, "population.heldout")
-    if not any(config.weight for config, _ in train):
-        raise InputError("population.train: needs an opponent with a weight above 0.")
+    usual = getattr(game, "validation_pool", ()) if settings.validates else ()
+    validation = _load_pool(game, usual if given.validation is None else given.validation, "population.validation")
+    for split, pool in {"train": train, "validation": validation or train}.items():
+        if not any(config.weight for config, _ in pool):
+            raise InputError(f"population.{split}: needs an opponent with a weight above 0.")
     for name in (config.name for config, _ in heldout if not config.weight):
         raise InputError(f"population.heldout: '{name}' needs a weight above 0, since `all` covers every opponent.")
 
     if game.seats == 1 and any(isinstance(build_opponent(game, entry, ""), Family) for entry in game.train_pool):
-        for config, _ in (pair for pair in train + heldout if not isinstance(pair[1], Family)):
+        for config, _ in (pair for pair in train + validation + heldout if not isinstance(pair[1], Family)):
             raise InputError(f"population: '{config.name}' is a player, and this game's pools hold families of tasks.")
 
     # The game's own list gives way to the user's training pool.
@@ -39,7 +43,10 @@ def load_pools(game: type[Environment], settings: Settings) -> tuple[_Pool, _Poo
     guests = _load_pool(game, given.guests, "population.guests")
     for name in sorted({config.name for config, _ in guests} & {config.name for config, _ in train + unseen}):
         raise InputError(f"population.guests: '{name}' is already the name of an opponent.")
-    return train, unseen, guests
+    named = {config.name: opponent for config, opponent in train + unseen + guests}
+    for name in (config.name for config, opponent in validation if named.get(config.name, opponent) != opponent):
+        raise InputError(f"population.validation: '{name}' is already the name of another opponent.")
+    return train, validation, unseen, guests
 
 
 def _load_pool(game: type[Environment], configs: Sequence[OpponentConfig], key: str) -> _Pool:

@@ -56,7 +56,7 @@ def _trim_inbox(ledger: Ledger, run: str, keep: int) -> None:
     """Keep only a run's newest copies. Older ones would retire unplayed, and without a league would fill the disk."""
     own = sorted(
         (entrant for entrant in map(_read, _folders(ledger.inbox)) if entrant.run == run),
-        key=lambda entrant: entrant.iteration,
+        key=lambda entrant: entrant.published,
     )
     for folder in (ledger.inbox / entrant.id for entrant in own[:-keep]):
         with suppress(FileNotFoundError):  # A league has just taken it.

@@ -80,7 +80,7 @@ def resolve(given: Settings, out: Path | str = "outputs") -> Experiment:
     digests |= {"env.name": game.digest} | {
         f"prompts.{phase}": template.digest for phase, template in spec.templates.items()
     }
-    if any(game.has_chat_model(settings.population.pool(split)) for split in ("train", "heldout")):
+    if any(game.has_chat_model(settings.population.pool(split)) for split in ("train", "validation", "heldout")):
         digests["chat prompt"] = chat_spec.templates["play"].digest
     if own := [traits["prompts"] for traits in members if "prompts" in traits]:
         digests["learners.members"] = digest_of([{key: digest_template(texts[key]) for key in texts} for texts in own])
@@ -161,8 +161,8 @@ def _resolve_game(settings: Settings, data_root: Path) -> tuple[Settings, Game]:
     with blaming("env.name"):
         environment, digest = load_environment(settings.env.name)
     options = parse(environment.Options, settings.env.options, "env.options")
-    train, heldout, guests = load_pools(environment, settings)
-    opponents = {entry.name: opponent for entry, opponent in train + heldout + guests}
+    train, validation, heldout, guests = load_pools(environment, settings)
+    opponents = {entry.name: opponent for entry, opponent in train + validation + heldout + guests}
     seats = sorted(set(settings.trial.seats or environment.agent_seats or range(environment.seats)))
     if seats[-1] >= environment.seats:
         raise InputError(f"trial.seats: this game has no seat {seats[-1]}. Seats count from 0.")
@@ -178,7 +178,8 @@ def _resolve_game(settings: Settings, data_root: Path) -> tuple[Settings, Game]:
             "reward_range": settings.env.reward_range or environment.reward_range,
         },
         trial={"seats": seats, "redeal": redeal},
-        population={"train": spell_out(train), "heldout": spell_out(heldout), "guests": spell_out(guests)},
+        population={"train": spell_out(train), "heldout": spell_out(heldout), "guests": spell_out(guests)}
+        | ({"validation": spell_out(validation)} if validation else {}),
         rollout={"engine": resolve_engine(settings), "max_reply_tokens": settings.rollout.reply_limit},
         credit={"length_limit": settings.credit.length_limit or settings.rollout.reply_limit},
         league={
@@ -228,4 +229,10 @@ def _check_heldout(experiment: Experiment, is_listed: bool) -> Experiment:
         experiment, twins = without_met(experiment, met)
         for name, twin in twins.items() if is_listed else ():
             raise InputError(f"population.heldout: '{name}' {complaint}, as '{twin}'.")
+    validation = [(entry.name, game.opponents[entry.name]) for entry in experiment.pool("validation")]
+    for name, twin in without_met(experiment, validation)[1].items():
+        raise InputError(
+            f"population.validation: '{twin}' is also held out, as '{name}'. "
+            "A checkpoint that is chosen on an opponent has in effect met it."
+        )
     return experiment

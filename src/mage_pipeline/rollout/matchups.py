@@ -64,8 +64,14 @@ def sample_groups(
     ]
 
 
-def fixed_weights(experiment: Experiment) -> dict[str, float]:
-    return {entry.name: entry.weight for entry in experiment.pool("train")}
+def validation_matchups(experiment: Experiment) -> list[Matchup]:
+    """They are the same throughout a run, so that its checkpoints and learners are compared fairly."""
+    weights = fixed_weights(experiment, "validation")
+    return sample_groups(experiment, experiment.settings.validation_trials, 1, "validation", weights=weights)
+
+
+def fixed_weights(experiment: Experiment, split: str = "train") -> dict[str, float]:
+    return {entry.name: entry.weight for entry in experiment.pool(split)}
 
 
 def _spread(weights: Mapping[str, float], count: int, rng: Random) -> list[str]:

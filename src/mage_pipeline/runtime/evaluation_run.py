@@ -7,6 +7,7 @@ from pathlib import Path
 from mage_pipeline.config.params import Overrides, to_yaml
 from mage_pipeline.errors import InputError
 from mage_pipeline.evaluation.evaluate import unseen_by
+from mage_pipeline.log import say
 from mage_pipeline.report.findings import Findings
 from mage_pipeline.report.metrics import evaluation_curve, evaluation_metrics, headline
 from mage_pipeline.rollout.experiment import Experiment
@@ -25,6 +26,7 @@ class EvaluationRun:
             raise InputError(f"{workspace.train} holds no checkpoint. Train first, with the same output folder.")
         self._workspace, self._state, self._training = workspace, checkpoint.read_state(), workspace.training_record()
         self.agent = Weights(self._state.model, checkpoint)
+        say(f"The trained agent is the checkpoint of iteration {self._state.iteration}.")
         self.experiment = unseen_by(self.agent, experiment)
         self._inputs = inputs if self.experiment is experiment else fingerprint(self.experiment, "evaluate")
         self.key = self._inputs.key(self._state.model)
@@ -40,7 +42,7 @@ class EvaluationRun:
         with replacing(self._workspace.evaluation) as draft:
             findings.write(draft)
             write_text(draft / "params.yaml", to_yaml(self._inputs.params))
-            write_json(draft / "metrics.json", headline(findings))
+            write_json(draft / "metrics.json", {"iteration": self._state.iteration, **headline(findings)})
             write_json(draft / "curve.json", evaluation_curve(findings))
             RESULTS.write(draft / RESULTS.file, (Result(**row) for row in summary["results"] + summary["by_seat"]))
             Rollouts(episodes=kept.episodes, steps=kept.steps, failures=kept.failures).save(draft / "trials")

@@ -14,11 +14,17 @@ from mage_pipeline.storage.files import digest_of, digest_path
 
 _PUBLISHING = {"folder", "publish_every", "max_checkpoints"}
 _UNUSED: dict[str, Any] = {
-    "train": {"evaluate": True, "env": {"reward_range"}, "league": {*LeagueConfig.model_fields} - _PUBLISHING},
+    "train": {
+        "evaluate": {"trials", "seed"},
+        "env": {"reward_range"},
+        "league": {*LeagueConfig.model_fields} - _PUBLISHING,
+    },
     "evaluate": dict.fromkeys(("seed", "lora", "credit", "warmup", "train", "league"), True)
-    | dict.fromkeys(("sampling", "snapshots", "learners"), True)
-    | {"rollout": {"groups", "group_size", "temperature"}, "bank": {"size"}},
+    | dict.fromkeys(("sampling", "snapshots", "learners", "validation"), True)
+    | {"rollout": {"groups", "group_size", "temperature"}, "bank": {"size"}, "population": {"validation"}},
 }
+_FOR_VALIDATION: dict[str, Any] = {"evaluate": True, "validation": True, "population": {"validation"}}
+"""Training depends on these only if it validates, which it does as the evaluation plays."""
 
 # How long a run lasts, where it runs and where it is logged change its work by rounding at most.
 _LOOSE = {
@@ -27,7 +33,7 @@ _LOOSE = {
     "vllm": {*VllmConfig.model_fields} - {"options"},
     "ray": {*RayConfig.model_fields},
     "train": {
-        *("iterations", "max_idle_iterations", "checkpoint_every", "keep_checkpoints"),
+        *("iterations", "max_idle_iterations", "checkpoint_every", "keep_checkpoints", "publish"),
         *("pack_tokens", "gradient_checkpointing", "processes", "strategy"),
     },
     "league": _PUBLISHING,
@@ -47,7 +53,9 @@ class Fingerprint(NamedTuple):
             name: _without(section, _LOOSE[name]) if name in _LOOSE else section
             for name, section in self.params.items()
         }
-        pools = {split: [_fixed_opponent(entry) for entry in pool] for split, pool in fixed["population"].items()}
+        pools = {
+            split: [*map(_fixed_opponent, pool)] for split, pool in fixed["population"].items() if pool is not None
+        }
         return fixed | {"population": pools}
 
     @property
@@ -89,14 +97,18 @@ def fingerprint(experiment: Experiment, stage: str) -> Fingerprint:
     digests = {**experiment.digests, "code": digest_code(*flows)}
     if experiment.game.data_digest:
         digests["the game's data"] = experiment.game.data_digest
+    unused = _UNUSED[stage]
     if stage == "train":
         settings = settings.changed(population={"heldout": [], "guests": []})
-        if not experiment.game.has_chat_model(experiment.pool("train")):
-            digests.pop("chat prompt", None)
+        unused = unused if settings.validates else unused | _FOR_VALIDATION
+        splits = ["train", "validation"] if settings.validates else ["train"]
     else:
         settings = settings.changed(population={"guests": []})
         digests = _without(digests, {"credit.function", "train.init_adapter", "train.resume_from", "learners.members"})
-    return Fingerprint(settings.model_dump(mode="json", exclude=_UNUSED[stage]), digests)
+        splits = ["train", "heldout"]
+    if not any(experiment.game.has_chat_model(experiment.pool(split)) for split in splits):
+        digests.pop("chat prompt", None)
+    return Fingerprint(settings.model_dump(mode="json", exclude=unused), digests)
 
 
 def digest_code(*roots: Path) -> str:

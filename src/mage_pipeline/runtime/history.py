@@ -11,6 +11,7 @@ from mage_pipeline.storage.files import FORMAT, is_intact, read_json, replacing,
 from mage_pipeline.storage.rollouts import Rollouts
 from mage_pipeline.storage.tables import FAILURES
 from mage_pipeline.training.metrics import TIME_LIMIT
+from mage_pipeline.training.validation import BEST_ITERATION
 
 Metrics = dict[str, float]
 
@@ -34,11 +35,22 @@ class History:
         """The iterations that have a checkpoint, newest first."""
         return sorted((int(folder.name) for folder in self.folder.glob("checkpoints/[0-9]*")), reverse=True)
 
-    def newest(self, up_to: int) -> int:
-        """The last iteration whose checkpoint and rollouts are both whole."""
-        for iteration in self.kept():
-            in_range = self.first < iteration <= up_to
-            if in_range and is_intact(self.rollouts(iteration)) and self.checkpoint(iteration).is_whole():
+    def best(self, up_to: int) -> int:
+        """The iteration that had validated best by then. Before any validation, it is that one itself."""
+        try:
+            return int(self.metrics(up_to).get(BEST_ITERATION, up_to))
+        except InputError:  # The first iteration has no metrics, and another's may be damaged.
+            return up_to
+
+    def result(self, iteration: int, publish: str) -> int:
+        """The iteration that a run publishes if it ends at this one."""
+        return self.best(iteration) if publish == "best" else iteration
+
+    def newest(self, up_to: int, publish: str = "last") -> int:
+        """The last iteration whose checkpoint and rollouts are whole, as is the checkpoint that it would publish."""
+        for iteration in (kept for kept in self.kept() if self.first < kept <= up_to):
+            needed = map(self.checkpoint, {iteration, self.result(iteration, publish)})
+            if is_intact(self.rollouts(iteration)) and all(checkpoint.is_whole() for checkpoint in needed):
                 return iteration
         return self.first
 
@@ -62,8 +74,13 @@ class History:
             files.remove_drafts(self.folder / name)
 
     def prune(self, newest: int, keep: int) -> None:
-        """Remove all but the first checkpoint and the `keep` up to `newest`. Later ones, from a longer run, stay."""
-        for iteration in [iteration for iteration in self.kept() if self.first < iteration <= newest][keep:]:
+        """Remove all but the first checkpoint and the `keep` up to `newest`. Later ones, from a longer run, stay.
+
+        A run may resume or end at any that stays, so the one that was best at that time stays too.
+        """
+        kept = self.kept()
+        old = set([iteration for iteration in kept if self.first < iteration <= newest][keep:])
+        for iteration in old - {self.best(staying) for staying in {*kept} - old}:
             files.remove(self.checkpoint(iteration).folder)
 
     def identity(self) -> str:

@@ -32,13 +32,14 @@ class TrainingLog:
 
 @contextmanager
 def open_training_log(store: Store, history: History, inputs: Fingerprint, model: ModelSource) -> Iterator[TrainingLog]:
-    """Each length of training has an MLflow run of its own, which a resume continues."""
+    """Each length of training and choice of result has an MLflow run of its own, which a resume continues."""
     key, train = inputs.key(model), inputs.params["train"]
-    last = history.checkpoint(train["iterations"])
-    if last.is_whole() and store.find(training_tags(key, digest_path(last.folder))):
+    length, publish = train["iterations"], train["publish"]
+    needed = [history.checkpoint(iteration) for iteration in (length, history.result(length, publish))]
+    if all(map(Checkpoint.is_whole, needed)) and store.find(training_tags(key, digest_path(needed[-1].folder))):
         yield TrainingLog(None, history, key)
         return
-    with store.track({"mage.key": key, "mage.attempt": digest_of(history.identity(), train["iterations"])}) as tracker:
+    with store.track({"mage.key": key, "mage.attempt": digest_of(history.identity(), length, publish)}) as tracker:
         resumed = {"resumed_at_iteration": history.first} if train["resume_from"] else {}
         tracker.log_settings(inputs.fixed | {"pinned_revision": model.revision} | resumed, inputs.loose)
         yield TrainingLog(tracker, history, key)

@@ -1,7 +1,7 @@
 """The course of a training run: where it starts or resumes, what it keeps of each iteration, and what it publishes."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -18,7 +18,7 @@ from mage_pipeline.runtime.fingerprint import Fingerprint
 from mage_pipeline.runtime.history import History, Metrics, dropped_under_less
 from mage_pipeline.runtime.tracking import open_store
 from mage_pipeline.runtime.training_log import TrainingLog, open_training_log
-from mage_pipeline.runtime.workspace import RUN_RECORD, Workspace, open_stage
+from mage_pipeline.runtime.workspace import RUN_RECORD, UNPUBLISHED, Workspace, open_stage
 from mage_pipeline.storage.checkpoint import Checkpoint, ModelSource
 from mage_pipeline.storage.files import (
     FORMAT,
@@ -34,6 +34,7 @@ from mage_pipeline.storage.rollouts import Rollouts
 from mage_pipeline.training.metrics import reward_by_episode, rollout_metrics
 from mage_pipeline.training.origins import continue_checkpoint
 from mage_pipeline.training.population import run_selection
+from mage_pipeline.training.validation import REWARD, validation_metrics
 
 _LAGGING = {"sampler_gap": "lag_gap", "sampler_mismatch": "lag_mismatch"}
 """A sampler that is one update behind differs from the learner by that update, which is no fault of the engine."""
@@ -63,7 +64,7 @@ class TrainingRun:
     @property
     def is_finished(self) -> bool:
         """Whether an earlier flow run has done all the iterations, so that only publishing is left."""
-        return self.started and self.history.newest(up_to=self.iterations) >= self.iterations
+        return self.started and self._newest() >= self.iterations
 
     @property
     def percent_done(self) -> float:
@@ -72,17 +73,21 @@ class TrainingRun:
     def label(self, iteration: int, member: int) -> str:
         return f"iteration {iteration}" + f", learner {member}" * (len(self.experiment.members) > 1)
 
-    def selects_at(self, iteration: int) -> bool:
-        return len(self.experiment.members) > 1 and iteration % self._settings.learners.select_every == 0
+    def to_validate(self, iteration: int) -> Sequence[int]:
+        """The learners that are validated after the iteration: all for a selection, and otherwise the leader."""
+        if self._settings.selects_at(iteration):
+            return range(len(self.experiment.members))
+        return [self._leader()] if self._settings.validates_at(iteration) else []
 
     def keeps(self, iteration: int) -> bool:
         """Whether the iteration's checkpoint is written whole. A population's learners take turns by way of theirs."""
         is_due = iteration % self._settings.train.checkpoint_every == 0 or iteration == self.iterations
-        return is_due or len(self.experiment.members) > 1 or self._enters_league(iteration)
+        is_needed = self._settings.validates_at(iteration) or self._enters_league(iteration)
+        return is_due or is_needed or len(self.experiment.members) > 1
 
     def samples_ahead(self, iteration: int) -> bool:
         """Whether the next iteration is played during this one's update. A selection may yet change who plays it."""
-        return self._settings.overlaps and iteration < self.iterations and not self.selects_at(iteration)
+        return self._settings.overlaps and iteration < self.iterations and not self._settings.selects_at(iteration)
 
     def sampler(self, checkpoint: Checkpoint) -> Checkpoint:
         """The agent that plays the iteration after the checkpoint's."""
@@ -91,7 +96,7 @@ class TrainingRun:
     def resume(self) -> list[Checkpoint]:
         """Go to the newest whole iteration. Returns each learner's checkpoint there."""
         self.history.remove_drafts()
-        self.done, self._progress = self.history.newest(up_to=self.iterations), TrainingProgress(self.iterations)
+        self.done, self._progress = self._newest(), TrainingProgress(self.iterations)
         recorded = self._recorded()
         if self.done:
             say(f"Continuing from the checkpoint of iteration {self.done}.")
@@ -100,28 +105,34 @@ class TrainingRun:
                 f"the rollouts of iterations {', '.join(map(str, lost)):.200} are damaged or gone. "
                 "The curves leave them out, and the agent is unharmed."
             )
-        if len(self.experiment.members) > 1 and not self.selects_at(self.iterations):
+        if len(self.experiment.members) > 1 and not self._settings.selects_at(self.iterations):
             warn("train.iterations is no multiple of learners.select_every, so the run will end unjudged.")
+        elif self._settings.validates and not self._settings.validates_at(self.iterations):
+            warn("train.iterations is no multiple of validation.every, so the last checkpoint will not be validated.")
         for iteration in recorded:  # MLflow may lag the checkpoints after a kill, or be empty in a fresh clone.
             self._log.log_iteration(iteration)
         self._enter_league()
         return self.history.checkpoint(self.done).learners()
 
-    def record(self, outcomes: Sequence[Outcome], validations: Sequence[Rollouts]) -> list[Checkpoint]:
-        """Keep and report the next iteration, after a selection if there are validations. Returns its checkpoints."""
+    def record(self, outcomes: Sequence[Outcome], validations: Mapping[int, Rollouts]) -> list[Checkpoint]:
+        """Keep and report the next iteration, after a selection if one is due. Returns its checkpoints."""
         iteration, checkpoints = self.done + 1, [outcome.checkpoint for outcome in outcomes]
         metrics = [rollout_metrics(self._settings, outcome.rollouts) | outcome.metrics for outcome in outcomes]
         if self._settings.overlaps and iteration > 1:
             metrics = [{_LAGGING.get(name, name): value for name, value in own.items()} for own in metrics]
-        leader, population = self.history.checkpoint(self.done).peek().get("learner", 0), Metrics()
+        leader, population = self._leader(), Metrics()
         if len(outcomes) > 1:
             for number, checkpoint in enumerate(checkpoints):
                 population |= {
                     f"learners/{number}/{key}": value for key, value in checkpoint.traits.items() if key in TUNED
                 }
                 population[f"learners/{number}/reward"] = reward_by_episode(metrics[number])[-1]
-            leader, judged = run_selection(self.experiment, checkpoints, validations) if validations else (leader, {})
-            metrics[leader] |= population | judged | {"learners/leader": leader}
+            if self._settings.selects_at(iteration):
+                leader, judged = run_selection(self.experiment, checkpoints, [*validations.values()])
+                population |= judged
+            metrics[leader] |= population | {"learners/leader": leader}
+        before = self.history.metrics(self.done) if self.done > self.history.first else {}
+        metrics[leader] |= validation_metrics(iteration, validations.get(leader), before)
         rollouts = [outcome.rollouts for outcome in outcomes]
         self.history.add_rollouts(iteration, list(zip(rollouts, metrics, strict=True)), leader)
         self.done = iteration
@@ -136,8 +147,8 @@ class TrainingRun:
         return checkpoints
 
     def publish(self, workspace: Workspace) -> None:
-        history, curve = self.history, []
-        checkpoints = {"checkpoint": history.checkpoint(self.done), "start": history.checkpoint(history.first)}
+        history, result, checkpoints = self.history, self._result(), self._checkpoints_to_publish()
+        curve = {iteration: _curve_row(iteration, history.metrics(iteration)) for iteration in self._recorded()}
         record = {
             "format": FORMAT,
             "key": self.key,
@@ -151,17 +162,36 @@ class TrainingRun:
         with replacing(workspace.train) as draft:
             for name, checkpoint in checkpoints.items():
                 copy_folder(checkpoint.folder, draft / name)
-            (draft / "rollouts").mkdir()
-            for iteration in self._recorded():
+            for name in (UNPUBLISHED, "rollouts"):  # DVC needs each of its outputs, even an empty one.
+                (draft / name).mkdir(exist_ok=True)
+            for iteration in curve:
                 copy_folder(folder := history.rollouts(iteration), draft / "rollouts" / folder.name)
-                rewards = reward_by_episode(history.metrics(iteration))
-                curve.append({"iteration": iteration, "first_episode": rewards[0], "last_episode": rewards[-1]})
-            write_json(draft / "curve.json", curve)
-            write_json(draft / "metrics.json", curve[-1] if curve else {"iteration": self.done})
+            write_json(draft / "curve.json", [*curve.values()])
+            write_json(draft / "metrics.json", curve.get(result, {"iteration": result}))
             write_json(draft / RUN_RECORD, record)
             write_text(draft / "params.yaml", to_yaml(self._inputs.params))
         records = [workspace.train / name for name in ("params.yaml", "curve.json", RUN_RECORD)]
         self._log.log_result(checkpoints["checkpoint"], records)
+
+    def _checkpoints_to_publish(self) -> dict[str, Checkpoint]:
+        """By the names of their folders. The best and the last both go along, so that a clone has the choice too."""
+        history, result, best = self.history, self._result(), self.history.best(self.done)
+        iterations = {"checkpoint": result, "start": history.first}
+        if best != self.done and not history.checkpoint(best).is_whole():
+            warn(f"the best checkpoint, of iteration {best}, is gone. Set train.publish to best to train it again.")
+        elif best != self.done:
+            iterations[UNPUBLISHED] = self.done if result == best else best
+            say(f"Iteration {best} did best in validation. Publishing iteration {result}, as train.publish says.")
+        return {name: history.checkpoint(iteration) for name, iteration in iterations.items()}
+
+    def _newest(self) -> int:
+        return self.history.newest(self.iterations, self._settings.train.publish)
+
+    def _result(self) -> int:
+        return self.history.result(self.done, self._settings.train.publish)
+
+    def _leader(self) -> int:
+        return int(self.history.checkpoint(self.done).peek().get("learner", 0))
 
     def _recorded(self) -> list[int]:
         """The finished iterations whose rollouts are whole."""
@@ -175,9 +205,9 @@ class TrainingRun:
     def _enter_league(self) -> None:
         if self._enters_league(self.done):
             try:
-                entrants.publish(self.experiment, self.history.checkpoint(self.done), self.key)
+                entrants.publish(self.experiment, self.history.checkpoint(self._result()), self.key)
             except OSError as error:
-                warn(f"iteration {self.done} could not be copied to league.folder: {error.strerror}.")
+                warn(f"iteration {self._result()} could not be copied to league.folder: {error.strerror}.")
 
 
 @contextmanager
@@ -202,6 +232,11 @@ def open_training(params: str, out: str, overrides: Overrides, staged: bool) -> 
             with open_training_log(store, history, inputs, model) as log:
                 yield (run := TrainingRun(experiment, inputs, model, history, log))
                 run.publish(workspace)
+
+
+def _curve_row(iteration: int, metrics: Metrics) -> dict[str, float]:
+    rewards, validation = reward_by_episode(metrics), {"validation": metrics[REWARD]} if REWARD in metrics else {}
+    return {"iteration": iteration, "first_episode": rewards[0], "last_episode": rewards[-1], **validation}
 
 
 def _why_start_over(earlier: History, inputs: dict[str, str]) -> str:

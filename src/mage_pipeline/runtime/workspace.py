@@ -26,6 +26,8 @@ from mage_pipeline.storage.files import (
 )
 
 RUN_RECORD = "run.json"
+UNPUBLISHED = "unpublished"
+"""The folder of the last or the best checkpoint, whichever is not the result. It is empty if they are the same."""
 
 
 class Workspace:
@@ -112,8 +114,12 @@ class Workspace:
         """Copy the published run into the work folder, so that it can be continued, as after `dvc pull`."""
         with suppress(InputError):  # Nothing whole is published.
             record = self.training_record()
-            iterations = {name: Checkpoint(self.train / name).read_state().iteration for name in record["checkpoints"]}
-            if any(digest_path(self.train / name) != digest for name, digest in record["checkpoints"].items()):
+            iterations = {
+                name: Checkpoint(self.train / name).read_state().iteration
+                for name, digest in record["checkpoints"].items()
+                if (self.train / name).exists() and digest_path(self.train / name) == digest
+            }
+            if record["checkpoints"].keys() - {*iterations, UNPUBLISHED}:
                 return  # A partial checkout has mixed two runs.
             # A run that must start again under a longer time limit is kept, where it will not be continued.
             outgrown = dropped_under_less(self.train / "rollouts", timeout)

@@ -54,7 +54,7 @@ class CheckpointState:
     manner: dict[str, Any] = field(default_factory=dict)
     """The agent's `AgentSpec`, as a record."""
     met: list[dict[str, Any]] = field(default_factory=list)
-    """Every opponent that these weights have trained against, in this run or in those that it came from."""
+    """Every opponent that these weights met in training or validation, in this run or in those that it came from."""
     origin: list[dict[str, Any]] = field(default_factory=list)
     """Each `init_adapter` and `resume_from` that led to this run, oldest first."""
 

@@ -10,7 +10,8 @@ from mage_pipeline.storage.files import read_json
 
 _TABLE = r"(matchups|episodes|steps|advantages|failures|results)\.parquet"
 _RECORDS = r"(run|curve|metrics)\.json|params\.yaml"
-TRAINING = rf"{_RECORDS}|(checkpoint|start)/{CHECKPOINT}|rollouts/\d+/(peers/\d+/)?(\.digest|metrics\.json|{_TABLE})"
+_ROLLOUTS = rf"rollouts/\d+/(peers/\d+/)?(\.digest|metrics\.json|{_TABLE})"
+TRAINING = rf"{_RECORDS}|(checkpoint|start|unpublished)/{CHECKPOINT}|{_ROLLOUTS}"
 EVALUATION = rf"{_RECORDS}|(summary|controls|bounds)\.json|(trials/)?{_TABLE}"
 REPORT = r"report\.html|reward\.png"
 _LITTER = r"(.*/)?(\.DS_Store|\._[^/]*|Thumbs\.db|desktop\.ini|\.gitignore|\.[^/]*\.(tmp|draft))"

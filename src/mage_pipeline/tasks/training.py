@@ -24,8 +24,9 @@ from mage_pipeline.tasks.caching import (
     write_folder,
 )
 from mage_pipeline.tasks.run import Run
-from mage_pipeline.training import opponents, population
+from mage_pipeline.training import opponents
 from mage_pipeline.training.advantages import add_advantages
+from mage_pipeline.training.validation import validate
 
 if TYPE_CHECKING:
     from mage_pipeline.training.learner import Learner
@@ -77,7 +78,7 @@ def update_policy(
 
 @task(task_run_name="{label}: validate", **CACHED_FOLDER)
 def validate_policy(run: Run, checkpoint: Checkpoint, label: str) -> RolloutsRef:
-    return store(run, population.validate(run.experiment, run.engine, checkpoint))
+    return store(run, validate(run.experiment, run.engine, checkpoint))
 
 
 @task(task_run_name="iteration {iteration}: record", **UNCACHED)
@@ -86,13 +87,13 @@ def record_iteration(
     training: TrainingRun,
     iteration: int,
     updates: Sequence[Update],
-    validations: Sequence[RolloutsRef],
+    validations: Mapping[int, RolloutsRef],
     ahead: Mapping[int, Shards],
     progress: UUID,
 ) -> list[Checkpoint]:
-    """Select among the learners if they were validated, keep the iteration, and give each learner's checkpoint."""
+    """Select among the learners if that is due, keep the iteration, and give each learner's checkpoint."""
     outcomes = [Outcome(load([update.rollouts]), update.checkpoint, update.metrics) for update in updates]
-    checkpoints = training.record(outcomes, [load([validation]) for validation in validations])
+    checkpoints = training.record(outcomes, {member: load([played]) for member, played in validations.items()})
     sampled = [folder for shards in ahead.values() for shard in shards for folder in shard.folders]
     run.forget(spared=sampled + [checkpoint.folder.parent for checkpoint in checkpoints])
     # Each update of the bar waits for the server.

@@ -10,9 +10,11 @@ from mage_pipeline.storage.files import copy_folder, digest_path, replacing
 
 
 def join_run(experiment: Experiment, state: CheckpointState) -> CheckpointState:
-    """The state with this run's pool and spec, and with the pool's opponents among those met."""
+    """The state with this run's pool and spec, and with its training and validation opponents among those met."""
     pool = [opponent.model_dump(mode="json") for opponent in experiment.pool("train")]
-    met = [entry | {"game": openspiel_name(experiment.game.environment)} for entry in pool if entry["weight"]]
+    validation = experiment.pool("validation") if experiment.settings.validates else ()
+    played = pool + [opponent.model_dump(mode="json") for opponent in validation]
+    met = [entry | {"game": openspiel_name(experiment.game.environment)} for entry in played if entry["weight"]]
     return replace(
         state,
         pool=pool,

@@ -48,6 +48,17 @@ def test_a_part_is_projected_from_how_its_time_grows(monkeypatch, seconds, playe
     assert cost["sampled_tokens"] == 40 * 12 * 4 * 3
 
 
+def test_validations_count_towards_the_hours(monkeypatch):
+    def train_iteration(*arguments, real=iteration.train_iteration):
+        rollouts, metrics = real(*arguments)
+        return rollouts, metrics | {"seconds/sampling": 3600_000, "seconds/update": 0}
+
+    monkeypatch.setattr(iteration, "train_iteration", train_iteration)
+    pair = {"members": [{}, {}], "select_every": 3}
+    cost = estimate("--json", learners=pair, validation={"every": 2, "trials": 12}, train={"iterations": 6})
+    assert cost["training_hours"] == approx(1000 * (2 * 6 + 2 * 2 + 2), abs=1)  # Updates, selections, the leader alone.
+
+
 def test_replies_that_are_cut_off_get_a_warning():
     text = estimate(rollout={"style": "reasoning"}, env={"max_turns": 1})
     assert "hours for 40 iterations" in text

@@ -10,7 +10,8 @@ from mage_pipeline.config.sections import LearnersConfig
 from mage_pipeline.errors import InputError
 from mage_pipeline.rollout.lineup import load_player
 from mage_pipeline.storage.checkpoint import Weights
-from mage_pipeline.training.population import diversity, select, validate
+from mage_pipeline.training.population import diversity, select
+from mage_pipeline.training.validation import validate
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
