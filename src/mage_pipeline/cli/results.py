@@ -61,11 +61,14 @@ def report(
     out: Annotated[Path, typer.Option(help="The run's output folder.")] = Path("outputs"),
     to: Annotated[Path | None, typer.Option(help="The file to write. By default, report.html in that folder.")] = None,
     trials: Annotated[int, typer.Option(min=0, help="How many to show from each source.")] = 32,
+    opponent: Annotated[str | None, typer.Option(help="Show only the trials against this opponent.")] = None,
+    whole: Annotated[bool, typer.Option("--whole", help="Show every step of long trials.")] = False,
 ) -> None:
     """Write one HTML file with a run's learning, evaluation and trials, and the league's table."""
     with exit_on_error():
         from mage_pipeline.league.ledger import Ledger
         from mage_pipeline.report.page import write_report
+        from mage_pipeline.report.trials import Selection
         from mage_pipeline.runtime.workspace import Workspace
 
         train, evaluation = (folder if folder.is_dir() else None for folder in (out / "train", out / "evaluation"))
@@ -74,7 +77,7 @@ def report(
             Workspace(out).check_evaluated()
         if not (train or evaluation or table):
             raise InputError(f"there is nothing to report: {out} holds no run, and there is no league.")
-        write_report(to := to or out / "report.html", train, evaluation, table, trials)
+        write_report(to := to or out / "report.html", train, evaluation, table, Selection(trials, opponent, whole))
     print(to)
 
 

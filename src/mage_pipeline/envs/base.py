@@ -2,9 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from math import isfinite
 from pathlib import Path
 from random import Random
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self, SupportsFloat
 
 from mage_pipeline.config import OpponentConfig, Section
 from mage_pipeline.envs.reading import read_choice
@@ -12,6 +13,8 @@ from mage_pipeline.errors import InputError
 
 ENDLESS = 2000
 """A game with no limit is taken never to end once a seat has had so many turns."""
+MOST_METRICS = 12
+"""So many metrics of a game are shown and logged."""
 
 
 class Move(NamedTuple):
@@ -167,6 +170,10 @@ class Environment(ABC):
         """Whether the seat won: by default with a higher score than the other's, or if alone, a score above 0."""
         return self.score(seat) > (self.score(1 - seat) if self.seats == 2 else 0)
 
+    def metrics(self, seat: int) -> Mapping[str, float]:
+        """The game's own figures for the seat in the finished episode, such as how often it cooperated."""
+        return {}
+
     @abstractmethod
     def recap(self, seat: int) -> str:
         """What the seat saw of the finished episode, and how it ended."""
@@ -189,6 +196,16 @@ class Puzzle(Environment):
 
     def recap_unfinished(self, seat: int) -> str:
         return f"{self.recap(seat)} I ran out of turns."
+
+
+def read_metrics(game: Environment, seat: int) -> dict[str, float]:
+    metrics = game.metrics(seat)
+    if not isinstance(metrics, Mapping) or not all(
+        isinstance(name, str) and name and isinstance(value, SupportsFloat) and isfinite(value)
+        for name, value in metrics.items()
+    ):
+        raise ValueError(f"metrics() gave {metrics!r:.200}, and must map names to finite numbers.")
+    return {name: float(value) for name, value in metrics.items()}
 
 
 def verdict(lead: float) -> str:

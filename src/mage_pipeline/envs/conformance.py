@@ -9,7 +9,7 @@ from random import Random
 from typing import Any
 
 from mage_pipeline.envs import Environment, Family, Move, Opponent
-from mage_pipeline.envs.base import ENDLESS
+from mage_pipeline.envs.base import ENDLESS, MOST_METRICS, read_metrics
 from mage_pipeline.envs.game import Game
 from mage_pipeline.envs.guard import Guard
 from mage_pipeline.envs.registry import random_player
@@ -98,7 +98,8 @@ def _require(holds: bool, complaint: str) -> None:
 
 def _view(game: Environment) -> tuple[Any, ...]:
     seats = range(game.seats)
-    shown = [game.recap(seat) for seat in seats] if game.to_move() is None else list(game.legal_actions())
+    is_over = game.to_move() is None
+    shown = [(game.recap(seat), read_metrics(game, seat)) for seat in seats] if is_over else list(game.legal_actions())
     return game.to_move(), shown, [(game.observe(seat), game.anchor(seat), game.score(seat)) for seat in seats]
 
 
@@ -167,6 +168,9 @@ def rewards_are_finite(case: Case) -> None:
     for _ in case.walk(game):
         scores = [game.score(seat) for seat in range(game.seats)]
         _require(all(map(isfinite, scores)), f"the scores were {scores}.")
+    for seat in range(game.seats) if game.to_move() is None else ():
+        count = len(read_metrics(game, seat))
+        _require(count <= MOST_METRICS, f"metrics() gave {count} figures, and only {MOST_METRICS} would be shown.")
 
 
 def random_text_never_crashes_it(case: Case) -> None:

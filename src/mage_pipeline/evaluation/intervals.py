@@ -66,8 +66,15 @@ def span_of_difference(*spans: Span) -> Span:
 
 
 def mean_of(sample: ArrayLike) -> Estimate:
-    values = np.asarray(sample, float)
-    return Estimate(float(values.mean()), float(values.var(ddof=1)) / len(values), len(values) - 1)
+    return means_of(np.asarray(sample)[None])[0]
+
+
+def means_of(samples: ArrayLike) -> list[Estimate]:
+    """The mean of each row."""
+    rows = np.ascontiguousarray(samples, float)
+    size = rows.shape[1]
+    means, variances = rows.mean(1).tolist(), rows.var(1, ddof=1).tolist()
+    return [Estimate(mean, variance / size, size - 1) for mean, variance in zip(means, variances, strict=True)]
 
 
 def weighted_sum(terms: Iterable[tuple[float, Estimate]]) -> Estimate:

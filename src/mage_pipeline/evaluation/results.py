@@ -2,14 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain, product
+from itertools import chain
 from typing import Any, NamedTuple, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
 from mage_pipeline.config import Settings
-from mage_pipeline.evaluation.intervals import Estimate, Span, mean_of, span_of, span_of_difference, weighted_sum
+from mage_pipeline.evaluation.intervals import Estimate, Span, means_of, span_of, span_of_difference, weighted_sum
+from mage_pipeline.rollout.behaviour import COLLAPSED, behaviour_by_episode, strongest_habit
 from mage_pipeline.storage.files import FORMAT
 from mage_pipeline.storage.rollouts import ALL, Rollouts, whole_trials
 from mage_pipeline.storage.tables import Episode, Result, Split
@@ -26,12 +27,21 @@ class Subset(NamedTuple):
     split: Split
     opponent: str
     seat: int | None
-    strata: Sequence[tuple[float, NDArray[np.intp]]]
+    strata: Sequence[tuple[float, list[int]]]
     """The weight and the trials of each opponent in each seat."""
 
     def mean(self, by_trial: Values, span: Span) -> Estimate:
-        plain = weighted_sum((weight, mean_of(by_trial[trials])) for weight, trials in self.strata)
-        return plain.hedged(1 / sum(weight**2 / len(trials) for weight, trials in self.strata), span)
+        return self.means(by_trial[None], [span])[0]
+
+    def means(self, table: Values, spans: Sequence[Span]) -> list[Estimate]:
+        """The mean of each row of a [figure, trial] table. A call to NumPy for each figure would take much longer."""
+        weights = [weight for weight, _ in self.strata]
+        size = 1 / sum(weight**2 / len(trials) for weight, trials in self.strata)
+        by_figure = zip(*(means_of(table[:, trials]) for _, trials in self.strata), strict=True)
+        return [
+            weighted_sum(zip(weights, parts, strict=True)).hedged(size, span)
+            for parts, span in zip(by_figure, spans, strict=True)
+        ]
 
 
 class Outcomes:
@@ -51,10 +61,10 @@ class Outcomes:
         # What the opponents earned also shows how far the game's rewards reach.
         others = [episode.other_reward for trial in trials for episode in trial if episode.other_reward is not None]
         self.span = span_of([*self.rewards.flat, *others, *(settings.env.reward_range or ())])
-        self._seats = np.array([trial[0].seat for trial in trials])
-        self._by_opponent: dict[str, list[int]] = defaultdict(list)
-        for index, (opponent, _) in enumerate(self._trials):
-            self._by_opponent[opponent].append(index)
+        self._seats = sorted({trial[0].seat for trial in trials})
+        self._by_opponent: dict[str, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
+        for index, (first, *_) in enumerate(trials):
+            self._by_opponent[first.opponent][first.seat].append(index)
 
     def subsets(self, seat: int | None = None) -> Iterator[Subset]:
         """Each split's `all`, and then its opponents."""
@@ -85,15 +95,13 @@ class Outcomes:
         if strata and all(len(trials) > 1 for _, trials in strata):
             yield Subset(split, name, seat, strata)
 
-    def _by_seat(self, opponent: str, only: int | None) -> list[tuple[float, NDArray[np.intp]]]:
-        met = np.array(self._by_opponent[opponent], np.intp)
-        met = met if only is None else met[self._seats[met] == only]
-        parts = [met[self._seats[met] == seat] for seat in np.unique(self._seats[met])]
+    def _by_seat(self, opponent: str, only: int | None) -> list[tuple[float, list[int]]]:
+        parts = [part for seat, part in sorted(self._by_opponent[opponent].items()) if only in (None, seat)]
+        met = sorted(chain.from_iterable(parts))
         return [(len(part) / len(met), part) for part in parts] if min(map(len, parts), default=0) > 1 else [(1.0, met)]
 
     def results(self) -> list[Result]:
-        seats = [None, *np.unique(self._seats).tolist()]
-        return self._results(subset for seat in seats for subset in self.subsets(seat))
+        return self._results(subset for seat in (None, *self._seats) for subset in self.subsets(seat))
 
     def summary(self) -> dict[str, Any]:
         """What summary.json holds of these trials."""
@@ -106,23 +114,26 @@ class Outcomes:
         }
 
     def _results(self, subsets: Iterable[Subset]) -> list[Result]:
-        gains, gain_span = self.rewards - self.rewards[0], span_of_difference(self.span)
-        events = {
+        episodes = len(self.rewards)
+        shares = {
             "success": self.wins,
             "draw": self._draws,
             "loss": ~self.wins & ~self._draws,
             "pass_at_k": np.logical_or.accumulate(self.wins),
         }
+        table = np.concatenate([self.rewards, self.rewards - self.rewards[0], self._forfeits, *shares.values()])
+        spans = [self.span] * episodes + [(0, 0)] + [span_of_difference(self.span)] * (episodes - 1)
+        spans += [_SHARE] * (len(table) - len(spans))
         results = []
-        for subset, episode in product(subsets, range(len(self.rewards))):
-            figures: dict[str, Any] = subset.mean(self.rewards[episode], self.span).interval().named("reward")
-            figures |= subset.mean(gains[episode], gain_span if episode else (0, 0)).interval().named("gain")
-            for name, happened in events.items():
-                figures |= subset.mean(happened[episode], _SHARE).interval().within(_SHARE).named(name)
-            figures["forfeit"] = min(subset.mean(self._forfeits[episode], _SHARE).mean, 1.0)
-            count = sum(len(trials) for _, trials in subset.strata)
-            figures |= {"split": subset.split, "opponent": subset.opponent, "seat": subset.seat}
-            results.append(Result(episode=episode, trials=count, **figures))
+        for subset in subsets:
+            means, count = subset.means(table, spans), sum(len(trials) for _, trials in subset.strata)
+            for episode in range(episodes):
+                reward, gain, forfeit, *others = means[episode::episodes]
+                figures: dict[str, Any] = reward.interval().named("reward") | gain.interval().named("gain")
+                for name, share in zip(shares, others, strict=True):
+                    figures |= share.interval().within(_SHARE).named(name)
+                figures |= {"split": subset.split, "opponent": subset.opponent, "seat": subset.seat}
+                results.append(Result(episode=episode, trials=count, forfeit=min(forfeit.mean, 1.0), **figures))
         return results
 
     def lead_over(self, other: "Outcomes") -> list[dict[str, Any]]:
@@ -131,16 +142,38 @@ class Outcomes:
         leads, span = own.rewards - other.rewards, span_of_difference(own.span, other.span)
         return [
             {"split": subset.split, "opponent": subset.opponent, "episode": episode}
-            | subset.mean(lead, span).interval().named("difference")
+            | lead.interval().named("difference")
             for subset in own.subsets()
-            for episode, lead in enumerate(leads)
+            for episode, lead in enumerate(subset.means(leads, [span] * len(leads)))
         ]
 
 
 def score(settings: Settings, rollouts: Rollouts, reference: Rollouts) -> dict[str, Any]:
     """The summary of an agent's rollouts, with the `lead` that the reference agent has over it."""
-    own, other = (Outcomes(settings, batch.without_failed().episodes) for batch in (rollouts, reference))
-    return own.summary() | {"lead": other.lead_over(own)}
+    kept = rollouts.without_failed()
+    own, other = (Outcomes(settings, batch.episodes) for batch in (kept, reference.without_failed()))
+    habit = strongest_habit(kept.steps)
+    return own.summary() | {
+        "behaviour": list(_behaviour(settings, kept.episodes)),
+        "collapse": habit._asdict() if habit and habit.share >= COLLAPSED else None,
+        "lead": other.lead_over(own),
+    }
+
+
+def _behaviour(settings: Settings, episodes: Iterable[Episode]) -> Iterator[dict[str, Any]]:
+    """Actions and the game's metrics by split, opponent and episode. `all` weighs the opponents as the pool does."""
+    met: dict[str, list[Episode]] = defaultdict(list)
+    for episode in episodes:
+        met[episode.opponent].append(episode)
+    trials = {name: len({episode.trial for episode in own}) for name, own in met.items()}
+    for split in get_args(Split):
+        pool = [entry for entry in settings.population.pool(split) if entry.name in met]
+        weights = {entry.name: entry.weight / trials[entry.name] for entry in pool if entry.weight}
+        groups = {ALL: behaviour_by_episode([episode for name in weights for episode in met[name]], weights)}
+        groups |= {entry.name: behaviour_by_episode(met[entry.name]) for entry in pool}
+        for opponent, by_episode in groups.items():
+            for number, behaviour in by_episode.items():
+                yield {"split": split, "opponent": opponent, "episode": number, **behaviour._asdict()}
 
 
 def in_common(agents: Sequence[Outcomes]) -> list[Outcomes]:

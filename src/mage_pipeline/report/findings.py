@@ -13,13 +13,14 @@ from mage_pipeline.config.params import read_params
 from mage_pipeline.evaluation.paper import follows_paper
 from mage_pipeline.storage.files import FORMAT, read_json, read_record, write_json
 from mage_pipeline.storage.rollouts import ALL
+from mage_pipeline.training.metrics import FEW_OPPONENTS, shown_episodes
 
 Row = Mapping[str, Any]
 
 AGENT_LABELS = {
     "random": "random play",
     "base": "before training",
-    "warmup": "after warm-up",
+    "warmup": "after imitation",
     "resumed": "when resumed",
     "no_memory": "memory removed",
     "swapped": "memory swapped",
@@ -28,6 +29,7 @@ AGENT_LABELS = {
 SPLIT_LABELS = {"train": "Training opponents", "heldout": "Held-out opponents"}
 YARDSTICK_LABELS = {
     "uniform": "uniform play",
+    "best_member": "the pool's best",
     "memoryless": "best without memory",
     "adaptive": "best possible",
     "best_response": "opponent known",
@@ -58,7 +60,16 @@ class Findings:
         """The controls, and then the agent itself as `trained`."""
         return {**self.controls, "trained": self.summary}
 
+    @cached_property
+    def episodes(self) -> list[int]:
+        """The episodes that get a column."""
+        return shown_episodes(self.settings.evaluation_episodes)
+
     @property
+    def has_one_episode(self) -> bool:
+        return self.settings.evaluation_episodes == 1
+
+    @cached_property
     def splits(self) -> list[str]:
         return list(dict.fromkeys(row["split"] for row in self.summary["results"]))
 
@@ -68,6 +79,15 @@ class Findings:
     def opponents(self, split: str) -> list[str]:
         return [entry.name for entry in self.settings.population.pool(split)]
 
+    def is_crowded(self, split: str) -> bool:
+        """Whether the split has too many opponents to list."""
+        return len(self.settings.population.pool(split)) > FEW_OPPONENTS
+
+    def last_rewards(self, agent: str, split: str) -> dict[str, float]:
+        """An agent's reward in the last episode against each opponent, from the best to the worst."""
+        rewards = {name: self.rows(agent, split, name)[-1]["reward"] for name in self.opponents(split)}
+        return dict(sorted(rewards.items(), key=lambda pair: -pair[1]))
+
     def rows(self, agent: str, split: str, opponent: str = ALL, table: str = "results") -> Sequence[Row]:
         """An agent's rows of results against one opponent, or all, in the order of the episodes."""
         return self._rows.get((agent, table, split, opponent), [])
@@ -75,18 +95,31 @@ class Findings:
     @cached_property
     def _rows(self) -> dict[tuple[str, ...], list[Row]]:
         rows: dict[tuple[str, ...], list[Row]] = {}
-        for (agent, summary), table in product(self.agents.items(), ("results", "subgroups", "lead")):
+        for (agent, summary), table in product(self.agents.items(), ("results", "subgroups", "lead", "behaviour")):
             for row in summary.get(table, ()):
                 rows.setdefault((agent, table, row["split"], row["opponent"]), []).append(row)
         return rows
 
+    def solved_seats(self, split: str) -> Sequence[Row]:
+        """Each seat's exact yardsticks for the last episode. There are none if trials stop early."""
+        return self.bounds[split]["seats"] if split in self.bounds and not self.settings.trial.stop_on_success else []
+
     def yardsticks(self, split: str) -> dict[str, float]:
-        """The exact yardsticks for the last episode, as means over the seats. There are none if trials stop early."""
-        if split not in self.bounds or self.settings.trial.stop_on_success:
-            return {}
-        return {name: fmean(seat[name] for seat in self.bounds[split]["seats"]) for name in YARDSTICK_LABELS}
+        """Those of the yardsticks that the game has, as means over the seats."""
+        seats = self.solved_seats(split)
+        return {name: fmean(seat[name] for seat in seats) for name in YARDSTICK_LABELS if all_have(seats, name)}
 
     def winnable(self, split: str) -> float | None:
         """The ceiling on Pass@k under the paper's protocol."""
-        known = split in self.bounds and follows_paper(self.settings)
-        return fmean(seat["winnable"] for seat in self.bounds[split]["seats"]) if known else None
+        seats = self.bounds[split]["seats"] if split in self.bounds and follows_paper(self.settings) else []
+        return fmean(seat["winnable"] for seat in seats) if all_have(seats, "winnable") else None
+
+
+def all_have(seats: Sequence[Row], name: str) -> bool:
+    return bool(seats) and all(seat.get(name) is not None for seat in seats)
+
+
+def yardstick_label(name: str, seats: Sequence[Row]) -> str:
+    """The label, with the name of the strategy that a yardstick stands for, if it has one."""
+    names = dict.fromkeys(seat[f"{name}_name"] for seat in seats if seat.get(f"{name}_name"))
+    return YARDSTICK_LABELS[name] + f" ({', '.join(names)})" * bool(names)

@@ -1,4 +1,4 @@
-"""Iterations that teach the agent nothing."""
+"""Iterations that teach the agent nothing, and policies that have collapsed onto one action."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from mage_pipeline.config import Settings
 from mage_pipeline.errors import MageError
 from mage_pipeline.log import warn
+from mage_pipeline.rollout.behaviour import COLLAPSED, strongest_habit
 from mage_pipeline.storage.tables import CreditedStep
 
+_RECOVERED = 0.8
 _CAUSES = {
     "overflow": "The prompts did not fit: raise rollout.max_prompt_tokens.",
     "cut_off": "The replies were cut off: raise rollout.max_reply_tokens.",
@@ -36,10 +38,11 @@ def why_idle(steps: Sequence[CreditedStep], settings: Settings) -> str | None:
 
 class IdleWatch:
     def __init__(self, settings: Settings) -> None:
-        self._settings, self._in_a_row = settings, 0
+        self._settings, self._in_a_row, self._collapsed_onto = settings, 0, set[str]()
 
     def check(self, iteration: int, steps: Sequence[CreditedStep]) -> None:
         """Warn of an idle iteration, and stop a run that goes on like that."""
+        self._check_collapse(iteration, steps)
         train, reason = self._settings.train, why_idle(steps, self._settings)
         self._in_a_row = self._in_a_row + 1 if reason else 0
         if self._in_a_row >= train.max_idle_iterations and iteration < train.iterations:
@@ -49,3 +52,16 @@ class IdleWatch:
             )
         if reason:
             warn(f"in iteration {iteration}, {reason}")
+
+    def _check_collapse(self, iteration: int, steps: Sequence[CreditedStep]) -> None:
+        """Warn once, and again only if the policy has clearly recovered in between."""
+        if not (habit := strongest_habit(steps)):
+            return
+        if habit.share < _RECOVERED:
+            self._collapsed_onto.clear()
+        elif habit.share >= COLLAPSED and habit.action not in self._collapsed_onto:
+            self._collapsed_onto.add(habit.action)
+            warn(
+                f"in iteration {iteration}, the policy has collapsed onto one action: {habit.share:.0%} of its choices "
+                f"were {habit.action[:80]!r}. Unless that is best, raise train.entropy or lower train.learning_rate."
+            )

@@ -1,15 +1,34 @@
 """An evaluation's figures for MLflow and DVC."""
 
 from mage_pipeline.report.findings import Findings
+from mage_pipeline.storage.rollouts import ALL
+from mage_pipeline.training.metrics import name_behaviour, quartiles
 
 
 def evaluation_metrics(findings: Findings) -> dict[str, float]:
     metrics = {}
     for agent, summary in findings.agents.items():
-        for row in summary["results"]:
-            metrics[f"evaluation/{agent}/{row['split']}/{row['opponent']}/episode_{row['episode']}"] = row["reward"]
+        for split in findings.splits:
+            own = _split_metrics(findings, agent, split)
+            metrics |= {f"evaluation/{agent}/{split}/{name}": value for name, value in own.items()}
         if summary["exploitability"] is not None:
             metrics[f"evaluation/{agent}/exploitability"] = summary["exploitability"]
+    return metrics
+
+
+def _split_metrics(findings: Findings, agent: str, split: str) -> dict[str, float]:
+    is_crowded = findings.is_crowded(split)
+    metrics = {
+        f"{opponent}/episode_{row['episode']}": row["reward"]
+        for opponent in [ALL, *([] if is_crowded else findings.opponents(split))]
+        for row in findings.rows(agent, split, opponent)
+    }
+    if is_crowded:
+        spread = quartiles([*findings.last_rewards(agent, split).values()])
+        metrics |= {f"opponents/{name}": value for name, value in spread.items()}
+    for row in findings.rows(agent, split, table="behaviour"):
+        if row["episode"] in findings.episodes:
+            metrics |= name_behaviour(row["episode"], row["actions"], row["metrics"])
     return metrics
 
 

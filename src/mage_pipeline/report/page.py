@@ -13,11 +13,11 @@ from matplotlib.figure import Figure
 from mage_pipeline.errors import InputError
 from mage_pipeline.report import grids, plot, standings, wording
 from mage_pipeline.report.findings import Findings, Row
-from mage_pipeline.report.trials import sample_trials
+from mage_pipeline.report.trials import Selection, select_trials
 from mage_pipeline.storage.files import read_json, read_text, write_text
 from mage_pipeline.storage.ownership import require_own_file
 
-TRIALS = 32
+_USUAL = Selection()
 _JINJA = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).parent),
     autoescape=True,
@@ -25,6 +25,7 @@ _JINJA = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
+_JINJA.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
 
 
 def read_history(train: Path) -> list[Row]:
@@ -37,7 +38,7 @@ def write_report(
     train: Path | None = None,
     evaluation: Path | None = None,
     league: Row | None = None,
-    trials: int = TRIALS,
+    trials: Selection = _USUAL,
 ) -> None:
     """Write the page, with a section for each part that is given."""
     script = read_text(Path(__file__).with_name("page.js"))
@@ -47,10 +48,11 @@ def write_report(
         script_hash=b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         evaluation=evaluation and _evaluation(Findings.read(evaluation)),
         learning=history and [_picture(plot.learning(history)), _picture(plot.diagnostics(history))],
+        behaviour=(figure := plot.behaviour(history)) and _picture(figure),
         dropped=wording.dropped_in_training(history),
         lineage=history and (figure := plot.lineage(history)) and _picture(figure),
         league=league and _league(league),
-        trials=sample_trials(evaluation and evaluation / "trials", _rollouts(train) if train else [], trials),
+        trials=select_trials(evaluation and evaluation / "trials", _rollouts(train) if train else [], history, trials),
         params=train and read_text(train / "params.yaml"),
     )
     try:
@@ -72,12 +74,25 @@ def _evaluation(findings: Findings) -> dict[str, Any]:
     sheets = [make(findings, split) for make in (wording.reward_sheet, wording.pass_sheet) for split in findings.splits]
     return {
         "settings": findings.settings,
+        "has_one_episode": findings.has_one_episode,
+        "collapse": wording.collapse_warning(findings),
         "headlines": wording.headlines(findings),
         "picture": _picture(plot.adaptation(findings)),
         "sheets": [sheet for sheet in sheets if sheet],
         "exploitability": wording.exploitability_note(findings),
-        "grids": [grids.opponent_grid(findings, split) for split in findings.splits],
+        "pools": [_pool(findings, split) for split in findings.splits],
+        "behaviour": [
+            sheet for split in findings.splits if (sheet := wording.behaviour_sheet(findings, split, controls=True))
+        ],
         "details": grids.detail_sheet(findings),
+    }
+
+
+def _pool(findings: Findings, split: str) -> dict[str, Any]:
+    return {
+        "picture": findings.is_crowded(split) and _picture(plot.distribution(findings, split)),
+        "extremes": wording.extremes_sheet(findings, split),
+        "grid": grids.opponent_grid(findings, split),
     }
 
 

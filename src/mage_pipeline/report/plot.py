@@ -1,19 +1,26 @@
 """The pictures of a run: how it learned, and how it adapts within a trial."""
 
+import re
+from collections import defaultdict
 from collections.abc import Sequence
+from math import ceil
 from pathlib import Path
 
+import numpy as np
+from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.lines import Line2D
+from matplotlib.ticker import AutoLocator, MaxNLocator
 
 from mage_pipeline.config.sections import TUNED
 from mage_pipeline.envs.pools import SNAPSHOT
 from mage_pipeline.evaluation.paper import follows_paper, papers_figures
+from mage_pipeline.log import printable
 from mage_pipeline.report.findings import SPLIT_LABELS, YARDSTICK_LABELS, Findings, Row
 from mage_pipeline.storage.files import replacing
 from mage_pipeline.storage.rollouts import ALL
-from mage_pipeline.training.metrics import by_learner, reward_by_episode
+from mage_pipeline.training.metrics import QUARTILES, by_learner, reward_by_episode
 
 # Okabe and Ito's palette, which suits colour-blind readers.
 _COLOURS = {
@@ -31,6 +38,14 @@ _DIAGNOSTICS = {
     "grad_norm": "Gradient norm",
     "invalid_share": "Invalid replies",
 }
+_YARDSTICK_STYLES = {
+    "uniform": ":",
+    "best_member": (0, (8, 3)),
+    "memoryless": "--",
+    "adaptive": "*",
+    "best_response": "-.",
+}
+_MOST_PANELS = 16
 
 
 def save_overview(path: Path, history: Sequence[Row], findings: Findings) -> None:
@@ -48,6 +63,23 @@ def adaptation(findings: Findings) -> Figure:
     return figure
 
 
+def distribution(findings: Findings, split: str) -> Figure:
+    """A histogram of a large pool's opponents, by the reward against each."""
+    figure, (axes,) = _panels(1, width=9.2, height=2.8)
+    agents = [name for name in ("trained", "no_memory", "warmup", "base") if name in findings.agents][:2]
+    rewards = {agent: list(findings.last_rewards(agent, split).values()) for agent in agents}
+    bins = np.histogram_bin_edges(list(rewards.values()), min(40, len(rewards["trained"]) // 2)).tolist()
+    for agent, own in rewards.items():
+        style = {"histtype": "bar", "rwidth": 0.9} if agent == "trained" else {"histtype": "step", "linewidth": 1.5}
+        axes.hist(own, bins, color=_COLOURS[agent], label=findings.label_of(agent), **style)
+    reward = "reward" if findings.has_one_episode else "reward in the last episode"
+    axes.set(title=SPLIT_LABELS[split], xlabel=reward, ylabel="opponents")
+    axes.xaxis.set_major_locator(AutoLocator())
+    axes.yaxis.set_major_locator(MaxNLocator("auto", integer=True))
+    axes.legend(frameon=False, fontsize="small")
+    return figure
+
+
 def learning(history: Sequence[Row]) -> Figure:
     figure, (first, last) = _panels(2, shared=True, width=5.4)
     _draw_learning(first, history)
@@ -61,8 +93,32 @@ def learning(history: Sequence[Row]) -> Figure:
             listed = "snapshots" in last.get_legend_handles_labels()[1]
             style = {"label": "_nolegend_" if listed else "snapshots", "color": _COLOURS["random"]}
         last.plot(*_series(history, name), linewidth=1)[0].set(**style)
-    last.set(title="Last episode, by opponent", xlabel="iteration")
+    _draw_quartiles(last, history)
+    last.set(title="Last episode, by opponent" if episode else "By opponent", xlabel="iteration")
     last.legend(frameon=False, fontsize="small", ncols=1 + len(last.get_legend_handles_labels()[1]) // 7)
+    return figure
+
+
+def behaviour(history: Sequence[Row]) -> Figure | None:
+    """A panel for each of the game's metrics and for each action, with a line for each episode."""
+    lines: dict[tuple[str, str], dict[int, str]] = defaultdict(dict)
+    for name in dict.fromkeys(name for row in reversed(history) for name in row):
+        if found := re.fullmatch(r"(actions|game)/(.*)/episode_(\d+)", name, re.DOTALL):
+            lines[found[1], found[2]][int(found[3])] = name
+    if not (shown := sorted(lines, key=lambda key: key[0] != "game")[:_MOST_PANELS]):
+        return None
+    episodes = sorted({episode for key in shown for episode in lines[key]})
+    colours = dict(zip(episodes, colormaps["Blues"](np.linspace(0.9, 0.35, len(episodes)))[::-1], strict=True))
+    figure, panels = _panels(len(shown), width=2.7, height=2.2, across=4)
+    for axes, (kind, subject) in zip(panels, shown, strict=True):
+        for episode, name in sorted(lines[kind, subject].items()):
+            axes.plot(*_series(history, name), ".-", color=colours[episode], linewidth=1, markersize=2)
+        axes.set_title(printable(f"Plays {subject}" if kind == "actions" else subject)[:28], parse_math=False)
+        axes.set(xlabel="iteration", ylim=(-0.02, 1.02) if kind == "actions" else None)
+    if len(episodes) > 1:
+        handles = [Line2D([], [], color=colour, label=f"episode {n + 1}") for n, colour in colours.items()]
+        figure.legend(handles=handles, loc="outside lower center", ncols=5, frameon=False, fontsize="small")
+        figure.set_figheight(figure.get_figheight() + 0.3)
     return figure
 
 
@@ -102,9 +158,14 @@ def lineage(history: Sequence[Row]) -> Figure | None:
     return figure
 
 
-def _panels(count: int, shared: bool = False, width: float = 3.6, height: float = 3.3) -> tuple[Figure, list[Axes]]:
-    figure = Figure(figsize=(width * count, height), layout="constrained")
-    panels = list(figure.subplots(1, count, sharey=shared, squeeze=False)[0])
+def _panels(
+    count: int, shared: bool = False, width: float = 3.6, height: float = 3.3, across: int | None = None
+) -> tuple[Figure, list[Axes]]:
+    columns = min(count, across or count)
+    figure = Figure(figsize=(width * columns, height * ceil(count / columns)), layout="constrained")
+    panels = list(figure.subplots(ceil(count / columns), columns, sharey=shared, squeeze=False).flat)
+    while len(panels) > count:
+        panels.pop().remove()
     for axes in panels:
         axes.grid(axis="y", color="#eeeeee")
         axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
@@ -122,47 +183,67 @@ def _counted_splits(findings: Findings) -> list[str]:
 
 
 def _draw_learning(axes: Axes, history: Sequence[Row]) -> None:
-    for label, episode, style in (("last episode", -1, "-"), ("first episode", 0, ":")):
+    has_several = any(len(reward_by_episode(row)) > 1 for row in history)
+    ends = [("last episode", -1, "-"), ("first episode", 0, ":")] if has_several else [("all opponents", 0, "-")]
+    for label, episode, style in ends:
         rewards = [reward_by_episode(row)[episode] for row in history]
         axes.plot([row["iteration"] for row in history], rewards, style, color=_COLOURS["trained"], label=label)
     axes.set(title="During training", xlabel="iteration", ylabel="reward")
     axes.legend(frameon=False, fontsize="small")
 
 
+def _draw_quartiles(axes: Axes, history: Sequence[Row]) -> None:
+    iterations, median = _series(history, "opponents/median")
+    if iterations:
+        worst, lower, _, upper, best = (_series(history, f"opponents/{name}")[1] for name in QUARTILES)
+        for label, low, high, alpha in (("worst to best", worst, best, 0.12), ("middle half", lower, upper, 0.3)):
+            axes.fill_between(iterations, low, high, color=_COLOURS["trained"], alpha=alpha, linewidth=0, label=label)
+        axes.plot(iterations, median, color=_COLOURS["trained"], label="median")
+
+
 def _draw_splits(figure: Figure, panels: Sequence[Axes], findings: Findings) -> None:
     measure = "pass_at_k" if follows_paper(findings.settings) else "reward"
     for axes, split in zip(panels, _counted_splits(findings), strict=True):
-        for agent in findings.agents:
-            rows = findings.rows(agent, split)
-            episodes = [row["episode"] + 1 for row in rows]
-            mean, low, high = ([row[measure + end] for row in rows] for end in ("", "_low", "_high"))
-            weight = 2.2 if agent == "trained" else 1.2
-            axes.plot(
-                episodes,
-                mean,
-                "o-",
-                color=_COLOURS[agent],
-                linewidth=weight,
-                markersize=2 * weight,
-                label=findings.label_of(agent),
-            )
-            axes.fill_between(episodes, low, high, color=_COLOURS[agent], alpha=0.15, linewidth=0)
+        (_draw_points if findings.has_one_episode else _draw_curves)(axes, findings, split, measure)
         _draw_yardsticks(axes, findings, split)
-        axes.set(title=SPLIT_LABELS[split], xlabel="episode of the trial")
+        axes.set_title(SPLIT_LABELS[split])
     panels[0].set_ylabel("Pass@k" if measure == "pass_at_k" else "reward")
     entries = {label: line for axes in panels for line, label in zip(*axes.get_legend_handles_labels(), strict=True)}
-    figure.set_figwidth(figure.get_figwidth() + 1.7)
-    figure.legend(entries.values(), entries.keys(), loc="outside right center", frameon=False, fontsize="small")
+    if entries:
+        figure.set_figwidth(figure.get_figwidth() + 1.7)
+        figure.legend(entries.values(), entries.keys(), loc="outside right center", frameon=False, fontsize="small")
+
+
+def _draw_curves(axes: Axes, findings: Findings, split: str, measure: str) -> None:
+    for agent in findings.agents:
+        rows, colour, weight = findings.rows(agent, split), _COLOURS[agent], 2.2 if agent == "trained" else 1.2
+        episodes, style = [row["episode"] + 1 for row in rows], "o-" if len(rows) <= 20 else "-"
+        mean, low, high = ([row[measure + end] for row in rows] for end in ("", "_low", "_high"))
+        label = findings.label_of(agent)
+        axes.plot(episodes, mean, style, color=colour, linewidth=weight, markersize=2 * weight, label=label)
+        axes.fill_between(episodes, low, high, color=colour, alpha=0.15, linewidth=0)
+    axes.set_xlabel("episode of the trial")
+
+
+def _draw_points(axes: Axes, findings: Findings, split: str, measure: str) -> None:
+    """With one episode there is no curve, so the agents stand side by side."""
+    for place, agent in enumerate(findings.agents):
+        mean, low, high = (findings.rows(agent, split)[0][measure + end] for end in ("", "_low", "_high"))
+        axes.errorbar(place, mean, [[mean - low], [high - mean]], fmt="o", color=_COLOURS[agent], capsize=4)
+    labels = [findings.label_of(agent).replace(" ", "\n") for agent in findings.agents]
+    axes.set_xticks(range(len(labels)), labels)
+    axes.set_xlim(-0.5, len(labels) - 0.5)
 
 
 def _draw_yardsticks(axes: Axes, findings: Findings, split: str) -> None:
-    styles = {"uniform": ":", "memoryless": "--", "adaptive": "*", "best_response": "-."}
+    exact = findings.yardsticks(split).items()
+    last = len(findings.agents) - 1 if findings.has_one_episode else findings.settings.evaluation_episodes
     for label, style, value in (
-        *((YARDSTICK_LABELS[name], styles[name], value) for name, value in findings.yardsticks(split).items()),
+        *((YARDSTICK_LABELS[name], _YARDSTICK_STYLES[name], value) for name, value in exact),
         ("the paper", "*", papers_figures(findings.settings).get((split, ALL))),
         ("can be won", "-.", findings.winnable(split)),
     ):
         if value is not None and style == "*":  # It holds for the last episode alone.
-            axes.plot(findings.settings.evaluation_episodes, value, "k*", markersize=9, label=label)
+            axes.plot(last, value, "k*", markersize=9, label=label)
         elif value is not None:
             axes.axhline(value, color="black", linestyle=style, linewidth=0.8, label=label)

@@ -1,5 +1,6 @@
 """Results as tables in the terminal."""
 
+from collections.abc import Sequence
 from fractions import Fraction
 
 from rich import box
@@ -8,8 +9,19 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from mage_pipeline.log import printable
-from mage_pipeline.report.findings import YARDSTICK_LABELS, Findings, Row
-from mage_pipeline.report.wording import Sheet, exploitability_note, pass_sheet, reward_sheet, signed
+from mage_pipeline.report.findings import YARDSTICK_LABELS, Findings, Row, all_have, yardstick_label
+from mage_pipeline.report.wording import (
+    EXTREMES,
+    Sheet,
+    behaviour_sheet,
+    collapse_warning,
+    exploitability_note,
+    extremes_sheet,
+    pass_sheet,
+    reward_sheet,
+    signed,
+)
+from mage_pipeline.training.metrics import FEW_OPPONENTS
 
 
 def print_sheet(sheet: Sheet) -> None:
@@ -22,27 +34,45 @@ def print_sheet(sheet: Sheet) -> None:
 
 
 def print_findings(findings: Findings) -> None:
-    lead = " The lead is in the last episode, on the same trials." * bool(findings.controls)
-    print(f"\n  Reward, with 95% intervals. The gain is from the first episode to the last.{lead}")
-    for make in (reward_sheet, pass_sheet):
+    if findings.has_one_episode:
+        how = " The lead is on the same trials." * bool(findings.controls)
+    else:
+        how = " The gain is from the first episode to the last."
+        how += " The lead is in the last episode, on the same trials." * bool(findings.controls)
+    print(f"\n  Reward, with 95% intervals.{how}")
+    for make in (reward_sheet, extremes_sheet, pass_sheet, behaviour_sheet):
         for split in findings.splits:
             if sheet := make(findings, split):
                 print_sheet(sheet)
     if note := exploitability_note(findings):
         print(f"\n  {note}")
+    if warning := collapse_warning(findings):
+        print(printable(f"\n  Warning: {warning}"))
     print()
 
 
 def print_bounds(bounds: Row) -> None:
-    seats = bounds["seats"]
-    rows = [[label, *(_exact(seat[name]) for seat in seats)] for name, label in YARDSTICK_LABELS.items()]
-    for name in seats[0]["best_response_by_opponent"]:
-        rows.append([f"  {name}", *(_exact(seat["best_response_by_opponent"][name]) for seat in seats)])
-    rows.append(
-        [f"Pass@{bounds['episodes']} of uniform play", *(_exact(seat["uniform_pass_at_k"][-1]) for seat in seats)]
-    )
-    rows.append(["share of deals that can be won", *(_exact(seat["winnable"]) for seat in seats)])
-    print_sheet(Sheet([f"Reward in episode {bounds['episodes']}", *(f"seat {seat['seat']}" for seat in seats)], rows))
+    seats, episodes = bounds["seats"], bounds["episodes"]
+    rows = [
+        [yardstick_label(name, seats), *(_exact(seat[name]) for seat in seats)]
+        for name in YARDSTICK_LABELS
+        if all_have(seats, name)
+    ]
+    rows += _by_opponent([seat["best_response_by_opponent"] for seat in seats])
+    if all_have(seats, "uniform_pass_at_k"):
+        rows.append([f"Pass@{episodes} of uniform play", *(_exact(seat["uniform_pass_at_k"][-1]) for seat in seats)])
+    if all_have(seats, "winnable"):
+        rows.append(["share of deals that can be won", *(_exact(seat["winnable"]) for seat in seats)])
+    print_sheet(Sheet([f"Reward in episode {episodes}", *(f"seat {seat['seat']}" for seat in seats)], rows))
+
+
+def _by_opponent(seats: Sequence[Row]) -> list[list[str]]:
+    """A line for each opponent, or in a large pool, for the highest and the lowest."""
+    lines = {name: [f"  {name}", *(_exact(seat[name]) for seat in seats)] for name in seats[0]}
+    if len(lines) <= FEW_OPPONENTS:
+        return list(lines.values())
+    ranked = [lines[name] for name in sorted(lines, key=lambda name: -sum(seat[name] for seat in seats))]
+    return [*ranked[:EXTREMES], [f"  ({len(lines) - 2 * EXTREMES} more, which --json lists)"], *ranked[-EXTREMES:]]
 
 
 def _exact(value: float) -> str:

@@ -4,8 +4,12 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from mage_pipeline.evaluation.paper import follows_paper, papers_figures
-from mage_pipeline.report.findings import SPLIT_LABELS, YARDSTICK_LABELS, Findings, Row
+from mage_pipeline.report.findings import SPLIT_LABELS, Findings, Row, yardstick_label
 from mage_pipeline.storage.rollouts import ALL
+from mage_pipeline.training.metrics import quartiles
+
+EXTREMES = 5
+"""So many of a large pool's best opponents are listed, and as many of its worst."""
 
 
 class Sheet(NamedTuple):
@@ -21,6 +25,11 @@ def signed(value: float, digits: int = 2) -> str:
     return f"{round(value, digits) + 0.0:+.{digits}f}"  # Adding 0 turns -0 into 0.
 
 
+def figure(value: float) -> str:
+    """A number of unknown size."""
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
+
+
 def with_margin(row: Row, name: str) -> str:
     """A value with its margin. An interval can be lopsided, and the margin is its longer side."""
     return f"{signed(row[name])} ±{max(row[f'{name}_high'] - row[name], row[name] - row[f'{name}_low']):.2f}"
@@ -32,17 +41,69 @@ def with_range(row: Row, name: str) -> str:
 
 
 def reward_sheet(findings: Findings, split: str) -> Sheet:
-    episodes = [f"episode {n + 1}" for n in range(findings.settings.evaluation_episodes)]
     lines, notes = [], []
     for label, agent, opponent, table in _lines(findings, split):
         rows, lead = findings.rows(agent, split, opponent, table), findings.rows(agent, split, opponent, "lead")
-        cells = [label, *(with_margin(row, "reward") for row in rows), with_margin(rows[-1], "gain")]
+        cells = [label, *(with_margin(*cell) for cell in _reward_columns(findings, rows).values())]
         lines.append(cells + [with_margin(lead[-1], "difference") if lead else ""] * bool(findings.controls))
     if yardsticks := findings.yardsticks(split):
-        exact = ", ".join(f"{YARDSTICK_LABELS[name]} {signed(value)}" for name, value in yardsticks.items())
-        notes.append(f"Exact, for the last episode: {exact}.")
+        seats = findings.solved_seats(split)
+        exact = ", ".join(f"{yardstick_label(name, seats)} {signed(value)}" for name, value in yardsticks.items())
+        notes.append(f"Exact{', for the last episode' * (not findings.has_one_episode)}: {exact}.")
     notes += _caveats(findings, split)
-    return Sheet([SPLIT_LABELS[split], *episodes, "gain", *["agent's lead"] * bool(findings.controls)], lines, notes)
+    titles = _reward_columns(findings, findings.rows("trained", split, findings.opponents(split)[0]))
+    return Sheet([SPLIT_LABELS[split], *titles, *["agent's lead"] * bool(findings.controls)], lines, notes)
+
+
+def _reward_columns(findings: Findings, rows: Sequence[Row]) -> dict[str, tuple[Row, str]]:
+    """By each column's title, the row and the name of the figure that it shows."""
+    if findings.has_one_episode:
+        return {"reward": (rows[0], "reward")}
+    return {f"episode {n + 1}": (rows[n], "reward") for n in findings.episodes} | {"gain": (rows[-1], "gain")}
+
+
+def opponent_columns(findings: Findings, split: str, opponent: str) -> dict[str, tuple[Row, str]]:
+    """The agent's rewards against one opponent, and the last episode of the controls that are nearest to it."""
+    controls = (name for name in ("warmup", "no_memory", "swapped") if name in findings.controls)
+    return _reward_columns(findings, findings.rows("trained", split, opponent)) | {
+        findings.label_of(name): (findings.rows(name, split, opponent)[-1], "reward") for name in controls
+    }
+
+
+def extremes_sheet(findings: Findings, split: str) -> Sheet | None:
+    """The opponents of a large pool against which the agent does best and worst."""
+    if not findings.is_crowded(split):
+        return None
+    rewards = findings.last_rewards("trained", split)
+    places = [*range(EXTREMES), *range(len(rewards) - EXTREMES, len(rewards))]
+    names, lines = list(rewards), []
+    for place in places:
+        columns = opponent_columns(findings, split, names[place])
+        lines.append([f"{place + 1}. {names[place]}", *(with_margin(*cell) for cell in columns.values())])
+    spread = ", ".join(f"{name.replace('_', ' ')} {signed(v)}" for name, v in quartiles([*rewards.values()]).items())
+    notes = [f"Over the {len(names)} opponents{', in the last episode' * (not findings.has_one_episode)}: {spread}."]
+    if "no_memory" in findings.controls:
+        leads = [findings.rows("no_memory", split, name, "lead")[-1:] for name in names]
+        helps = sum(lead["difference_low"] > 0 for own in leads for lead in own)
+        harms = sum(lead["difference_high"] < 0 for own in leads for lead in own)
+        notes.append(f"Memory helps against {helps} of them and harms against {harms}, by their 95% intervals.")
+    return Sheet([f"{SPLIT_LABELS[split]}, best and worst", *columns], lines, notes)
+
+
+def behaviour_sheet(findings: Findings, split: str, controls: bool = False) -> Sheet | None:
+    """The shares of the agent's actions and the game's metrics by episode. With `controls`, also their last episode."""
+    own = [row for row in findings.rows("trained", split, table="behaviour") if row["episode"] in findings.episodes]
+    columns = {findings.label if findings.has_one_episode else f"episode {row['episode'] + 1}": row for row in own}
+    for name in findings.controls if controls else ():
+        columns |= {findings.label_of(name): row for row in findings.rows(name, split, table="behaviour")[-1:]}
+    shares, metrics = ([row[part] for row in columns.values()] for part in ("actions", "metrics"))
+    lines = [
+        [f"plays {action:.40}", *(f"{named[action]:.0%}" if action in named else "" for named in shares)]
+        for action in sorted({action for named in shares for action in named})
+    ]
+    for name in dict.fromkeys(name for named in metrics for name in named):
+        lines.append([name, *(figure(named[name]) if name in named else "" for named in metrics)])
+    return Sheet([f"Play against {SPLIT_LABELS[split].lower()}", *columns], lines) if lines else None
 
 
 def pass_sheet(findings: Findings, split: str) -> Sheet | None:
@@ -53,10 +114,10 @@ def pass_sheet(findings: Findings, split: str) -> Sheet | None:
     for label, agent, opponent, table in _lines(findings, split):
         rows = findings.rows(agent, split, opponent, table)
         theirs = f"{paper[split, opponent]:.3f}" if agent == "trained" and (split, opponent) in paper else ""
-        lines.append([label, *(with_range(row, "pass_at_k") for row in rows), theirs])
+        lines.append([label, *(with_range(rows[n], "pass_at_k") for n in findings.episodes), theirs])
     ceiling = findings.winnable(split)
     notes = [] if ceiling is None else [f"Exact: {ceiling:.3f} of the deals can be won at all."]
-    passes = [f"Pass@{n + 1}" for n in range(findings.settings.evaluation_episodes)]
+    passes = [f"Pass@{n + 1}" for n in findings.episodes]
     return Sheet([SPLIT_LABELS[split], *passes, "the paper"], lines, notes)
 
 
@@ -65,11 +126,19 @@ def headlines(findings: Findings) -> dict[str, str]:
     figures = {}
     for split in findings.splits:
         if rows := findings.rows("trained", split):
-            figures[f"{SPLIT_LABELS[split]}, last episode"] = with_margin(rows[-1], "reward")
-    if "no_memory" in findings.controls and (leads := findings.rows("no_memory", "train", table="lead")):
-        lead = leads[-1]
-        figures["Owed to memory, against training opponents"] = with_margin(lead, "difference")
+            label = SPLIT_LABELS[split] + ", last episode" * (not findings.has_one_episode)
+            figures[label] = with_margin(rows[-1], "reward")
+    for split in findings.splits:
+        if leads := findings.rows("no_memory", split, table="lead"):
+            figures[f"Owed to memory, against {SPLIT_LABELS[split].lower()}"] = with_margin(leads[-1], "difference")
     return figures
+
+
+def collapse_warning(findings: Findings) -> str | None:
+    if not (habit := findings.summary.get("collapse")):
+        return None
+    share, action = habit["share"], habit["action"][:80]
+    return f"The agent's policy has collapsed onto one action: {share:.0%} of its choices were {action!r}."
 
 
 def exploitability_note(findings: Findings) -> str | None:
@@ -94,7 +163,7 @@ def _lines(findings: Findings, split: str) -> Iterator[tuple[str, str, str, str]
     for name, label in {"others": "the unmarked together", "apart": "those marked * together"}.items():
         if findings.rows("trained", split, name, "subgroups"):
             yield f"  {label}", "trained", name, "subgroups"
-    for entry in findings.settings.population.pool(split):
+    for entry in () if findings.is_crowded(split) else findings.settings.population.pool(split):
         yield f"  {entry.name}{' *' * entry.apart}", "trained", entry.name, "results"
 
 
@@ -102,7 +171,8 @@ def _caveats(findings: Findings, split: str) -> Iterator[str]:
     """What the means leave out, and the games that did not end by their own rules."""
     pool, each_got = findings.settings.population.pool(split), findings.settings.evaluate.trials
     if unweighted := [entry.name for entry in pool if not entry.weight]:
-        yield f"With a weight of 0, and so no part of 'all': {', '.join(unweighted)}."
+        names = ", ".join(unweighted[:10]) + f" and {len(unweighted) - 10} more" * (len(unweighted) > 10)
+        yield f"With a weight of 0, and so no part of 'all': {names}."
     if "subgroups" not in findings.summary and any(entry.apart for entry in pool):
         yield "The release that made these results left those marked * out of 'all'. Evaluate again to include them."
     for agent in findings.agents:

@@ -20,7 +20,7 @@ def check_failures(failures: Sequence[Failure], trials: int, config: EnvConfig, 
     if len(failures) > min(config.max_failure_rate * trials, trials - least_left):
         names = ", ".join(dict.fromkeys(failure.opponent for failure in failures))
         error = TooManyFailures(
-            f"{len(failures)} of {trials} trials failed, against {names}, and env.max_failure_rate is "
+            f"{len(failures)} of {trials} trials failed, against {names:.200}, and env.max_failure_rate is "
             f"{config.max_failure_rate:g}. Finished work is kept.\n{_describe(failures)}"
         )
         error.last = failures[-1]
@@ -38,4 +38,9 @@ def review_failures(rollouts: Rollouts, config: EnvConfig, by_opponent: bool = F
 
 
 def _describe(failures: Sequence[Failure]) -> str:
-    return "\n".join(text for text, _ in Counter(failure.traceback for failure in failures).most_common(_SHOWN))
+    """The commonest tracebacks, each after a reply that came before it."""
+    last = {failure.traceback: failure.transcript[-1]["reply"] for failure in failures if failure.transcript}
+    return "\n".join(
+        f"The agent's last reply was {last[text][-200:]!r}.\n{text}" if text in last else text
+        for text, _ in Counter(failure.traceback for failure in failures).most_common(_SHOWN)
+    )

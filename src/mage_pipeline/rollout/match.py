@@ -7,17 +7,25 @@ from math import isfinite
 from typing import NamedTuple
 
 from mage_pipeline.envs import Environment, Move, Puzzle
-from mage_pipeline.envs.base import ENDLESS
+from mage_pipeline.envs.base import ENDLESS, read_metrics
 from mage_pipeline.envs.game import Game
 from mage_pipeline.envs.guard import Guard
 from mage_pipeline.envs.seeds import derive, episode_seed
 from mage_pipeline.errors import InputError
 from mage_pipeline.rollout.players import Decision, Player, Turn
 from mage_pipeline.rollout.prompts import PastEpisode, Situation
-from mage_pipeline.storage.tables import Episode, Failure, Matchup, Reply, Step
+from mage_pipeline.storage.tables import Episode, Failure, Matchup, Reply, Step, as_exchange
 
 _MOST_INVALID = 10
 """So many invalid replies in a row forfeit a game that has no limit on turns."""
+
+
+class _Position(NamedTuple):
+    """Where a seat stood as it replied."""
+
+    anchor: str
+    score: float
+    forced: bool
 
 
 @dataclass
@@ -27,8 +35,8 @@ class Seat:
     memory: tuple[PastEpisode, ...] = ()
     turns: int = 0
     invalid_in_a_row: int = 0
-    replies: list[tuple[Reply, str, float]] = field(default_factory=list)
-    """The seat's replies, each with the anchor and the score from just before it."""
+    replies: list[Reply] = field(default_factory=list)
+    positions: list[_Position] = field(default_factory=list)
 
 
 class _Ending(NamedTuple):
@@ -36,6 +44,7 @@ class _Ending(NamedTuple):
     success: bool
     recap: str
     fact: str
+    metrics: dict[str, float] | None = None
 
 
 class Match:
@@ -58,10 +67,14 @@ class Match:
     def failure(self) -> Failure | None:
         if not self._guard.traceback:
             return None
-        culprit = self.to_move if self._guard.by_player else None
-        return Failure(self.matchup.trial, self.matchup.opponent, self.number, culprit, self._guard.traceback)
+        matchup, culprit = self.matchup, self.to_move if self._guard.by_player else None
+        replies = enumerate(self.seats[matchup.seat].replies)
+        said = [as_exchange(reply, self.number, turn, "play") for turn, reply in replies]
+        return Failure(matchup.trial, matchup.opponent, self.number, culprit, self._guard.traceback, matchup.seat, said)
 
     def apply(self, decision: Decision) -> None:
+        if decision.reply:  # It is kept even if the game has failed to read it.
+            self.seats[self.to_move].replies.append(decision.reply)
         self._guard.call(partial(self._apply, decision))
 
     def _start(self, game: Game) -> None:
@@ -74,7 +87,7 @@ class Match:
         if decision.reply:
             has_own = type(self.game).anchor is not Environment.anchor
             anchor = _text(self.game.anchor(self.to_move)) if has_own else self.turn.situation.observation
-            seat.replies.append((decision.reply, anchor, self._score(self.to_move)))
+            seat.positions.append(_Position(anchor, self._score(self.to_move), len(self.turn.situation.actions) == 1))
         seat.turns += 1
         seat.invalid_in_a_row = seat.invalid_in_a_row + 1 if decision.action is None else 0
         if decision.action is not None:
@@ -93,7 +106,7 @@ class Match:
         observation = _text(self.game.observe(to_move)) if seat.player.observes else ""
         situation = Situation(self.number, seat.memory, observation, actions, retry)
         seed = derive(seat.seed, self.number, "play", seat.turns)
-        last = seat.replies[-1][0] if seat.replies else None
+        last = seat.replies[-1] if seat.replies else None
         self.turn = Turn(self.game, situation, self.earlier, seed, self._guard, seat.seed, last)
 
     def _has_run_out(self, seat: Seat) -> bool:
@@ -106,7 +119,8 @@ class Match:
     def _ending(self, seat: int, out_of_turns: int | None) -> _Ending:
         game, score = self.game, self._score(seat)
         if out_of_turns is None:
-            return _Ending(score, bool(game.succeeded(seat)), _text(game.recap(seat)), _text(game.fact(seat)))
+            recap, fact = _text(game.recap(seat)), _text(game.fact(seat))
+            return _Ending(score, bool(game.succeeded(seat)), recap, fact, read_metrics(game, seat) or None)
         score += game.forfeit_reward * (1 if out_of_turns == seat else -1)
         fact = game.fact(seat) if isinstance(game, Puzzle) else ""
         return _Ending(score, out_of_turns != seat, _text(game.recap_unfinished(seat)), _text(fact))
@@ -119,8 +133,8 @@ class Match:
     def steps(self) -> list[Step]:
         """The agent's steps. Each is paid what came in before the next, so they add up to the episode's reward."""
         matchup = self.matchup
-        replies, scale = self.seats[matchup.seat].replies, self.config.reward_scale or 1.0
-        marks = [0.0, *(score for _, _, score in replies[1:]), self._endings[matchup.seat].reward]
+        own, scale = self.seats[matchup.seat], self.config.reward_scale or 1.0
+        marks = [0.0, *(position.score for position in own.positions[1:]), self._endings[matchup.seat].reward]
         return [
             Step(
                 **vars(reply),
@@ -128,10 +142,11 @@ class Match:
                 episode=self.number,
                 turn=turn,
                 phase="play",
-                anchor=seen,
+                anchor=position.anchor,
                 reward=scale * (marks[turn + 1] - marks[turn]),
+                forced=position.forced,
             )
-            for turn, (reply, seen, _) in enumerate(replies)
+            for turn, (reply, position) in enumerate(zip(own.replies, own.positions, strict=True))
         ]
 
     def episode(self, seat: int) -> Episode:

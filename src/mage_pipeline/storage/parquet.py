@@ -1,18 +1,21 @@
 """A table on disk. Its Arrow types and its pandera checks both come from the dataclass of its rows."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import MISSING, dataclass, field, fields
 from functools import cached_property
 from math import inf
 from pathlib import Path
 from types import NoneType
-from typing import Annotated, Any, Generic, Literal, NamedTuple, TypeVar, get_args, get_origin
+from typing import Annotated, Any, Generic, Literal, NamedTuple, TypeVar, get_args, get_origin, is_typeddict
 
 from mage_pipeline.errors import InputError
 from mage_pipeline.storage.files import FORMAT, check_format, replacing
 
 # Arrow, pandas and pandera are imported inside the functions, so that `mage-pipeline check` need not wait for them.
 RowT = TypeVar("RowT")
+_BATCH = 2048
 _SCALARS = {int: "int64", float: "float64", str: "string", bool: "bool"}
 _ITEMS = _SCALARS | {int: "int32", float: "float32"}
 
@@ -54,25 +57,55 @@ class Table(Generic[RowT]):
 
     def read(self, path: Path) -> list[RowT]:
         import pyarrow as pa
+
+        with self._open(path) as file:
+            table = file.read()
+        for column in self._arrow:
+            if column.name not in table.column_names:
+                table = table.append_column(column.name, pa.nulls(len(table), column.type))
+        self._validate(table, path)
+        return [self.row(**values) for values in table.to_pylist(maps_as_pydicts="strict")]
+
+    def read_columns(self, path: Path, names: Sequence[str]) -> Any:
+        """Some columns of a table that may be too large to read whole, as a DataFrame indexed by row number."""
+        with self._open(path) as file:
+            return file.read(names).to_pandas()
+
+    def read_cells(self, path: Path, names: Sequence[str], rows: Iterable[int]) -> list[dict[str, Any]]:
+        """Those columns of the rows with those numbers, in the file's order. The rest is never held in memory."""
+        wanted, first, cells = sorted(rows), 0, []
+        with self._open(path) as file:
+            for batch in file.iter_batches(_BATCH, columns=names):
+                if here := wanted[len(cells) : bisect_left(wanted, first + len(batch))]:
+                    cells += batch.take([row - first for row in here]).to_pylist()
+                if len(cells) == len(wanted):
+                    break
+                first += len(batch)
+        return cells
+
+    @contextmanager
+    def _open(self, path: Path) -> Iterator[Any]:
+        """The file, once its name, format and column types are checked."""
+        import pyarrow as pa
         import pyarrow.parquet as pq
 
         try:
-            table = pq.ParquetFile(path).read()
+            with pq.ParquetFile(path) as file:
+                self._check_header(file.schema_arrow, path)
+                yield file
         except (OSError, pa.ArrowException) as error:
             raise InputError(f"cannot read the table {path}: {error}") from None
-        metadata = table.schema.metadata or {}
+
+    def _check_header(self, stored: Any, path: Path) -> None:
+        metadata = stored.metadata or {}
         if metadata.get(b"table") != self.name.encode():
             raise InputError(f"{path} is not a table of {self.name}.")
         stated = metadata.get(b"format", b"")
         check_format(int(stated) if stated.isdigit() else None, path)
-        for column in self._columns:
-            if column.default is not MISSING and column.name not in table.column_names:
-                table = table.append_column(column.name, pa.nulls(len(table), self._arrow.field(column.name).type))
-        found, wanted = ({column.name: column.type for column in schema} for schema in (table.schema, self._arrow))
+        found, wanted = ({column.name: column.type for column in schema} for schema in (stored, self._arrow))
+        found = {column.name: wanted[column.name] for column in self._columns if column.default is not MISSING} | found
         if wrong := [name for name in found | wanted if found.get(name) != wanted.get(name)]:
             raise InputError(f"{path} breaks the schema of {self.name} in the columns {', '.join(wrong)}.")
-        self._validate(table, path)
-        return [self.row(**values) for values in table.to_pylist()]
 
     @property
     def _columns(self) -> Sequence[Any]:
@@ -117,6 +150,11 @@ def _arrow_type(annotation: Any, aliases: Mapping[Any, str]) -> Any:
 
     if get_origin(annotation) is Sequence:
         return pa.list_(_arrow_type(get_args(annotation)[0], _ITEMS))
+    if get_origin(annotation) is Mapping:
+        return pa.map_(*(_arrow_type(part, _SCALARS) for part in get_args(annotation)))
+    if is_typeddict(annotation):
+        parts = annotation.__annotations__
+        return pa.struct({name: _arrow_type(_without_none(part), _SCALARS) for name, part in parts.items()})
     if get_origin(annotation) is Annotated:
         return _arrow_type(get_args(annotation)[0], aliases)
     return pa.type_for_alias(aliases[str if get_origin(annotation) is Literal else annotation])

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from mage_pipeline.storage import tables
 from mage_pipeline.storage.parquet import Table
-from mage_pipeline.storage.tables import CreditedStep, Episode, Failure, LentMemory, Matchup, Step
+from mage_pipeline.storage.tables import CreditedStep, Episode, Failure, LentMemory, Matchup, Step, as_exchange
 
 ALL = "all"
 """In results and metrics, the name that stands for every opponent."""
@@ -44,7 +44,15 @@ class Rollouts:
     opponent_notes: Sequence[Step] = ()
 
     def __add__(self, later: "Rollouts") -> "Rollouts":
-        return Rollouts(**{name: [*rows, *vars(later)[name]] for name, rows in vars(self).items()})
+        added = vars(later) | {"failures": [self._with_earlier_steps(failure) for failure in later.failures]}
+        return Rollouts(**{name: [*rows, *added[name]] for name, rows in vars(self).items()})
+
+    def _with_earlier_steps(self, failure: Failure) -> Failure:
+        """A failure takes its trial's steps into its transcript, since they will be dropped from the tables."""
+        earlier = [as_exchange(s, s.episode, s.turn, s.phase) for s in self.steps if s.trial == failure.trial]
+        if failure.transcript is None or failure.transcript[: len(earlier)] == earlier:
+            return failure
+        return replace(failure, transcript=[*earlier, *failure.transcript])
 
     def continues(self, earlier: "Rollouts") -> bool:
         """Whether these were made by adding rows to `earlier`, in this process."""

@@ -1,8 +1,8 @@
 """The rows of every stored table. A row's annotations are its schema."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal, TypedDict
 
 from mage_pipeline.storage.parquet import Bounds, Table
 
@@ -53,6 +53,8 @@ class Episode:
     """The opponent's reward, or None in a game for one."""
     out_of_turns: Count | None = None
     """The seat that forfeited, if any did."""
+    metrics: Mapping[str, float] | None = None
+    """The game's own figures. An episode that was forfeited has none."""
 
     @property
     def drawn(self) -> bool:
@@ -101,12 +103,38 @@ class Step(Reply):
     phase: Phase
     anchor: str
     reward: float
+    forced: bool | None = field(default=None, kw_only=True)
+    """For a move: whether only one action was legal."""
 
 
 @dataclass
 class CreditedStep(Step):
     step_return: float
     advantage: float
+
+
+class Exchange(TypedDict):
+    """A prompt and its reply in a trial that failed."""
+
+    episode: int
+    turn: int
+    phase: Phase
+    prompt: str
+    reply: str
+    status: Status
+    answer: str | None
+
+
+def as_exchange(reply: Reply, episode: int, turn: int, phase: Phase) -> Exchange:
+    return Exchange(
+        episode=episode,
+        turn=turn,
+        phase=phase,
+        prompt=reply.prompt,
+        reply=reply.reply,
+        status=reply.status,
+        answer=reply.answer,
+    )
 
 
 @dataclass(frozen=True)
@@ -119,6 +147,10 @@ class Failure:
     culprit: Count | None
     """The seat of the player that failed, or None if the game did."""
     traceback: str
+    seat: Count | None = None
+    """The agent's seat."""
+    transcript: Sequence[Exchange] | None = None
+    """The agent's prompts and replies, from the start of the trial to the failure."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,7 +11,7 @@ from mage_pipeline.evaluation.exact.bounds import Yardsticks
 from mage_pipeline.evaluation.exact.exploitability import exploitability
 from mage_pipeline.evaluation.results import score
 from mage_pipeline.report.findings import Findings
-from mage_pipeline.report.wording import reward_sheet
+from mage_pipeline.report.wording import behaviour_sheet, extremes_sheet, reward_sheet
 from mage_pipeline.rollout.lineup import Contestant, load_player
 from mage_pipeline.rollout.matchups import evaluation_matchups
 from mage_pipeline.runtime.evaluation_run import EvaluationRun
@@ -52,6 +52,8 @@ def publish_results(
     findings = Findings(evaluation.experiment.settings, summary, by_control, bounds)
     evaluation.publish(findings, load(played))
     for split in findings.splits:
-        sheet = reward_sheet(findings, split)
-        create_table_artifact(sheet.records(), key=f"evaluation-{split}", description=" ".join(sheet.notes))
+        for ending, make in (("", reward_sheet), ("-opponents", extremes_sheet), ("-play", behaviour_sheet)):
+            if sheet := make(findings, split):
+                key = f"evaluation-{split}{ending}"
+                create_table_artifact(sheet.records(), key=key, description=" ".join(sheet.notes))
     return findings

@@ -1,25 +1,29 @@
 """The metrics of a training iteration. docs/pipeline.md explains each."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import product
 from statistics import fmean
 
+import numpy as np
+
 from mage_pipeline.config import Settings
 from mage_pipeline.envs.guard import HUNG
+from mage_pipeline.rollout.behaviour import behaviour_by_episode
 from mage_pipeline.storage.rollouts import ALL, Rollouts, whole_trials
+from mage_pipeline.storage.tables import Episode
 
 TIME_LIMIT = "timed_out_after"
 """The metric of an iteration in which trials timed out: the `env.timeout` that they had."""
+FEW_OPPONENTS = 20
+"""A larger pool is logged and shown as a distribution, and not opponent by opponent."""
+QUARTILES = ("worst", "lower_quartile", "median", "upper_quartile", "best")
+_MOST_EPISODES = 10
 
 
 def rollout_metrics(settings: Settings, rollouts: Rollouts) -> dict[str, float]:
     """The metrics of rollouts that have their advantages."""
     episodes, steps = rollouts.without_failed().episodes, rollouts.advantages
-    rewards: dict[str, list[float]] = defaultdict(list)
-    for trial in whole_trials(episodes, settings.trial.episodes).values():
-        for (number, episode), opponent in product(enumerate(trial), (ALL, trial[0].opponent)):
-            rewards[f"reward/{opponent}/episode_{number}"].append(episode.reward)
     counts = {
         "invalid_share": sum(step.status == "illegal" for step in steps),
         "cut_off_share": sum(step.status == "cut_off" for step in steps),
@@ -29,7 +33,8 @@ def rollout_metrics(settings: Settings, rollouts: Rollouts) -> dict[str, float]:
     }
     timed_out = any(failure.traceback.endswith(HUNG) for failure in rollouts.failures)
     return {
-        **{name: fmean(values) for name, values in sorted(rewards.items())},
+        **_reward_metrics(settings, episodes),
+        **_behaviour_metrics(settings, episodes),
         **{name: count / max(len(steps), 1) for name, count in counts.items()},
         "forfeit_share": sum(episode.out_of_turns is not None for episode in episodes) / max(len(episodes), 1),
         "failed_share": len(rollouts.failures) / len(rollouts.matchups),
@@ -37,6 +42,45 @@ def rollout_metrics(settings: Settings, rollouts: Rollouts) -> dict[str, float]:
         "tokens/sampled": sum(len(step.reply_ids) for step in steps),
         **({TIME_LIMIT: settings.env.timeout} if timed_out else {}),
     }
+
+
+def _reward_metrics(settings: Settings, episodes: Sequence[Episode]) -> dict[str, float]:
+    rewards: dict[tuple[str, int], list[float]] = defaultdict(list)
+    for trial in whole_trials(episodes, settings.trial.episodes).values():
+        for (number, episode), opponent in product(enumerate(trial), (ALL, trial[0].opponent)):
+            rewards[opponent, number].append(episode.reward)
+    means, metrics = {key: fmean(values) for key, values in sorted(rewards.items())}, {}
+    if len(settings.population.pool("train")) > FEW_OPPONENTS:
+        last = [mean for (name, number), mean in means.items() if name != ALL and number == settings.trial.episodes - 1]
+        metrics = {f"opponents/{name}": value for name, value in quartiles(last).items()}
+        means = {key: mean for key, mean in means.items() if key[0] == ALL}
+    return {f"reward/{opponent}/episode_{number}": mean for (opponent, number), mean in means.items()} | metrics
+
+
+def _behaviour_metrics(settings: Settings, episodes: Sequence[Episode]) -> dict[str, float]:
+    shown = shown_episodes(settings.trial.episodes)
+    by_episode = behaviour_by_episode([episode for episode in episodes if episode.episode in shown])
+    return {
+        name: value
+        for number, behaviour in by_episode.items()
+        for name, value in name_behaviour(number, *behaviour).items()
+    }
+
+
+def name_behaviour(episode: int, actions: Mapping[str, float], metrics: Mapping[str, float]) -> dict[str, float]:
+    return {
+        **{f"actions/{action}/episode_{episode}": share for action, share in actions.items()},
+        **{f"game/{name}/episode_{episode}": value for name, value in metrics.items()},
+    }
+
+
+def shown_episodes(count: int) -> list[int]:
+    """The episodes that tables and metrics cover: all of a short trial, and of a long one a few at even steps."""
+    return [round(place) for place in np.linspace(0, count - 1, min(count, _MOST_EPISODES)).tolist()]
+
+
+def quartiles(rewards: Sequence[float]) -> dict[str, float]:
+    return dict(zip(QUARTILES, np.quantile(rewards, np.linspace(0, 1, 5)).tolist(), strict=True)) if rewards else {}
 
 
 def reward_by_episode(metrics: Mapping[str, float]) -> list[float]:
