@@ -45,6 +45,7 @@ class Game(RockPaperScissors):
     def read_action(self, text): return self.at("read_action", super().read_action(text))
     def score(self, seat): return self.at("score", super().score(seat))
     def recap(self, seat): return self.at("recap", super().recap(seat))
+    def metrics(self, seat): return self.at("metrics", {{}})
 """
 BASE = merged(SMALL, env={"name": "game.py:Game"}, population={"train": [{"name": "rock"}], "heldout": []})
 
@@ -70,6 +71,7 @@ def play_all(**env):
         ("act", "'lizard'", "'lizard', which is not legal"),
         ("score", "float('nan')", "score is nan"),
         ("step", "sys.exit(chr(27) + '[2J')", r"SystemExit: \x1b[2J"),
+        ("metrics", "{'luck': None}", "must map names to finite numbers"),
         ("recap", "None", "where a text belongs"),
     ],
 )
@@ -83,6 +85,17 @@ def test_a_fault_costs_its_own_trial_and_no_other(where, fault, shown, capsys):
     assert kept.steps == [step for step in whole.steps if step.trial != lost]
     warning = capsys.readouterr().err
     assert all(text in warning for text in ("1 of 12 trials failed", "Traceback", shown))
+
+
+@pytest.mark.parametrize("where", ["read_action", "recap"])
+def test_a_failed_trial_keeps_every_prompt_and_reply_up_to_the_failure(where, capsys):
+    write_game(where, "1 / 0", "False")
+    whole = play_all()
+    write_game(where, "1 / 0", f"Game.calls == {17 if where == 'read_action' else 37}")
+    [failure] = play_all().failures
+    said = [(step.phase, step.prompt, step.reply) for step in whole.steps if step.trial == failure.trial]
+    assert [(step["phase"], step["prompt"], step["reply"]) for step in failure.transcript] == said[:3]
+    assert "last reply was '<action>paper" in capsys.readouterr().err
 
 
 def test_past_the_stated_rate_the_run_stops_at_once():
@@ -106,7 +119,14 @@ def test_the_flows_go_on_without_the_failed_trials_and_store_their_tracebacks():
     assert (failure.episode, "Hang" in failure.traceback) == (1, True)
     assert {step.trial for step in ADVANTAGES.read(folder / ADVANTAGES.file)} == {*range(12)} - {failure.trial}
     assert read_json(folder / "metrics.json")["failed_share"] == 1 / 12
-    lost = len(FAILURES.read(Path("outputs/evaluation/trials", FAILURES.file)))
+    assert [(step["episode"], step["phase"]) for step in failure.transcript] == [
+        (0, "play"),
+        (1, "reflect"),
+        (1, "play"),
+    ]
+    lost = len(evaluated := FAILURES.read(Path("outputs/evaluation/trials", FAILURES.file)))
+    assert lost
+    assert all(len(own.transcript) - 2 * own.episode in (0, 1) for own in evaluated)
     assert read_json(Path("outputs/evaluation/summary.json"))["results"][0]["trials"] == 32 - lost
     assert read_json(Path("outputs/evaluation/controls.json"))["base"]["lead"]
     assert json.loads(command("compare", "outputs", "--json"))["groups"][0]["results"]

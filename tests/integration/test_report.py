@@ -14,7 +14,7 @@ from flows.evaluate import evaluate
 from flows.league import league
 from flows.train import train
 from mage_pipeline.storage.files import read_json
-from mage_pipeline.storage.tables import ADVANTAGES, STEPS
+from mage_pipeline.storage.tables import ADVANTAGES, EPISODES, FAILURES, STEPS, Failure, as_exchange
 
 pytestmark = [pytest.mark.extra, pytest.mark.usefixtures("connected")]
 MARKUP = "</script><img src=x onerror=\"document.title='run'\"><b>&amp; {{ 7 }} $\\frac$ <!--"
@@ -56,13 +56,23 @@ def choose(browser, **values):
 
 def test_a_runs_page_shows_its_results_and_its_trials_word_for_word(browser, tiny_run):
     show(browser, "--out", tiny_run)
-    assert texts(browser, "nav a") == ["Adaptation", "Opponents", "Learning", "Trials", "Settings"]
-    assert len(texts(browser, "img")) == 3
+    assert texts(browser, "nav a") == ["Adaptation", "Opponents", "Play", "Learning", "Trials", "Settings"]
+    assert len(texts(browser, "img")) == 4
     assert "all, memory swapped" in texts(browser, "#adaptation th")
     results = [row for row in read_json(tiny_run / "evaluation/summary.json")["results"] if row["opponent"] != "all"]
-    assert list(map(float, texts(browser, ".heat td"))) == [round(row["reward"], 2) for row in results]
+    assert list(map(float, texts(browser, ".heat td:nth-child(-n+4)"))) == [round(row["reward"], 2) for row in results]
 
-    choose(browser, source="iteration 40", opponent="paper_85")
+    last = sorted(round(row["reward"], 2) for row in results if (row["split"], row["episode"]) == ("heldout", 2))
+    table = browser.find_elements("css selector", ".sortable")[1]
+    for expected in (last, last[::-1]):
+        table.find_element("xpath", ".//button[.='episode 3']").click()
+        assert list(map(float, texts(table, "td:nth-child(4)"))) == expected
+
+    choose(browser, list="worst")
+    worst = min(row.reward for row in EPISODES.read(tiny_run / "evaluation/trials" / EPISODES.file) if row.episode == 2)
+    assert texts(browser, "#steps h3")[-1] == f"Episode 3: reward {worst:+.2f}"
+
+    choose(browser, list="first", source="iteration 40", opponent="paper_85")
     Select(browser.find_element("id", "trial")).select_by_index(3)
     trial = int(browser.find_element("id", "trial").get_property("value"))
     steps = [
@@ -94,14 +104,23 @@ def test_what_models_and_users_wrote_stays_text(browser):
         flow()
     file = Path("outputs/evaluation/trials", STEPS.file)
     STEPS.write(file, [replace(step, reply=MARKUP, prompt=MARKUP) for step in STEPS.read(file)])
+    said = [
+        as_exchange(replace(step, prompt=f"🎲{MARKUP}{n}"), 0, n, "play")
+        for n in (0, 1)
+        for step in STEPS.read(file)[:1]
+    ]
+    FAILURES.write(file.with_name(FAILURES.file), [Failure(99, MARKUP, 0, None, MARKUP, 0, said)])
     show(browser)
-    assert texts(browser, "#opponent :checked") == [MARKUP]
+    choose(browser, list="failed")
+    assert texts(browser, ".prompt, pre.warning") == [f"🎲{MARKUP}0", f"🎲{MARKUP}1", MARKUP]
+    choose(browser, list="first")
+    assert texts(browser, "#opponent option") == ["any opponent", MARKUP, "caller"]
     lost = next(n for n, text in enumerate(texts(browser, "#trial option")) if ": -" in text)
     Select(browser.find_element("id", "trial")).select_by_index(lost)
     assert {*texts(browser, ".prompt, .play .reply")} == {*texts(browser, ".reflect .reply")} == {MARKUP}
     assert MARKUP in texts(browser, "#league .heat th")
     assert "Pass@3" in texts(browser, "#adaptation th")
-    assert (browser.title, texts(browser, "b"), len(texts(browser, "img"))) == ("MAGE report", [], 3)
+    assert (browser.title, texts(browser, "b"), len(texts(browser, "img"))) == ("MAGE report", [], 4)
 
 
 def test_a_league_alone_has_a_page(browser):

@@ -1,7 +1,7 @@
 """Results by opponent, seat and episode, and paired differences between agents, with 95% intervals."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any, NamedTuple, get_args
 
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from mage_pipeline.config import Settings
 from mage_pipeline.evaluation.intervals import Estimate, Span, means_of, span_of, span_of_difference, weighted_sum
-from mage_pipeline.rollout.behaviour import COLLAPSED, behaviour_by_episode, strongest_habit
+from mage_pipeline.rollout.behaviour import COLLAPSED, Tallies, strongest_habit
 from mage_pipeline.storage.files import FORMAT
 from mage_pipeline.storage.rollouts import ALL, Rollouts, whole_trials
 from mage_pipeline.storage.tables import Episode, Result, Split
@@ -50,17 +50,19 @@ class Outcomes:
     def __init__(self, settings: Settings, episodes: Iterable[Episode]) -> None:
         self.settings, self._trials = settings, whole_trials(episodes, settings.evaluation_episodes)
         trials = list(self._trials.values())
+        played = list(chain.from_iterable(trials))
 
-        def table(read: Callable[[Episode], Any]) -> Values:
-            return np.array([[read(episode) for episode in trial] for trial in trials]).T
+        def table(values: list[Any]) -> Values:
+            return np.reshape(values, (len(trials), -1)).T
 
-        self.rewards = table(lambda episode: float(episode.reward))
+        self.rewards = table([float(episode.reward) for episode in played])
         """The rewards as [episode, trial]."""
-        self.wins, self._draws = table(lambda episode: episode.success), table(lambda episode: episode.drawn)
-        self._forfeits = table(lambda episode: episode.out_of_turns is not None)
+        self.wins = table([episode.success for episode in played])
+        self._draws = table([episode.drawn for episode in played])
+        self._forfeits = table([episode.out_of_turns is not None for episode in played])
         # What the opponents earned also shows how far the game's rewards reach.
-        others = [episode.other_reward for trial in trials for episode in trial if episode.other_reward is not None]
-        self.span = span_of([*self.rewards.flat, *others, *(settings.env.reward_range or ())])
+        others = [episode.other_reward for episode in played if episode.other_reward is not None]
+        self.span = span_of(np.concatenate([self.rewards.ravel(), others, settings.env.reward_range or ()]))
         self._seats = sorted({trial[0].seat for trial in trials})
         self._by_opponent: dict[str, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
         for index, (first, *_) in enumerate(trials):
@@ -160,19 +162,14 @@ def score(settings: Settings, rollouts: Rollouts, reference: Rollouts) -> dict[s
     }
 
 
-def _behaviour(settings: Settings, episodes: Iterable[Episode]) -> Iterator[dict[str, Any]]:
+def _behaviour(settings: Settings, episodes: Sequence[Episode]) -> Iterator[dict[str, Any]]:
     """Actions and the game's metrics by split, opponent and episode. `all` weighs the opponents as the pool does."""
-    met: dict[str, list[Episode]] = defaultdict(list)
-    for episode in episodes:
-        met[episode.opponent].append(episode)
-    trials = {name: len({episode.trial for episode in own}) for name, own in met.items()}
+    tallies, trials = Tallies(episodes), Counter(episode.opponent for episode in episodes if episode.episode == 0)
     for split in get_args(Split):
-        pool = [entry for entry in settings.population.pool(split) if entry.name in met]
-        weights = {entry.name: entry.weight / trials[entry.name] for entry in pool if entry.weight}
-        groups = {ALL: behaviour_by_episode([episode for name in weights for episode in met[name]], weights)}
-        groups |= {entry.name: behaviour_by_episode(met[entry.name]) for entry in pool}
-        for opponent, by_episode in groups.items():
-            for number, behaviour in by_episode.items():
+        pool = [entry for entry in settings.population.pool(split) if trials[entry.name]]
+        groups = {ALL: {entry.name: entry.weight / trials[entry.name] for entry in pool if entry.weight}}
+        for opponent, weights in (groups | {entry.name: {entry.name: 1} for entry in pool}).items():
+            for number, behaviour in tallies.by_episode(weights).items():
                 yield {"split": split, "opponent": opponent, "episode": number, **behaviour._asdict()}
 
 

@@ -168,6 +168,7 @@ def _panels(
         panels.pop().remove()
     for axes in panels:
         axes.grid(axis="y", color="#eeeeee")
+        axes.set_axisbelow(True)
         axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
         axes.spines[["top", "right"]].set_visible(False)
     return figure, panels
@@ -188,6 +189,8 @@ def _draw_learning(axes: Axes, history: Sequence[Row]) -> None:
     for label, episode, style in ends:
         rewards = [reward_by_episode(row)[episode] for row in history]
         axes.plot([row["iteration"] for row in history], rewards, style, color=_COLOURS["trained"], label=label)
+    if (validation := _series(history, "validation/reward"))[0]:
+        axes.plot(*validation, ".-", color="black", linewidth=1, label="validation")
     axes.set(title="During training", xlabel="iteration", ylabel="reward")
     axes.legend(frameon=False, fontsize="small")
 

@@ -27,7 +27,7 @@ def signed(value: float, digits: int = 2) -> str:
 
 def figure(value: float) -> str:
     """A number of unknown size."""
-    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:#.3g}".rstrip(".")
 
 
 def with_margin(row: Row, name: str) -> str:

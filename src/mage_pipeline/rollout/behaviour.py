@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain, compress
 from typing import NamedTuple
 
 from mage_pipeline.envs.base import MOST_METRICS
@@ -26,29 +27,54 @@ class Habit(NamedTuple):
     share: float
 
 
-def behaviour_by_episode(
-    episodes: Sequence[Episode], weights: Mapping[str, float] | None = None
-) -> dict[int, Behaviour]:
-    """With `weights`, an episode counts as much as its opponent's weight."""
-    moves: dict[int, dict[str, float]] = defaultdict(lambda: defaultdict(float))
-    values: dict[int, dict[str, list[tuple[float, float]]]] = defaultdict(lambda: defaultdict(list))
+class _Tally(NamedTuple):
+    moves: dict[str, float]
+    sums: dict[str, float]
+    reports: dict[str, float]
+    """How many episodes went into each metric's sum."""
+
+
+class Tallies:
+    """The agent's moves and the game's metrics, gathered once for each opponent and episode."""
+
+    def __init__(self, episodes: Iterable[Episode]) -> None:
+        grouped: dict[tuple[str, int], list[Episode]] = defaultdict(list)
+        for episode in episodes:
+            grouped[episode.opponent, episode.episode].append(episode)
+        self._tallies: dict[str, dict[int, _Tally]] = defaultdict(dict)
+        for (opponent, number), own in grouped.items():
+            self._tallies[opponent][number] = _tally(own)
+
+    def by_episode(self, weights: Mapping[str, float]) -> dict[int, Behaviour]:
+        """The behaviour against those opponents. Each episode counts as much as its opponent's weight."""
+        totals: dict[int, _Tally] = defaultdict(lambda: _Tally({}, {}, {}))
+        for opponent, weight in weights.items():
+            for number, tally in self._tallies[opponent].items():
+                for total, part in zip(totals[number], tally, strict=True):
+                    total.update({name: total.get(name, 0) + weight * value for name, value in part.items()})
+        shares = {number: _shares(total.moves) for number, total in totals.items()}
+        actions = _worth_naming(list(shares.values()))
+        metrics = [*dict.fromkeys(name for total in totals.values() for name in total.sums)][:MOST_METRICS]
+        return {
+            number: Behaviour(
+                {action: shares[number].get(action, 0.0) for action in actions if total.moves},
+                {name: total.sums[name] / total.reports[name] for name in metrics if name in total.sums},
+            )
+            for number, total in sorted(totals.items())
+        }
+
+
+def _tally(episodes: Sequence[Episode]) -> _Tally:
+    own_moves = (compress(own.actions, [seat == own.seat for seat in own.movers]) for own in episodes)
+    values = defaultdict(list)
     for episode in episodes:
-        weight, counts = weights[episode.opponent] if weights else 1.0, moves[episode.episode]
-        for seat, action in zip(episode.movers, episode.actions, strict=True):
-            if seat == episode.seat:
-                counts[action] += weight
         for name, value in (episode.metrics or {}).items():
-            values[episode.episode][name].append((weight, value))
-    shares = {number: _shares(counts) for number, counts in sorted(moves.items())}
-    actions = _worth_naming(list(shares.values()))
-    metrics = [*dict.fromkeys(name for named in values.values() for name in named)][:MOST_METRICS]
-    return {
-        number: Behaviour(
-            {action: own.get(action, 0.0) for action in actions if own},
-            {name: _weighted_mean(values[number][name]) for name in metrics if name in values[number]},
-        )
-        for number, own in shares.items()
-    }
+            values[name].append(value)
+    return _Tally(
+        dict(Counter(chain.from_iterable(own_moves))),
+        {name: sum(own) for name, own in values.items()},
+        {name: len(own) for name, own in values.items()},
+    )
 
 
 def strongest_habit(steps: Iterable[Step]) -> Habit | None:
@@ -75,7 +101,3 @@ def _worth_naming(shares: Sequence[Mapping[str, float]]) -> list[str]:
             overall[action] += share / len(shares)
     ranked = sorted(overall, key=lambda action: (-overall[action], action))
     return sorted(a for a in ranked[:_FEW_ACTIONS] if len(ranked) <= _FEW_ACTIONS or overall[a] >= _COMMON)
-
-
-def _weighted_mean(pairs: Sequence[tuple[float, float]]) -> float:
-    return sum(weight * value for weight, value in pairs) / sum(weight for weight, _ in pairs)

@@ -9,7 +9,7 @@ import numpy as np
 
 from mage_pipeline.config import Settings
 from mage_pipeline.envs.guard import HUNG
-from mage_pipeline.rollout.behaviour import behaviour_by_episode
+from mage_pipeline.rollout.behaviour import Tallies
 from mage_pipeline.storage.rollouts import ALL, Rollouts, whole_trials
 from mage_pipeline.storage.tables import Episode
 
@@ -59,7 +59,8 @@ def _reward_metrics(settings: Settings, episodes: Sequence[Episode]) -> dict[str
 
 def _behaviour_metrics(settings: Settings, episodes: Sequence[Episode]) -> dict[str, float]:
     shown = shown_episodes(settings.trial.episodes)
-    by_episode = behaviour_by_episode([episode for episode in episodes if episode.episode in shown])
+    tallies = Tallies(episode for episode in episodes if episode.episode in shown)
+    by_episode = tallies.by_episode({episode.opponent: 1 for episode in episodes})
     return {
         name: value
         for number, behaviour in by_episode.items()
