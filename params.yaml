@@ -13,11 +13,26 @@ trial:
   stop_on_success: false
   memory: reflection        # The agent's own notes are all that it carries forward.
 
-# The game supplies the training and held-out opponents. To choose your own:
-# population:
-#   train:
-#     - {name: rock_85}
-#     - {name: mild, kind: biased, options: {favourite: paper, p: 0.6}, weight: 2}
+population:                 # These play rps. Delete this section to change the game, which then supplies its own.
+  train:
+    - {name: rock_85}
+    - {name: paper_85}
+    - {name: scissors_85}
+    - {name: cycler, weight: 1.5}
+    - {name: cycler_backwards, weight: 1.5}
+  heldout:
+    - {name: rock_70}       # Other settings of the kinds that it trains against.
+    - {name: paper_70}
+    - {name: scissors_70}
+    - {name: rock_100}
+    - {name: paper_100}
+    - {name: scissors_100}
+    - {name: cycler_70, kind: cycler, options: {p: 0.7}}
+    - {name: cycler_85, kind: cycler, options: {p: 0.85}}
+    - {name: backwards_70, kind: cycler_backwards, options: {p: 0.7}}
+    - {name: backwards_85, kind: cycler_backwards, options: {p: 0.85}}
+    - {name: two_favourites, apart: true}   # Kinds that it never meets.
+    - {name: counter, apart: true}
 
 rollout:
   groups: 32

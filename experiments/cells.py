@@ -13,6 +13,7 @@ from mage_pipeline.errors import InputError, exit_on_error, suggest
 from mage_pipeline.rollout.experiment import resolve
 from mage_pipeline.runtime.fingerprint import fingerprint
 from mage_pipeline.storage.files import write_json, write_text
+from mage_pipeline.storage.tables import Split
 
 MATRIX, VARIANTS = Path("experiments/matrix.yaml"), Path("experiments/variants.yaml")
 OUT = Path("experiments/outputs")
@@ -21,6 +22,8 @@ OUT = Path("experiments/outputs")
 class _Study(Section):
     preset: Name
     changes: Options = Field(default_factory=dict)
+    split: Split = "train"
+    """The pool on which the variants are compared."""
     variants: tuple[Name, ...] = Field(min_length=1)
 
 
@@ -30,6 +33,7 @@ class Cell(NamedTuple):
     seed: int
     train: Settings
     evaluate: Settings
+    split: Split
 
     @property
     def name(self) -> str:
@@ -45,7 +49,8 @@ def read_cells() -> Iterator[Cell]:
                 raise InputError(f"{name}.variants: {VARIANTS} has no '{variant}'. {suggest(variant, variants)}")
             for seed in seeds:
                 common = {**dict(flatten(study.changes)), "seed": seed, "league.publish_every": 0}
-                yield Cell(name, variant, seed, *vary(read_params(Path(study.preset), common), variants[variant]))
+                train, evaluate = vary(read_params(Path(study.preset), common), variants[variant])
+                yield Cell(name, variant, seed, train, evaluate, study.split)
 
 
 def vary(base: Settings, changes: dict[str, Any]) -> tuple[Settings, Settings]:

@@ -37,6 +37,13 @@ stages:
       variant: ${kuhn_poker.variants}
       seed: ${seeds}
 
+  dilemma:
+    <<: *study
+    matrix:
+      study: [dilemma]
+      variant: ${dilemma.variants}
+      seed: ${seeds}
+
   report:
     cmd: cd .. && python -m experiments.report
     deps:

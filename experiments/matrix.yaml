@@ -24,3 +24,13 @@ kuhn_poker:
     - baseline_matched
     - baseline_opponent_running
     - baseline_global
+
+dilemma:                    # RL alone, for a part of the preset's time.
+  preset: presets/tiny-dilemma.yaml
+  changes:
+    warmup: {teacher: null, steps: 0}
+    train: {iterations: 50, learning_rate: 0.002, publish: last}
+    validation: {every: 0}
+    evaluate: {trials: 4}
+  split: heldout
+  variants: [mage, lamer, reward_final, grpo, narrow_pool]

@@ -19,19 +19,19 @@ _LINES = {"uniform": ":", "memoryless": "--", "adaptive": "-"}
 
 
 def summarise(cells: Sequence[Cell]) -> _Study:
-    """Against the preset's training pool, whatever a variant trained on."""
+    """Against the preset's pool, whatever a variant trained on."""
     folders = {cell.name: OUT / "runs" / cell.name for cell in cells}
     findings = {name: Findings.read(folder / "evaluation") for name, folder in folders.items()}
-    variants = {}
+    variants, split = {}, cells[0].split
     for variant in dict.fromkeys(cell.variant for cell in cells):
         # Beside the first variant, for its paired lead.
         names = [cell.name for cell in cells if cell.variant in (cells[0].variant, variant)]
         group = compare([str(folders[name]) for name in names], OUT)[-1]
         by_seed = [
-            findings[cell.name].rows("trained", "train")[-1]["reward"] for cell in cells if cell.variant == variant
+            findings[cell.name].rows("trained", split)[-1]["reward"] for cell in cells if cell.variant == variant
         ]
-        variants[variant] = next(row for row in group["results"] if row["split"] == "train") | {"by_seed": by_seed}
-    return {"variants": variants, "yardsticks": findings[cells[0].name].yardsticks("train")}
+        variants[variant] = next(row for row in group["results"] if row["split"] == split) | {"by_seed": by_seed}
+    return {"variants": variants, "yardsticks": findings[cells[0].name].yardsticks(split)}
 
 
 def as_markdown(name: str, study: _Study) -> str:

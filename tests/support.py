@@ -63,7 +63,7 @@ def kuhn_pool(size):
 
 def case(game, *more):
     """Parameters for a test of a game or its preset. One that needs an extra is left to `make test-all`."""
-    needs_extra = any(word in game for word in ("alfworld", "webshop", "-v0"))
+    needs_extra = any(word in game for word in ("alfworld", "dilemma", "webshop", "-v0"))
     return pytest.param(game, *more, marks=[pytest.mark.extra] * needs_extra, id=game.rpartition(":")[2])
 
 

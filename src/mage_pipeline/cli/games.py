@@ -14,6 +14,9 @@ from mage_pipeline.config import Section
 from mage_pipeline.envs.registry import BUILT_IN, installed_games, load_environment, opponent_kinds
 from mage_pipeline.errors import exit_on_error
 
+_IN_OVERVIEW = 16
+"""The most names that the overview lists in one place."""
+
 
 def envs(
     name: Annotated[str | None, typer.Argument(help="One game, to see its opponents' options.")] = None,
@@ -69,7 +72,7 @@ def _as_text(games: Sequence[dict[str, Any]], spiel: Sequence[str] | None) -> st
     for game in games:
         lines.append(f"{game['name']}, for {('one', 'two')[game['seats'] - 1]}")
         lines += [
-            _wrap(f"{label:10}{', '.join(names) or 'none'}")
+            _wrap(f"{label:10}{_listed([*names], is_whole=spiel is None)}")
             for label, names in (
                 ("options", _spelled(game["options"])),
                 ("training", game["train"]),
@@ -87,6 +90,11 @@ def _as_text(games: Sequence[dict[str, Any]], spiel: Sequence[str] | None) -> st
         lines.append("Also TextArena's games by id, such as TicTacToe-v0, and your own as file.py:Class.")
         lines.append("`mage-pipeline envs NAME` describes any of them, with its opponents' options.")
     return "\n".join(lines).rstrip()
+
+
+def _listed(names: Sequence[str], is_whole: bool) -> str:
+    more = 0 if is_whole else max(len(names) - _IN_OVERVIEW, 0)
+    return ", ".join(names[: len(names) - more]) + f" and {more} more" * bool(more) or "none"
 
 
 def _spelled(options: dict[str, Any]) -> list[str]:

@@ -290,7 +290,13 @@ class WarmupConfig(Section):
     """Steps of imitation before RL. By default 100 with a teacher or demonstrations, and otherwise 0."""
     trials: PositiveInt = 16
     """New trials for each step, and as many demonstrations."""
+    minibatches: int = Field(1, gt=0, le=1000)
+    """Optimiser steps that share a step's trials among them."""
+    replays: int = Field(0, ge=0, le=1000)
+    """More optimiser steps for each of those, on minibatches drawn from the last 16 steps."""
     learning_rate: PositiveFloat = 4e-4
+    decay: bool = False
+    """Lower the learning rate in a straight line towards 0."""
 
 
 class TrainConfig(Section):

@@ -111,6 +111,7 @@ class Environment(ABC):
     opponents: ClassVar[Mapping[str, type[Opponent] | Opponent]] = {}
     """The kinds of opponent. Each is a class, or an instance whose options are defaults. `random` is always there."""
     train_pool: ClassVar[Sequence[OpponentConfig]] = (OpponentConfig(name="random"),)
+    validation_pool: ClassVar[Sequence[OpponentConfig]] = ()
     heldout_pool: ClassVar[Sequence[OpponentConfig]] = ()
 
     family: Any = None

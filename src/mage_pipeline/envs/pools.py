@@ -23,7 +23,7 @@ def load_pools(game: type[Environment], settings: Settings) -> tuple[_Pool, _Poo
     given = settings.population
     train = _load_pool(game, game.train_pool if given.train is None else given.train, "population.train")
     heldout = _load_pool(game, game.heldout_pool if given.heldout is None else given.heldout, "population.heldout")
-    usual = getattr(game, "validation_pool", ()) if settings.validates else ()
+    usual = game.validation_pool if settings.validates else ()
     validation = _load_pool(game, usual if given.validation is None else given.validation, "population.validation")
     for split, pool in {"train": train, "validation": validation or train}.items():
         if not any(config.weight for config, _ in pool):

@@ -17,6 +17,8 @@ from mage_pipeline.errors import InputError, suggest
 
 BUILT_IN = {
     "rps": "mage_pipeline.envs.games.rps:RockPaperScissors",
+    "roshambo": "mage_pipeline.envs.games.roshambo.game:Roshambo",
+    "prisoners_dilemma": "mage_pipeline.envs.games.dilemma.game:PrisonersDilemma",
     "doors": "mage_pipeline.envs.games.doors:Doors",
     "kuhn_poker": "mage_pipeline.envs.games.kuhn_poker:KuhnPoker",
     "tic_tac_toe": "mage_pipeline.envs.games.tic_tac_toe:TicTacToe",

@@ -22,6 +22,9 @@ class Optimizer:
         )
         self._adam.zero_grad()
 
+    def set_rate(self, rate: float) -> None:
+        self._adam.param_groups[0]["lr"] = rate
+
     def step(self) -> float:
         """Apply and clear the gradients. Returns their norm before clipping."""
         norm = float(torch.nn.utils.clip_grad_norm_(self._weights.values(), self._max_norm))

@@ -57,7 +57,7 @@ class Pack:
         """The positions, at the end of a row, that may predict a reply token."""
         self._spots: dict[_Spot, list[tuple[int, int]]] = defaultdict(list)
         """For each spot, the number of each reply token that was drawn there, and its column in the logits."""
-        self._reply_tokens = 0
+        self.reply_tokens = 0
         for row, sample in enumerate(own):
             node = ends[row]
             for place, allowed, column in reversed(_draws(sample)):
@@ -65,8 +65,8 @@ class Pack:
                 while self._tree.depths[node] > depth:
                     node = self._tree.parents[node]
                 state = node if policy.packs else row * self._kept + depth - skipped
-                self._spots[state, allowed, sample.temperature].append((self._reply_tokens + place, column))
-            self._reply_tokens += len(sample.reply_ids)
+                self._spots[state, allowed, sample.temperature].append((self.reply_tokens + place, column))
+            self.reply_tokens += len(sample.reply_ids)
         self.size = len(self._tree) if policy.packs else len(own) * width
 
     def score(self) -> Scores:
@@ -92,7 +92,7 @@ class Pack:
             )
             order += tokens
         # A forced token is certain, so all its scores are 0.
-        scores = parts[0].new_zeros(self._reply_tokens, 3)
+        scores = parts[0].new_zeros(self.reply_tokens, 3)
         return Scores(*scores.index_copy(0, upload(order, policy.device), torch.cat(parts)).unbind(1))
 
 

@@ -2,7 +2,7 @@ import json
 from pathlib import Path
 
 import pytest
-from support import ROOT
+from support import ROOT, case
 from typer.testing import CliRunner
 
 from docs.params import PAGE, with_tables
@@ -10,6 +10,8 @@ from mage_pipeline.cli import app
 from mage_pipeline.config import Section, Settings
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
+
+PRESETS = sorted(ROOT.glob("presets/*.yaml"))
 
 
 def run(params, *arguments):
@@ -23,11 +25,9 @@ def resolved(params):
     return json.loads(result.stdout)
 
 
-@pytest.mark.parametrize(
-    "file", [ROOT / "params.yaml", *sorted(ROOT.glob("presets/*.yaml"))], ids=lambda file: file.name
-)
+@pytest.mark.parametrize("file", ["params.yaml", *(case(f"presets/{file.name}") for file in PRESETS)])
 def test_resolved_settings_are_a_params_file_that_resolves_to_itself(file):
-    settings = resolved(file.read_text())
+    settings = resolved((ROOT / file).read_text())
     assert resolved(json.dumps(settings)) == settings
 
 

@@ -10,6 +10,7 @@ from mage_pipeline.rollout.styles import Prompt, Reasoning
 from mage_pipeline.runtime.fingerprint import fingerprint
 from mage_pipeline.training.imitation import demonstrated, warm_up
 from mage_pipeline.training.lessons import teach
+from mage_pipeline.training.optimizer import Optimizer
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 HISTORY = {"memory": "history"}
@@ -196,3 +197,13 @@ def test_only_a_change_to_the_demonstrations_trains_again():
 
     first = digests('{"episodes": [["rock", "rock"]]}')
     assert first == digests('\n{"episodes":[["rock","rock"]]}\n') != digests('{"episodes": [["paper", "rock"]]}')
+
+
+def test_minibatches_replays_and_decay_set_the_optimisers_steps(monkeypatch):
+    rates, step = [], Optimizer.step
+    monkeypatch.setattr(Optimizer, "step", lambda self: rates.append(self._adam.param_groups[0]["lr"]) or step(self))
+    warmup = {"steps": 4, "trials": 6, "minibatches": 3, "replays": 1, "decay": True, "learning_rate": 0.02}
+    experiment = make_experiment(warmup=warmup)
+    losses = list(warm_up(experiment, experiment.spec, make_policy()))
+    assert rates == pytest.approx([rate for rate in (0.02, 0.015, 0.01, 0.005) for _ in range(6)])
+    assert losses[-1] < losses[0] / 1.5

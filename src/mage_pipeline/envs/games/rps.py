@@ -39,14 +39,15 @@ class TwoFavourites(MixedOpponent):
 
 
 class Cycler(MixedOpponent):
-    """Starts anywhere and goes round the cycle."""
+    """With probability p it goes on round the cycle. Otherwise, and at first, it throws anything."""
 
     remembers = True
     backwards: bool = False
+    p: Probability = 1.0
 
     def odds(self, game: "RockPaperScissors", last: Sequence[Move]) -> Mapping[str, float]:
         places = -1 if self.backwards else 1
-        return _favouring([after(move.action, places) for move in last if move.seat == game.to_move()])
+        return _favouring([after(move.action, places) for move in last if move.seat == game.to_move()], self.p)
 
 
 class Counter(MixedOpponent):

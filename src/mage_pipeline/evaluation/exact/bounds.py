@@ -10,7 +10,9 @@ import numpy as np
 from scipy.optimize import minimize
 
 from mage_pipeline.envs import MixedOpponent
+from mage_pipeline.envs.games.dilemma.rules import Dilemma
 from mage_pipeline.errors import InputError
+from mage_pipeline.evaluation.exact.dilemma import dilemma_yardsticks
 from mage_pipeline.evaluation.exact.solver import Array, Solver, Strategy
 from mage_pipeline.rollout.experiment import Experiment
 
@@ -50,6 +52,8 @@ class Yardsticks:
         return False
 
     def _of_seat(self, pool: dict[str, float], seat: int, episodes: int) -> dict[str, Any]:
+        if issubclass(self.experiment.game.environment, Dilemma):
+            return {"seat": seat, **dilemma_yardsticks(self.experiment.game, pool)}
         solver = self._solver(pool, seat)
         uniform = _normalised(solver, np.ones(len(solver.choices)))
         known = {name: self._solver({name: 1}, seat).best(episodes) for name in pool}
@@ -68,7 +72,7 @@ class Yardsticks:
     def _solver(self, pool: dict[str, float], seat: int, replayed: bool = False) -> Solver:
         settings = self.experiment.settings
         if not self.endings:
-            raise InputError(f"env.name: {settings.env.name} has no exact yardsticks. rps and kuhn_poker do.")
+            raise InputError(f"env.name: {settings.env.name} has no exact yardsticks. rps, kuhn_poker and others do.")
         opponents = [(self._opponent(name), weight) for name, weight in pool.items()]
         return Solver(self.endings, opponents, seat, bool(settings.trial.redeal) and not replayed)
 

@@ -1,0 +1,68 @@
+"""The strategies of the Axelrod library (Knight et al., 2016), played by the library's own code."""
+
+from collections.abc import Sequence
+from functools import cache
+from importlib import import_module
+from random import Random
+from typing import Any, Self
+
+from pydantic import field_validator
+
+from mage_pipeline.config.installation import require_extra
+from mage_pipeline.config.validation import Name, respell
+from mage_pipeline.envs.base import Move, Opponent
+from mage_pipeline.envs.games.dilemma.rules import ACTIONS, Dilemma
+from mage_pipeline.envs.games.dilemma.table import read_table
+from mage_pipeline.envs.seeds import derive
+from mage_pipeline.errors import suggest
+
+
+class Axelrod(Opponent):
+    """It starts afresh in each episode, and is not told the number of rounds."""
+
+    strategy: Name
+    """The name of its class in the library, such as `TitForTat`."""
+
+    @field_validator("strategy")
+    @classmethod
+    def _check(cls, name: str) -> str:
+        require_extra("axelrod", "axelrod")
+        if name in read_table():  # The library takes seconds to import.
+            return name
+        if (name := respell(name, strategies())) not in strategies():
+            raise ValueError(f"the Axelrod library has no strategy '{name}'. {suggest(name, strategies())}")
+        return name
+
+    def overlaps(self, other: Self) -> bool:
+        """Many strategies have other names, but the same moves."""
+        table, names = read_table(), (self.strategy, other.strategy)
+        return self == other or ({*names} <= table.keys() and len({table[name].tobytes() for name in names}) == 1)
+
+    def act(self, game: Dilemma, rng: Random, earlier: Sequence[Sequence[Move]]) -> str:
+        if game.mover not in game.states:
+            game.states[game.mover] = LibraryPlayer(self.strategy, derive(game.seed, game.mover))
+        return ACTIONS[game.states[game.mover].reply(game.moves[game.mover], game.moves[1 - game.mover])]
+
+
+class LibraryPlayer:
+    """One strategy in one episode."""
+
+    def __init__(self, strategy: str, seed: int) -> None:
+        self._library = import_module("axelrod")
+        self._player, self._other = strategies()[strategy](), self._library.Player()
+        self.is_random: bool = self._player.classifier["stochastic"]
+        if self.is_random:
+            self._player.set_seed(seed % 2**32)
+
+    def reply(self, own: str, theirs: str) -> str:
+        """Its next move. Many strategies keep count, so each round must be asked for once."""
+        for moves in list(zip(own, theirs, strict=True))[len(self._other.history) :]:
+            play, coplay = map(self._library.Action.from_char, moves)
+            self._player.update_history(play, coplay)
+            self._other.update_history(coplay, play)
+        return str(self._player.strategy(self._other).name)
+
+
+@cache
+def strategies() -> dict[str, Any]:
+    return {strategy.__name__: strategy for strategy in import_module("axelrod").all_strategies}

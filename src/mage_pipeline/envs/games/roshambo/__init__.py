@@ -1,0 +1,1 @@
+"""Long matches of rock-paper-scissors, with the bots of the RoShamBo competitions held out."""

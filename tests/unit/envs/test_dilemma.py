@@ -1,0 +1,139 @@
+"""The dilemma's rules and generated opponents, and its exact yardsticks against figures from elsewhere."""
+
+from itertools import product
+from random import Random
+
+import pytest
+from support import make_experiment
+
+from mage_pipeline.envs.games.dilemma.game import PrisonersDilemma
+from mage_pipeline.envs.games.dilemma.library import Axelrod, LibraryPlayer
+from mage_pipeline.envs.games.dilemma.machines import BestResponse, Machine, Machines
+from mage_pipeline.envs.games.dilemma.rules import ACTIONS
+from mage_pipeline.envs.games.dilemma.table import distinct_strategies, place, read_table
+from mage_pipeline.errors import InputError
+from mage_pipeline.evaluation.evaluate import evaluate_agent
+from mage_pipeline.evaluation.exact.bounds import Yardsticks
+
+pytestmark = pytest.mark.usefixtures("in_tmp_path")
+
+
+def play(moves, opponent, seat=0, rounds=None):
+    """`moves` are the seat's letters, or a teacher."""
+    game, rng = PrisonersDilemma(PrisonersDilemma.Options(rounds=rounds or len(moves))), Random(0)
+    game.reset(0)
+    while (mover := game.to_move()) is not None:
+        if mover != seat:
+            game.step(opponent.act(game, rng, []))
+        else:
+            game.step(moves.answer(game, opponent, rng, []) if rounds else ACTIONS[moves[len(game.moves[seat])]])
+    return game
+
+
+def dilemma(options=None, **sections):
+    return make_experiment(env={"name": "prisoners_dilemma", "options": options or {}}, **sections)
+
+
+def library(*names):
+    return [{"name": name, "kind": "axelrod", "options": {"strategy": name}} for name in names]
+
+
+@pytest.mark.parametrize("seat", [0, 1])
+def test_the_score_is_per_round_and_the_record_is_from_the_seats_side(seat):
+    game = play("CDDC", Machine(), seat)
+    assert game.recap(seat) == "1/4:CC 2/4:DC 3/4:DD 4/4:CD for 9."
+    assert game.recap(1 - seat) == "1/4:CC 2/4:CD 3/4:DD 4/4:DC for 9."
+    assert game.score(seat) == (3 + 5 + 1 + 0) / 4
+    assert game.fact(seat) == "defected 2 times, 2 of them right after my 2."
+    assert play("CCCD", Machine(), seat).metrics(seat) == {"cooperation": 0.75, "their_cooperation": 1}
+
+
+def test_the_second_seat_does_not_see_the_move_that_it_answers():
+    game = PrisonersDilemma()
+    game.reset(0)
+    game.step("defect")
+    assert (game.to_move(), game.observe(1), game.moves) == (1, "", ["", ""])
+
+
+def test_the_training_pool_has_thousands_of_opponents_and_none_of_the_library():
+    experiment = dilemma(population={"heldout": []})
+    families = [experiment.game.opponents[entry.name] for entry in experiment.pool("train")]
+    assert {type(family) for family in families} == {Machines}
+    assert len({family.pick(seed, 0) for family in families for seed in range(300)}) > 2000
+    assert families[-1].pick(5, 0) == families[-1].pick(5, 2)
+
+
+def test_an_opening_ignores_the_agent_and_patience_runs_out():
+    for seed in range(10):
+        opener, patient = Machines(opening=1).pick(seed, 0), Machines(patience=1).pick(seed, 0)
+        assert play("CC", opener).moves[1] == play("DC", opener).moves[1]
+        assert play("CCDC", patient).moves[1] == "CCCD"
+
+
+def test_a_noisy_machine_errs_at_its_rate():
+    game = play("C" * 1000, Machine(noise=0.3))
+    assert game.metrics(0)["their_cooperation"] == pytest.approx(0.7, abs=0.04)
+
+
+def test_no_sequence_of_moves_beats_the_teacher():
+    for seed in range(20):
+        machine = Machines(states=5).pick(seed, 0)
+        best = max(play(moves, machine).score(0) for moves in product("CD", repeat=5))
+        assert play(BestResponse(), machine, seed % 2, rounds=5).score(seed % 2) == best
+
+
+def test_a_machine_cannot_go_to_a_state_that_it_lacks():
+    with pytest.raises(InputError, match="numbered from 0 to 0"):
+        dilemma(population={"train": [{"name": "machine", "options": {"states": [["C", 0, 1]]}}], "heldout": []})
+
+
+@pytest.mark.extra
+class TestLibrary:
+    def test_the_table_holds_what_the_library_plays(self):
+        rng = Random(0)
+        for name, defects in read_table().items():
+            seed, theirs, own = rng.randrange(len(defects)), "".join(rng.choices("CD", k=10)), ""
+            player = LibraryPlayer(name, seed)
+            for done in range(10):
+                own += player.reply(own, theirs[:done])
+            assert own == "".join("CD"[int(defects[seed, place(theirs[:done])])] for done in range(10)), name
+
+    def test_a_strategy_plays_as_in_the_librarys_own_match(self):
+        import axelrod
+
+        for name in distinct_strategies()[::4]:
+            if not LibraryPlayer(name, 0).is_random:
+                players = axelrod.Cycler("CCDCDD"), getattr(axelrod, name)()
+                moves = axelrod.Match(players, turns=12, match_attributes={"length": float("inf")}).play()
+                ours = play("CCDCDD" * 2, Axelrod(strategy=name)).moves[1]
+                assert ours == "".join(str(theirs) for _, theirs in moves), name
+
+    def test_the_yardsticks_of_the_whole_library(self):
+        experiment = dilemma()
+        [seat, _] = Yardsticks(experiment).of_split("heldout")["seats"]
+        assert len(experiment.pool("heldout")) == 176
+        # These were computed by other code, with other seeds for the strategies that play at random.
+        figures = [seat[name] for name in ("best_member", "memoryless", "best_response")]
+        assert figures == pytest.approx([2.81, 3.03, 3.62], rel=0.01)
+
+    def test_the_yardsticks_follow_the_weights_and_the_rounds(self):
+        pool = [
+            entry | {"weight": weight} for entry, weight in zip(library("Grudger", "Defector"), (3, 1), strict=True)
+        ]
+        [seat, _] = Yardsticks(dilemma({"rounds": 3}, population={"heldout": pool})).of_split("heldout")["seats"]
+        assert seat["best_response_by_opponent"] == pytest.approx({"Grudger": 11 / 3, "Defector": 1})
+        assert seat["memoryless"] == pytest.approx((3 * 11 + 2) / 4 / 3)  # One cooperation tells the two apart.
+        assert (seat["best_member_name"], seat["best_member"]) == ("Grudger", pytest.approx((3 * 9 + 2) / 4 / 3))
+
+    def test_any_strategy_can_be_named_and_one_that_is_trained_on_is_not_held_out(self):
+        experiment = dilemma(population={"train": library("titfortat", "DBS")})
+        heldout = {entry.options["strategy"] for entry in experiment.pool("heldout")}
+        assert len(heldout) == 175
+        assert not any(read_table()[name].tolist() == read_table()["TitForTat"].tolist() for name in heldout)
+        with pytest.raises(InputError, match=r"no strategy 'TitForTot'.*TitForTat"):
+            dilemma(population={"train": library("TitForTot")})
+
+    def test_a_strategy_starts_afresh_in_each_episode(self):
+        pools = {"train": library("Grudger"), "heldout": [], "guests": library("Bully")}
+        summary = evaluate_agent(dilemma(population=pools, evaluate={"trials": 2}), "Bully")
+        assert {round(row["reward"], 9) for row in summary["results"]} == {(5 + 1) / 10}
