@@ -1,4 +1,4 @@
-# A small model learns to read its opponent in rock-paper-scissors, on a laptop's CPU.
+# A small model learns to tell its opponents apart in rock-paper-scissors, on a laptop's CPU.
 # The manual's page on params explains every key. `mage-pipeline check` prints them all, with the defaults filled in.
 seed: 0
 

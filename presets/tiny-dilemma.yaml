@@ -33,7 +33,7 @@ credit:
 train:
   iterations: 100
   learning_rate: 0.001
-  entropy: 0.02
+  entropy: 0.03
   checkpoint_every: 20
   publish: best
 

@@ -1,24 +1,52 @@
+# A model from scratch learns to read its opponent within one long match of rock-paper-scissors. It trains against
+# generated opponents and its earlier selves, and is judged on the 43 bots of the RoShamBo competitions.
 model:
   name: scratch
+
 env:
   name: roshambo
   options: {training_throws: 192}
+
 trial:
   episodes: 1
   memory: none
+
 warmup:
   teacher: best_response
-  played_by: student
-  steps: 35
+  played_by: student        # Opponents that model the agent must see its own throws.
+  steps: 125
   trials: 96
   minibatches: 8
   replays: 5
   learning_rate: 0.005
   decay: true
+
+rollout:
+  groups: 32
+  group_size: 2
+
+snapshots:
+  every: 5
+  keep: 2
+  share: 0.15
+
+credit:
+  reward: cumulative
+  baseline: matched
+  gamma_step: 0.3           # A throw's result says most about that throw.
+  step_weight: 192          # A throw pays 1/192 of the episode's reward.
+
 train:
-  iterations: 0
+  iterations: 20
+  learning_rate: 0.0005
+  entropy: 0.05
+  publish: best
+
 validation:
+  every: 10
   trials: 160
+
 evaluate:
-  temperature: 0.3
+  trials: 8
+  temperature: 0.5
   top_p: 1

@@ -40,7 +40,7 @@ def test_all_cells_of_a_study_train_on_as_many_episodes_and_meet_the_same_trials
         )
         for cell in read_cells()
     }
-    assert sorted(study for study, *_ in budgets) == ["doors", "kuhn_poker", "rps"]
+    assert sorted(study for study, *_ in budgets) == ["dilemma", "doors", "kuhn_poker", "rps"]
 
 
 @pytest.mark.usefixtures("connected")

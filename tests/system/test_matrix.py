@@ -21,6 +21,12 @@ def test_dvc_reruns_only_the_cells_that_an_edit_changes(tmp_path, prefect_url):
     studies = {
         "doors": {"preset": "small.yaml", "changes": {"env": {"name": "doors"}}, "variants": ["mage", "grpo"]},
         "rps": {"preset": "small.yaml", "variants": ["mage"]},
+        "dilemma": {
+            "preset": "small.yaml",
+            "changes": {"population": {"heldout": [{"name": "rock_100"}]}},
+            "split": "heldout",
+            "variants": ["mage"],
+        },
         "kuhn_poker": {
             "preset": "small.yaml",
             "changes": {"env": {"name": "kuhn_poker"}},
@@ -41,5 +47,6 @@ def test_dvc_reruns_only_the_cells_that_an_edit_changes(tmp_path, prefect_url):
     report = folder / "outputs/report"
     assert "lead" in read_json(report / "results.json")["doors"]["variants"]["grpo"]
     assert "best without memory +0.17, best possible +1.00" in (report / "results.md").read_text()
+    assert read_json(report / "results.json")["dilemma"]["yardsticks"]["memoryless"] == pytest.approx(1)
     assert (report / "results.png").exists()
     assert not (project.folder / "outputs").exists()

@@ -50,12 +50,18 @@ def load_pools(game: type[Environment], settings: Settings) -> tuple[_Pool, _Poo
 
 
 def _load_pool(game: type[Environment], configs: Sequence[OpponentConfig], key: str) -> _Pool:
-    configs = [_respelled(config, [*opponent_kinds(game)]) for config in configs]
+    kinds = [*opponent_kinds(game)]
+    configs = [_respelled(config, kinds) for config in configs]
     taken = {ALL}
     for index, config in enumerate(configs):
         if config.name in taken or config.name.startswith(SNAPSHOT):
             raise InputError(f"{key}[{index}].name: '{config.name}' is taken. Give this opponent another name.")
         taken.add(config.name)
+    if len(configs) > 1 and not any((config.kind or config.name) in kinds for config in configs):
+        raise InputError(
+            f"{key}: this game has none of these opponents. Delete `population` to use its own, or choose among: "
+            f"{', '.join(kinds):.300}."
+        )
     return [(config, build_opponent(game, config, f"{key}[{index}]")) for index, config in enumerate(configs)]
 
 

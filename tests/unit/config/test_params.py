@@ -36,6 +36,11 @@ def test_the_printed_yaml_holds_the_same_settings_as_the_json():
     assert resolved(run(params, "check").stdout) == resolved(params)
 
 
+def test_the_default_with_another_game_says_what_to_delete():
+    result = run((ROOT / "params.yaml").read_text().replace("name: rps", "name: kuhn_poker"), "check")
+    assert "none of these opponents. Delete `population`" in result.stderr
+
+
 def test_the_game_supplies_pools_and_limits():
     settings = resolved("env: {name: kuhn_poker}")
     pool = [(entry["kind"], entry["weight"]) for entry in settings["population"]["train"]]

@@ -40,9 +40,9 @@ class Roshambo(Environment):
         **{name: Bot(name=name) for name in BOTS},
     }
     train_pool = (
-        OpponentConfig(name="habits", weight=3),
-        OpponentConfig(name="predictors", weight=3),
-        OpponentConfig(name="ensembles", weight=3),
+        OpponentConfig(name="habits", weight=8),
+        OpponentConfig(name="predictors", weight=8),
+        OpponentConfig(name="ensembles", weight=4),
         OpponentConfig(name="random"),
     )
     validation_pool = tuple(OpponentConfig(name=name) for name in FAMILIES)
