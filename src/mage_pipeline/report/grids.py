@@ -42,7 +42,7 @@ class _Scale(NamedTuple):
 def opponent_grid(findings: Findings, split: str) -> Grid:
     """A row for each opponent: the agent's rewards, its controls', and how it played."""
     scale = _Scale.of([row["reward"] for row in findings.summary["results"] if row["split"] == split])
-    titles, rows = {}, {}
+    titles, rows = dict[str, str](), {}
     for entry in findings.settings.population.pool(split):
         columns = opponent_columns(findings, split, entry.name)
         cells = {title: scale.cell(row, name) for title, (row, name) in columns.items()}

@@ -6,7 +6,7 @@ from mage_pipeline.training.metrics import name_behaviour, quartiles
 
 
 def evaluation_metrics(findings: Findings) -> dict[str, float]:
-    metrics = {}
+    metrics: dict[str, float] = {}
     for agent, summary in findings.agents.items():
         for split in findings.splits:
             own = _split_metrics(findings, agent, split)

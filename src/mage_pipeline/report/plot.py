@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from math import ceil
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 from matplotlib import colormaps
@@ -20,7 +21,7 @@ from mage_pipeline.log import printable
 from mage_pipeline.report.findings import SPLIT_LABELS, YARDSTICK_LABELS, Findings, Row
 from mage_pipeline.storage.files import replacing
 from mage_pipeline.storage.rollouts import ALL
-from mage_pipeline.training.metrics import QUARTILES, by_learner, reward_by_episode
+from mage_pipeline.training.metrics import QUARTILES, VALIDATION_REWARD, by_learner, reward_by_episode
 
 # Okabe and Ito's palette, which suits colour-blind readers.
 _COLOURS = {
@@ -70,8 +71,8 @@ def distribution(findings: Findings, split: str) -> Figure:
     rewards = {agent: list(findings.last_rewards(agent, split).values()) for agent in agents}
     bins = np.histogram_bin_edges(list(rewards.values()), min(40, len(rewards["trained"]) // 2)).tolist()
     for agent, own in rewards.items():
-        style = {"histtype": "bar", "rwidth": 0.9} if agent == "trained" else {"histtype": "step", "linewidth": 1.5}
-        axes.hist(own, bins, color=_COLOURS[agent], label=findings.label_of(agent), **style)
+        kind: Literal["bar", "step"] = "bar" if agent == "trained" else "step"
+        axes.hist(own, bins, histtype=kind, rwidth=0.9, color=_COLOURS[agent], label=findings.label_of(agent))
     reward = "reward" if findings.has_one_episode else "reward in the last episode"
     axes.set(title=SPLIT_LABELS[split], xlabel=reward, ylabel="opponents")
     axes.xaxis.set_major_locator(AutoLocator())
@@ -189,7 +190,7 @@ def _draw_learning(axes: Axes, history: Sequence[Row]) -> None:
     for label, episode, style in ends:
         rewards = [reward_by_episode(row)[episode] for row in history]
         axes.plot([row["iteration"] for row in history], rewards, style, color=_COLOURS["trained"], label=label)
-    if (validation := _series(history, "validation/reward"))[0]:
+    if (validation := _series(history, VALIDATION_REWARD))[0]:
         axes.plot(*validation, ".-", color="black", linewidth=1, label="validation")
     axes.set(title="During training", xlabel="iteration", ylabel="reward")
     axes.legend(frameon=False, fontsize="small")

@@ -5,8 +5,7 @@ from time import monotonic
 
 from mage_pipeline.log import say, warn
 from mage_pipeline.storage.tables import Step
-from mage_pipeline.training.metrics import by_learner, reward_by_episode
-from mage_pipeline.training.validation import BEST_ITERATION, REWARD
+from mage_pipeline.training.metrics import BEST_ITERATION, VALIDATION_REWARD, by_learner, reward_by_episode
 
 _WARNINGS = {
     "overflow_share": "had a prompt that did not fit. Raise rollout.max_prompt_tokens",
@@ -32,8 +31,8 @@ class TrainingProgress:
         left = (self._times[-1] - self._times[0]) / (len(self._times) - 1) * (self.total - iteration)
         rewards = " ".join(f"{reward:+.2f}" for reward in reward_by_episode(metrics))
         line = f"Iteration {iteration:>{len(str(self.total))}}/{self.total}  reward by episode {rewards}"
-        if REWARD in metrics:
-            line += f"  validation {metrics[REWARD]:+.2f}, best at {metrics[BEST_ITERATION]}"
+        if VALIDATION_REWARD in metrics:
+            line += f"  validation {metrics[VALIDATION_REWARD]:+.2f}, best at {metrics[BEST_ITERATION]}"
         line += f"  {_clock(left)} left"
         if notes := [step.answer for step in steps if step.phase == "reflect" and step.answer]:
             # Quoted with escapes, so that model text cannot steer the terminal.

@@ -27,7 +27,7 @@ _FIGURES = ["reward", "step_return", "advantage"]
 
 
 class Selection(NamedTuple):
-    count: int = 32
+    first: int = 32
     """How many first trials to show from each source. Each of the other lists gets a quarter as many."""
     opponent: str | None = None
     whole: bool = False
@@ -35,14 +35,14 @@ class Selection(NamedTuple):
 
     @property
     def quarter(self) -> int:
-        return ceil(self.count / 4)
+        return ceil(self.first / 4)
 
 
 def select_trials(
     evaluation: Path | None, rollouts: Sequence[Path], history: Sequence[Row], selection: Selection
 ) -> list[Trial]:
     """Trials of the evaluation and of a few iterations, and those that failed anywhere."""
-    if not selection.count:
+    if not selection.first:
         return []
     evaluated = {"evaluation": evaluation} if evaluation else {}
     iterations = {f"iteration {int(folder.name)}": folder for folder in reversed(rollouts)}
@@ -54,7 +54,7 @@ def select_trials(
         for trial in _finished(folder, selection)
     ]
     trials += [
-        trial for group in (evaluated, iterations) for trial in islice(_failed(group, selection), selection.count)
+        trial for group in (evaluated, iterations) for trial in islice(_failed(group, selection), selection.first)
     ]
     if selection.opponent is not None and not trials:
         raise InputError(f"--opponent: the report has no trial against '{selection.opponent}'. Check the name.")
@@ -114,7 +114,7 @@ def _rank(episodes: pd.DataFrame, steps: pd.DataFrame, selection: Selection) -> 
     trials = trials.assign(invalid=steps.groupby("trial").invalid.sum(), nth_met=trials.groupby("opponent").cumcount())
     worst = trials.sort_values(["final", "total", "trial"])
     lists = {
-        "first": trials.sort_values(["nth_met", "trial"])[: selection.count].sort_index(),
+        "first": trials.sort_values(["nth_met", "trial"])[: selection.first].sort_index(),
         "worst": worst[: selection.quarter],
         "worst_by_opponent": worst.drop_duplicates("opponent")[: selection.quarter],
         "invalid": trials[trials.invalid > 0].sort_values("invalid", ascending=False, kind="stable")[

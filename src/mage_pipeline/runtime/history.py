@@ -10,8 +10,7 @@ from mage_pipeline.storage.checkpoint import Checkpoint
 from mage_pipeline.storage.files import FORMAT, is_intact, read_json, replacing, write_json
 from mage_pipeline.storage.rollouts import Rollouts
 from mage_pipeline.storage.tables import FAILURES
-from mage_pipeline.training.metrics import TIME_LIMIT
-from mage_pipeline.training.validation import BEST_ITERATION
+from mage_pipeline.training.metrics import BEST_ITERATION, TIME_LIMIT
 
 Metrics = dict[str, float]
 

@@ -31,10 +31,10 @@ from mage_pipeline.storage.files import (
     write_text,
 )
 from mage_pipeline.storage.rollouts import Rollouts
-from mage_pipeline.training.metrics import reward_by_episode, rollout_metrics
+from mage_pipeline.training.metrics import VALIDATION_REWARD, reward_by_episode, rollout_metrics
 from mage_pipeline.training.origins import continue_checkpoint
 from mage_pipeline.training.population import run_selection
-from mage_pipeline.training.validation import REWARD, validation_metrics
+from mage_pipeline.training.validation import validation_metrics
 
 _LAGGING = {"sampler_gap": "lag_gap", "sampler_mismatch": "lag_mismatch"}
 """A sampler that is one update behind differs from the learner by that update, which is no fault of the engine."""
@@ -235,7 +235,10 @@ def open_training(params: str, out: str, overrides: Overrides, staged: bool) -> 
 
 
 def _curve_row(iteration: int, metrics: Metrics) -> dict[str, float]:
-    rewards, validation = reward_by_episode(metrics), {"validation": metrics[REWARD]} if REWARD in metrics else {}
+    rewards, validation = (
+        reward_by_episode(metrics),
+        {"validation": metrics[VALIDATION_REWARD]} if VALIDATION_REWARD in metrics else {},
+    )
     return {"iteration": iteration, "first_episode": rewards[0], "last_episode": rewards[-1], **validation}
 
 

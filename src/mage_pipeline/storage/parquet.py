@@ -73,7 +73,7 @@ class Table(Generic[RowT]):
 
     def read_cells(self, path: Path, names: Sequence[str], rows: Iterable[int]) -> list[dict[str, Any]]:
         """Those columns of the rows with those numbers, in the file's order. The rest is never held in memory."""
-        wanted, first, cells = sorted(rows), 0, []
+        wanted, first, cells = sorted(rows), 0, list[dict[str, Any]]()
         with self._open(path) as file:
             for batch in file.iter_batches(_BATCH, columns=names):
                 if here := wanted[len(cells) : bisect_left(wanted, first + len(batch))]:

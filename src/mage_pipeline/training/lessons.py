@@ -29,7 +29,8 @@ def teach(experiment: Experiment, student: ModelPlayer, step: int) -> Sequence[S
     """The lessons of new trials against the training pool."""
     settings, engine = experiment.settings, student.engine
     matchups = sample_groups(experiment, settings.warmup.trials, 1, "warmup", step)
-    teacher, actor = None, load_player(experiment, engine, None)
+    teacher: Player | None = None
+    actor = load_player(experiment, engine, None)
     if isinstance(experiment.teacher, Informed):
         teacher = _InformedPlayer(experiment, experiment.teacher, matchups)
     elif experiment.teacher:
@@ -75,7 +76,8 @@ class _Pupil(Player):
         taught = played if self.teacher is self._actor else [*map(wait, self.teacher.act(turns))]
         for turn, (action, own), (answer, said) in zip(turns, played, taught, strict=True):
             if own and self._actor is self.student:  # It has built the prompt already.
-                prompt = Prompt(own.prompt, tuple(own.prompt_ids), own.trimmed, (*own.choices,), own.stop != "overflow")
+                choices = tuple(map(tuple, own.choices))
+                prompt = Prompt(own.prompt, tuple(own.prompt_ids), own.trimmed, choices, own.stop != "overflow")
             else:
                 prompt = self.student.prompt("play", turn.situation, turn.last)
             can_be_said = not prompt.choices or answer in turn.situation.actions

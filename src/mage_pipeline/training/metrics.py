@@ -15,6 +15,8 @@ from mage_pipeline.storage.tables import Episode
 
 TIME_LIMIT = "timed_out_after"
 """The metric of an iteration in which trials timed out: the `env.timeout` that they had."""
+VALIDATION_REWARD = "validation/reward"
+BEST_REWARD, BEST_ITERATION = "validation/best_reward", "validation/best_iteration"
 FEW_OPPONENTS = 20
 """A larger pool is logged and shown as a distribution, and not opponent by opponent."""
 QUARTILES = ("worst", "lower_quartile", "median", "upper_quartile", "best")

@@ -9,8 +9,7 @@ from mage_pipeline.rollout.lineup import against_pool, load_player
 from mage_pipeline.rollout.matchups import validation_matchups
 from mage_pipeline.storage.checkpoint import Checkpoint, Weights
 from mage_pipeline.storage.rollouts import Rollouts
-
-REWARD, BEST_REWARD, BEST_ITERATION = "validation/reward", "validation/best_reward", "validation/best_iteration"
+from mage_pipeline.training.metrics import BEST_ITERATION, BEST_REWARD, VALIDATION_REWARD
 
 
 def validate(experiment: Experiment, engine: Engine, checkpoint: Checkpoint) -> Rollouts:
@@ -34,4 +33,4 @@ def validation_metrics(iteration: int, rollouts: Rollouts | None, before: Mappin
     score = validation_score(rollouts)
     if score >= best.get(BEST_REWARD, score):
         best = {BEST_REWARD: score, BEST_ITERATION: iteration}
-    return {REWARD: score} | best
+    return {VALIDATION_REWARD: score} | best

@@ -69,7 +69,7 @@ def test_a_form_with_no_room_overflows_without_ending_the_run():
 
 
 def test_the_warm_up_is_refused_with_the_form():
-    with pytest.raises(InputError, match=r"Set warmup\.steps to 0"):
+    with pytest.raises(InputError, match=r"Set warmup\.facts to false"):
         make_experiment(rollout={"note_form": True}, warmup={"steps": 1})
 
 

@@ -13,7 +13,8 @@ from mage_pipeline.envs.games.dilemma.table import ROUNDS, SEEDS, read_table
 from mage_pipeline.errors import InputError
 
 _PAYOFFS = np.array([[PAYOFFS[own + theirs] for theirs in "CD"] for own in "CD"])
-_Integers, _Floats = NDArray[np.int64], NDArray[np.float64]
+_Integers = NDArray[np.int64]
+_Floats = NDArray[np.float64]
 
 
 def dilemma_yardsticks(game: Game, pool: Mapping[str, float]) -> dict[str, Any]:

@@ -29,7 +29,7 @@ class Axelrod(Opponent):
         require_extra("axelrod", "axelrod")
         if name in read_table():  # The library takes seconds to import.
             return name
-        if (name := respell(name, strategies())) not in strategies():
+        if (name := str(respell(name, strategies()))) not in strategies():
             raise ValueError(f"the Axelrod library has no strategy '{name}'. {suggest(name, strategies())}")
         return name
 

@@ -2,7 +2,7 @@
 
 import ctypes
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from random import Random
 from typing import TYPE_CHECKING, Literal
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 BOTS: Sequence[str] = pyspiel.roshambo_bot_names()
 LONGEST: int = pyspiel.ROSHAMBO_NUM_THROWS
 """The bots always expect a match of this length. Told of a shorter one, some crash the process."""
-FAMILIES = {
+FAMILIES: dict[str, Callable[[Random, list[int], list[int]], Strategy]] = {
     "habits": strategies.habit,
     "predictors": strategies.predictor,
     "ensembles": strategies.ensemble,
@@ -108,5 +108,6 @@ class BestResponse(Informed):
     """
 
     def answer(self, game: "Roshambo", opponent: Opponent, rng: Random, earlier: Sequence[Sequence[Move]]) -> str:
-        is_sure = isinstance(opponent, Strategist) and not game.is_behind(game.seat)
-        return THROWS[best_reply(opponent.odds(game, 1 - game.seat) if is_sure else EVEN, rng)]
+        if game.is_behind(game.seat) or not isinstance(opponent, Strategist):
+            return THROWS[best_reply(EVEN, rng)]
+        return THROWS[best_reply(opponent.odds(game, 1 - game.seat), rng)]
