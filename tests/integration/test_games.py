@@ -19,7 +19,7 @@ def test_every_game_trains_and_is_evaluated(game):
         trial={"episodes": 2},
         rollout={"groups": 2, "group_size": 2},
         # These cannot end within three turns, and an unfinished game gives no note to learn from.
-        warmup={"steps": int(game not in ("connect_four", "TicTacToe-v0")), "trials": 2},
+        warmup={"steps": int(game not in ("connect_four", "prisoners_dilemma", "roshambo", "TicTacToe-v0")), "trials": 2},
         evaluate={"trials": 2},
     )
     run = PlainRun(experiment).train()

@@ -235,10 +235,8 @@ def open_training(params: str, out: str, overrides: Overrides, staged: bool) -> 
 
 
 def _curve_row(iteration: int, metrics: Metrics) -> dict[str, float]:
-    rewards, validation = (
-        reward_by_episode(metrics),
-        {"validation": metrics[VALIDATION_REWARD]} if VALIDATION_REWARD in metrics else {},
-    )
+    rewards = reward_by_episode(metrics)
+    validation = {"validation": metrics[VALIDATION_REWARD]} if VALIDATION_REWARD in metrics else {}
     return {"iteration": iteration, "first_episode": rewards[0], "last_episode": rewards[-1], **validation}
 
 
