@@ -11,6 +11,9 @@ from mage_pipeline.rollout.experiment import resolve
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
+LONG = ("connect_four", "prisoners_dilemma", "roshambo", "TicTacToe-v0")
+"""These cannot end within three turns, and an unfinished game gives no note to learn from."""
+
 
 @pytest.mark.parametrize("game", [case(game) for game in GAMES])
 def test_every_game_trains_and_is_evaluated(game):
@@ -18,8 +21,7 @@ def test_every_game_trains_and_is_evaluated(game):
         env={"name": game, "max_turns": 3},
         trial={"episodes": 2},
         rollout={"groups": 2, "group_size": 2},
-        # These cannot end within three turns, and an unfinished game gives no note to learn from.
-        warmup={"steps": int(game not in ("connect_four", "prisoners_dilemma", "roshambo", "TicTacToe-v0")), "trials": 2},
+        warmup={"steps": int(game not in LONG), "trials": 2},
         evaluate={"trials": 2},
     )
     run = PlainRun(experiment).train()

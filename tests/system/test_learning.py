@@ -16,7 +16,8 @@ from mage_pipeline.rollout.experiment import resolve
 from mage_pipeline.storage.checkpoint import Checkpoint
 from mage_pipeline.storage.files import read_json
 from mage_pipeline.training.metrics import by_learner
-from mage_pipeline.training.population import run_selection, validate
+from mage_pipeline.training.population import run_selection
+from mage_pipeline.training.validation import validate
 
 
 def test_a_tiny_model_learns_to_adapt_and_owes_it_to_its_memory(tiny_run):

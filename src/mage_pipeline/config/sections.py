@@ -327,7 +327,7 @@ class TrainConfig(Section):
     epochs: int = Field(1, gt=0, le=1000)
     """Passes over an iteration's steps."""
     minibatch_steps: PositiveInt | None = None
-    """Steps per optimiser step. By default, all."""
+    """Steps per optimiser step, taken trial by trial in a random order. By default, all."""
     pack_tokens: PositiveInt | None = None
     """Distinct tokens per pass. It sets the memory in use, not the gradient. By default 768, or 4096 for a model whose
     layers times its width are at most 2048."""

@@ -1,5 +1,6 @@
 """One iteration's update of the weights."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, count
@@ -38,7 +39,7 @@ def update(
     if not replies:
         return {"tokens/trained": 0}
     gradient = PolicyGradient(policy, settings, executor, measure_kl)
-    first, *later = _minibatches(len(replies), settings, Random(seed))
+    first, *later = _minibatches(replies, settings, Random(seed))
     batches = [gradient.accumulate([replies[index] for index in first])]
     # Later minibatches need the log-probabilities from before the first step. An exact sampler has supplied them.
     exact = batches[0]["sampler_mismatch"] < ROUNDING
@@ -119,9 +120,12 @@ class PolicyGradient:
         return token_losses(scores, logprobs, advantage, in_note, self.settings)
 
 
-def _minibatches(steps: int, settings: TrainConfig, rng: Random) -> Iterator[list[int]]:
-    size = settings.minibatch_steps or steps
+def _minibatches(steps: Sequence[CreditedStep], settings: TrainConfig, rng: Random) -> Iterator[list[int]]:
+    """Whole trials are shuffled, since a trial's prompts share their prefixes only within a minibatch."""
+    size, trials = settings.minibatch_steps or len(steps), defaultdict(list)
+    for index, step in enumerate(steps):
+        trials[step.trial].append(index)
     for _ in range(settings.epochs):
-        shuffled = rng.sample(range(steps), steps)
-        for start in range(0, steps, size):
+        shuffled = [*chain(*rng.sample([*trials.values()], len(trials)))]
+        for start in range(0, len(steps), size):
             yield shuffled[start : start + size]

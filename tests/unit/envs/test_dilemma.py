@@ -1,14 +1,16 @@
 """The dilemma's rules and generated opponents, and its exact yardsticks against figures from elsewhere."""
 
+import re
 from itertools import product
 from random import Random
 
 import pytest
 from support import make_experiment
 
+from mage_pipeline.envs.games.dilemma.families import Generated, Lookups, Machines, Punishers, Tallies
 from mage_pipeline.envs.games.dilemma.game import PrisonersDilemma
 from mage_pipeline.envs.games.dilemma.library import Axelrod, LibraryPlayer
-from mage_pipeline.envs.games.dilemma.machines import BestResponse, Machine, Machines
+from mage_pipeline.envs.games.dilemma.machines import BestResponse, Machine
 from mage_pipeline.envs.games.dilemma.rules import ACTIONS
 from mage_pipeline.envs.games.dilemma.table import distinct_strategies, place, read_table
 from mage_pipeline.errors import InputError
@@ -58,7 +60,7 @@ def test_the_second_seat_does_not_see_the_move_that_it_answers():
 def test_the_training_pool_has_thousands_of_opponents_and_none_of_the_library():
     experiment = dilemma(population={"heldout": []})
     families = [experiment.game.opponents[entry.name] for entry in experiment.pool("train")]
-    assert {type(family) for family in families} == {Machines}
+    assert all(isinstance(family, Generated) for family in families)
     assert len({family.pick(seed, 0) for family in families for seed in range(300)}) > 2000
     assert families[-1].pick(5, 0) == families[-1].pick(5, 2)
 
@@ -68,6 +70,28 @@ def test_an_opening_ignores_the_agent_and_patience_runs_out():
         opener, patient = Machines(opening=1).pick(seed, 0), Machines(patience=1).pick(seed, 0)
         assert play("CC", opener).moves[1] == play("DC", opener).moves[1]
         assert play("CCDC", patient).moves[1] == "CCCD"
+
+
+def test_a_lookup_answers_the_same_rounds_in_the_same_way():
+    rng, tables = Random(0), set()
+    for seed in range(20):
+        ours, theirs = play(rng.choices("CD", k=200), Lookups(rounds=2).pick(seed, 0)).moves
+        table = {(ours[at - 2 : at], theirs[at - 2 : at], theirs[at]) for at in range(2, 200)}
+        assert len(table) == len({entry[:2] for entry in table})
+        tables.add(frozenset(table))
+    assert len(tables) > 10
+
+
+def test_a_tally_never_turns_on_a_cooperator_and_never_relents_under_defection():
+    for seed in range(30):
+        tally = Tallies().pick(seed, 0)
+        assert "CD" not in play("C" * 20, tally).moves[1]
+        assert re.fullmatch("C{0,4}D+", play("D" * 20, tally).moves[1])
+
+
+def test_a_punisher_serves_its_sentence_and_then_forgives():
+    for seed in range(30):
+        assert re.fullmatch("C{1,3}D{1,5}C+", play("DDD" + "C" * 12, Punishers().pick(seed, 0)).moves[1])
 
 
 def test_a_noisy_machine_errs_at_its_rate():

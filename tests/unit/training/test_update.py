@@ -1,5 +1,6 @@
 import math
 from dataclasses import replace
+from itertools import groupby
 from random import Random
 
 import pytest
@@ -97,6 +98,21 @@ def test_minibatches_and_epochs_set_the_number_of_optimiser_steps(monkeypatch):
     settings = TrainConfig(minibatch_steps=10, epochs=2)
     update(policy, Optimizer(policy, settings), steps, settings, seed=0)
     assert len(calls) == 6
+
+
+def test_each_epoch_takes_all_the_steps_in_a_new_order_of_whole_trials(monkeypatch):
+    policy, seen = make_policy(), []
+    steps = credited_steps(make_experiment(), policy)
+    metrics = dict.fromkeys(("sampler_mismatch", "tokens/trained", "tokens/computed"), 0)
+    monkeypatch.setattr(PolicyGradient, "accumulate", lambda self, batch, starts=None: seen.extend(batch) or metrics)
+    monkeypatch.setattr(Optimizer, "step", lambda self: 0.0)
+    settings = TrainConfig(minibatch_steps=10, epochs=2)
+    update(policy, Optimizer(policy, settings), steps, settings, seed=0)
+    first, second = seen[: len(steps)], seen[len(steps) :]
+    assert first != second
+    for epoch in (first, second):
+        assert sorted(map(id, epoch)) == sorted(map(id, steps))
+        assert len([*groupby(step.trial for step in epoch)]) == len({step.trial for step in steps})
 
 
 def test_the_tree_computes_far_fewer_tokens_than_rows():

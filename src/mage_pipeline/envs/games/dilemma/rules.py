@@ -26,7 +26,7 @@ class Dilemma(Environment):
         "other 0. Earn all that you can, whatever the other earns. The record 2/10:CD means that in round 2 of 10 you "
         "cooperated and they defected."
     )
-    action_opener = "I"
+    action_opener = ""
     note_opener = "Note: they"
 
     def reset(self, seed: int) -> None:
@@ -46,6 +46,10 @@ class Dilemma(Environment):
 
     def observe(self, seat: int) -> str:
         return " ".join(self._records[seat])
+
+    def anchor(self, seat: int) -> str:
+        """The round alone, since the histories of a group's trials soon all differ."""
+        return str(len(self.moves[seat]))
 
     def legal_actions(self) -> Sequence[str]:
         return [*_MOVES]

@@ -1,0 +1,112 @@
+"""Generated opponents for the dilemma. Each family draws a new finite-state machine for each trial."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Hashable
+from functools import cache, lru_cache
+from random import Random
+from typing import TypeVar
+
+from pydantic import Field
+
+from mage_pipeline.config.validation import Probability
+from mage_pipeline.envs.composite import Composite
+from mage_pipeline.envs.games.dilemma.machines import Machine
+from mage_pipeline.envs.seeds import derive
+
+_State = TypeVar("_State", bound=Hashable)
+_States = list[tuple[str, int, int]]
+
+
+class Generated(Composite):
+    noise: Probability = 0.0
+
+    @abstractmethod
+    def draw(self, rng: Random) -> _States: ...
+
+    def pick(self, seed: int, episode: int) -> Machine:
+        return _pick(self, seed)
+
+
+@lru_cache(maxsize=4096)  # It is asked for at every move.
+def _pick(family: Generated, seed: int) -> Machine:
+    return Machine(states=family.draw(Random(derive(seed, "machine"))), noise=family.noise)
+
+
+class Machines(Generated):
+    """Random machines. Most are friendly until provoked, or cooperation would never be worth learning."""
+
+    states: int = Field(4, ge=1, le=100)
+    nice: Probability = 0.7
+    """The share that begin by cooperating, and go on while the other player does."""
+    opening: int = Field(0, ge=0, le=100)
+    """Up to so many fixed moves come first."""
+    patience: int = Field(0, ge=0, le=100)
+    """It then cooperates until the other player has defected up to so many times."""
+
+    def draw(self, rng: Random) -> _States:
+        opening, patience = (rng.randint(min(most, 1), most) for most in (self.opening, self.patience))
+        states = [(rng.choice("CD"), state + 1, state + 1) for state in range(opening)]
+        states += [("C", state, state + 1) for state in range(opening, opening + patience)]
+        is_nice, temper, first = rng.random() < self.nice, rng.uniform(0.4, 1), len(states)
+        moves = ["D" if patience else "C" if is_nice else rng.choice("CD"), *rng.choices("CD", k=self.states - 1)]
+        if self.states > 1 and len({*moves}) == 1:  # It would have one state in effect.
+            moves[-1] = "D" if moves[0] == "C" else "C"
+
+        def target(defection: float) -> int:
+            wanted = "D" if rng.random() < defection else "C"
+            return first + rng.choice([state for state, move in enumerate(moves) if move == wanted] or [0])
+
+        return states + [(move, target(0 if is_nice and move == "C" else 0.4), target(temper)) for move in moves]
+
+
+class Lookups(Generated):
+    """A random table says what it plays after the last rounds. Most answer a defection in kind, but not always."""
+
+    rounds: int = Field(2, ge=1, le=4)
+
+    def draw(self, rng: Random) -> _States:
+        is_nice, temper = rng.random() < 0.7, rng.uniform(0.5, 1)
+
+        @cache
+        def move(recent: tuple[str, ...]) -> str:
+            theirs = [pair[1] for pair in recent]
+            if "D" not in theirs:
+                return "C" if is_nice else rng.choice("CD")
+            return "D" if rng.random() < temper * (1 if theirs[-1] == "D" else 0.6) else "C"
+
+        return _unfold((), move, lambda recent, theirs: (*recent, move(recent) + theirs)[-self.rounds :])
+
+
+class Tallies(Generated):
+    """A grudge rises with each defection and falls with each cooperation. It defects while that is high."""
+
+    def draw(self, rng: Random) -> _States:
+        rise, fall, limit = rng.randint(1, 4), rng.randint(0, 2), rng.randint(1, 4)
+        lowest, highest = -rng.choice((0, 4, 12)), limit + rng.choice((0, 4, 12))
+        return _unfold(
+            limit if rng.random() < 0.15 else 0,
+            lambda grudge: "D" if grudge >= limit else "C",
+            lambda grudge, theirs: min(grudge + rise, highest) if theirs == "D" else max(grudge - fall, lowest),
+        )
+
+
+class Punishers(Generated):
+    """It lets a few defections in a row pass, then defects for some rounds, and makes up for some more."""
+
+    def draw(self, rng: Random) -> _States:
+        patience, sentence = rng.choice((0, 0, 1, 2)), "D" * rng.randint(1, 5) + "C" * rng.randint(0, 2)
+        moves = "C" * (patience + 1) + sentence
+        return [
+            (move, 0 if state <= patience else (state + 1) % len(moves), (state + 1) % len(moves))
+            for state, move in enumerate(moves)
+        ]
+
+
+def _unfold(start: _State, move: Callable[[_State], str], after: Callable[[_State, str], _State]) -> _States:
+    """Number the states that a rule can reach."""
+    found, states = [start], []
+    for state in found:
+        targets = after(state, "C"), after(state, "D")
+        found += [target for target in dict.fromkeys(targets) if target not in found]
+        states.append((move(state), found.index(targets[0]), found.index(targets[1])))
+    return states
