@@ -55,6 +55,7 @@ class _Reply(NamedTuple):
     choices: Sequence[Tokens] = ()
     temperature: float = 1.0
     phase: str = "play"
+    trial: int = 0
 
 
 def measure(model: ModelConfig) -> dict[str, Any]:

@@ -10,16 +10,6 @@ trial:
   episodes: 3
   memory: history
 
-warmup:
-  teacher: best_response
-  played_by: student        # The teacher never probes, so its own games would not show what a probe reveals.
-  steps: 40
-  trials: 256
-  minibatches: 8
-  replays: 3
-  learning_rate: 0.005
-  decay: true
-
 rollout:
   groups: 64
   group_size: 4
@@ -27,19 +17,22 @@ rollout:
 credit:
   reward: cumulative
   baseline: matched
-  gamma_step: 0.9
-  gamma_episode: 0.9
+  gamma_step: 1             # A probe in the first episode is paid for in the last.
+  gamma_episode: 1
+  step_weight: 10           # A round pays a tenth of the episode's reward.
 
 train:
-  iterations: 100
+  iterations: 300
   learning_rate: 0.001
-  entropy: 0.03
-  checkpoint_every: 20
+  entropy: 0.18
+  epochs: 2
+  minibatch_steps: 1920     # A quarter of an iteration.
+  checkpoint_every: 30
   publish: best
 
 validation:
-  every: 20
-  trials: 800
+  every: 30
+  trials: 1000
 
 evaluate:
   trials: 16

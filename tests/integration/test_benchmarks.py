@@ -52,7 +52,8 @@ def test_the_comparison_with_rules_has_them_in_every_prompt():
     assert {step.prompt.startswith(experiment.game.environment.rules) for step in steps} == {True}
 
 
-def test_the_useful_arithmetic_is_what_torch_counts():
+def test_the_useful_arithmetic_is_what_torch_counts(monkeypatch):
+    monkeypatch.setattr("mage_pipeline.models.cpu.PREFERS_ONEDNN", False)  # torch does not count oneDNN's products.
     experiment = kuhn(TINY, groups=1)
     policy = fresh_policy(experiment.settings)
     step = sample(experiment, policy)[0]

@@ -36,7 +36,7 @@ def test_a_run_shows_progress_results_and_where_things_are(first):
         "s left",
         "Note: they like",
         "before training",
-        "after warm-up",
+        "after imitation",
         "Held-out",
         "±",
         "outputs/train/checkpoint",

@@ -32,8 +32,7 @@ class TransformersEngine(Engine):
         self.pack_tokens, self.cache_tokens = pack_tokens or usual_pack(policy), cache_tokens or _usual_cache(policy)
         self._caches: dict[str | int, TreeCache] = defaultdict(TreeCache)
         """One for each version of the weights, since the players of a match may take turns with the engine."""
-        self._in_play: dict[Checkpoint | None, str | None] = {}
-        """The digests of those weights, so that a change of player reads no file."""
+        self._in_play: set[Checkpoint | None] = set()
         self._width: int | None = None
 
     @classmethod
@@ -43,12 +42,10 @@ class TransformersEngine(Engine):
 
     def load(self, weights: Weights, max_tokens: int) -> None:
         self.policy.move(self._device)
-        digest = self._in_play.setdefault(weights.checkpoint)
+        self._in_play.add(weights.checkpoint)
         # Snapshots must never push out the learner's model, which between kept checkpoints is in no file.
         self.policy.room = max(self._snapshots, len(self._in_play) - 1)
-        if not self.policy.recall(digest):
-            self.policy.load(weights.checkpoint)
-            self._in_play[weights.checkpoint] = self.policy.digest
+        self.policy.load(weights.checkpoint)
 
     @property
     def width(self) -> int | None:

@@ -97,7 +97,7 @@ class Policy:
     def load(self, checkpoint: Checkpoint | None) -> None:
         """Take the weights of a checkpoint or a peft adapter. None leaves the base model."""
         digest = checkpoint.digest_weights() if checkpoint else None
-        if self.recall(digest):
+        if self._recall(digest):
             return
         self._put_away()
         if checkpoint and checkpoint.is_full:
@@ -108,14 +108,6 @@ class Policy:
         elif checkpoint:
             self._load_adapter(checkpoint)
         self.digest = digest
-
-    def recall(self, digest: str | None) -> bool:
-        """Take the weights with this digest if they are in memory, and say whether they were."""
-        if digest and digest in self._set_aside:
-            whole = self._set_aside.pop(digest)
-            self._put_away()
-            self.model, self.digest = whole, digest
-        return digest is not None and digest == self.digest
 
     def weights(self) -> dict[str, Tensor]:
         """The tensors that `save` stores, by their stored names."""
@@ -176,6 +168,14 @@ class Policy:
         finally:
             for layer in layers:
                 del layer.forward
+
+    def _recall(self, digest: str | None) -> bool:
+        """Take the weights with this digest if they are in memory, and say whether they were."""
+        if digest and digest in self._set_aside:
+            whole = self._set_aside.pop(digest)
+            self._put_away()
+            self.model, self.digest = whole, digest
+        return digest is not None and digest == self.digest
 
     def _put_away(self) -> None:
         """Go back to the base model. A whole model is set aside, if there is `room`."""

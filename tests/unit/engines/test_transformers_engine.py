@@ -8,7 +8,6 @@ from support import CHOICES, TOKENIZER, assert_replies_end_as_asked, make_policy
 from mage_pipeline.engines import Request, Sampling
 from mage_pipeline.engines.transformers_engine import TransformersEngine
 from mage_pipeline.storage.checkpoint import Checkpoint, Weights
-from mage_pipeline.storage.files import remove
 
 PROMPTS = [TOKENIZER.encode("Rock, paper, scissors. " * count + "I play") for count in (1, 2, 5)]
 REQUESTS = [
@@ -84,7 +83,7 @@ def test_players_that_take_turns_with_the_engine_each_keep_their_cache(tmp_path)
     assert replies[:2] == approx(replies[2:], abs=1e-4) != replies[1:3]
 
 
-def test_whole_models_take_turns_without_their_files_and_each_keep_their_cache(tmp_path):
+def test_whole_models_take_turns_and_each_keep_their_cache(tmp_path):
     policy, checkpoints = make_policy(adapter=False), [Checkpoint(tmp_path / name) for name in "ab"]
     policy.train_whole()
     for seed, checkpoint in enumerate(checkpoints):
@@ -93,7 +92,6 @@ def test_whole_models_take_turns_without_their_files_and_each_keep_their_cache(t
     engine, replies, seen = TransformersEngine(policy, 1024, 4096), [], []
     for checkpoint in checkpoints * 2:
         engine.load(Weights(policy.source, checkpoint), 4096)
-        remove(checkpoint.folder)
         with policy.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: seen.append(ids[0].numel())):
             replies += engine.generate([Request(PROMPTS[2], 0, 1)], Sampling())[0].logprobs
     assert seen == [len(PROMPTS[2])] * 2 + [1] * 2

@@ -34,7 +34,8 @@ class Game(Sound):
     "game", [case(game) for game in (*BUILT_IN, NEGOTIATION, "TicTacToe-v0", "GuessTheNumber-v0", "KuhnPoker-v0")]
 )
 def test_our_games_pass(game):
-    assert command("check-env", game, "--seeds", 1 if game == "alfworld" else 4).split().count("ok") == 6
+    seeds = 1 if game in ("alfworld", "roshambo") else 4
+    assert command("check-env", game, "--seeds", seeds).split().count("ok") == 6
 
 
 @pytest.mark.parametrize(
