@@ -25,11 +25,11 @@ kuhn_poker:
     - baseline_opponent_running
     - baseline_global
 
-dilemma:                    # RL alone, for a part of the preset's time.
+dilemma:                    # The first sixth of the preset's iterations, in which it learns most.
   preset: presets/tiny-dilemma.yaml
   changes:
-    warmup: {teacher: null, steps: 0}
-    train: {iterations: 50, learning_rate: 0.002, publish: last}
+    credit: {gamma_step: 0.95, gamma_episode: 0.9}    # Without discounts, `mage` would be much like `reward_final`.
+    train: {iterations: 30, publish: last}
     validation: {every: 0}
     evaluate: {trials: 4}
   split: heldout

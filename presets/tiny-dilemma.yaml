@@ -22,16 +22,16 @@ credit:
   step_weight: 10           # A round pays a tenth of the episode's reward.
 
 train:
-  iterations: 300
+  iterations: 195
   learning_rate: 0.001
   entropy: 0.18
   epochs: 2
   minibatch_steps: 1920     # A quarter of an iteration.
-  checkpoint_every: 30
+  checkpoint_every: 15
   publish: best
 
 validation:
-  every: 30
+  every: 15
   trials: 1000
 
 evaluate:

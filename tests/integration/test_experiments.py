@@ -7,12 +7,14 @@ import pytest
 from pytest import approx
 from support import ROOT, SMALL, command, merged, write_params
 
+from experiments.axelrod import draw
 from experiments.cells import read_cells, vary
 from flows.evaluate import evaluate
 from flows.train import train
 from mage_pipeline.config import Settings
 from mage_pipeline.config.params import read_yaml
 from mage_pipeline.config.validation import parse
+from mage_pipeline.report.findings import Findings
 from mage_pipeline.storage.checkpoint import Checkpoint
 from mage_pipeline.storage.files import read_json
 from mage_pipeline.storage.tables import EPISODES
@@ -41,6 +43,26 @@ def test_all_cells_of_a_study_train_on_as_many_episodes_and_meet_the_same_trials
         for cell in read_cells()
     }
     assert sorted(study for study, *_ in budgets) == ["dilemma", "doors", "kuhn_poker", "rps"]
+
+
+@pytest.mark.extra
+@pytest.mark.usefixtures("connected")
+def test_the_readmes_figure_names_the_librarys_yardsticks():
+    pool = [{"name": name, "kind": "axelrod", "options": {"strategy": name}} for name in ("Cooperator", "Defector")]
+    write_params(
+        env={"name": "prisoners_dilemma", "options": {"rounds": 2}},
+        trial={"memory": "history"},
+        population={"train": [{"name": "machines"}], "heldout": pool},
+        train={"iterations": 1},
+        evaluate={"trials": 2},
+    )
+    train()
+    evaluate()
+    run = Findings.read(Path("outputs/evaluation"))
+    [axes] = draw([run, run]).axes
+    texts = {text.get_text() for text in axes.texts}
+    assert "3.00  ceiling: each opponent known" in texts  # Two defections earn 5 against one, and 1 against the other.
+    assert f"{run.rows('trained', 'heldout')[-1]['reward']:.2f}  the agent" in texts
 
 
 @pytest.mark.usefixtures("connected")

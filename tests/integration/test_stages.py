@@ -54,6 +54,17 @@ def test_edits_during_a_run_are_neither_mixed_in_nor_missed(capsys, episodes_pla
     assert digest_path(Path("unedited/train/checkpoint")) == first
 
 
+def test_the_resolved_run_holds_its_demonstrations_and_changes_with_them():
+    write_params(warmup={"demonstrations": "shown.jsonl"})
+    digests = set()
+    for throw in ("rock", "paper"):
+        Path("shown.jsonl").write_text(line := f'{{"episodes": [["{throw}", "rock"]]}}')
+        stages.resolve(OUT)
+        assert (OUT.resolved("train") / "demonstrations.jsonl").read_text() == line
+        digests.add(digest_path(OUT.resolved("train")))
+    assert len(digests) == 2
+
+
 @pytest.mark.extra
 def test_the_prepare_stage_builds_a_games_index():
     write_params(env={"name": "webshop"})
