@@ -343,13 +343,20 @@ def test_the_flows_run_through_a_server_and_survive_its_restart(bench, server, c
 
     monkeypatch.setattr(Referee, "play_episode", play_episode)
     caplog.set_level(logging.DEBUG, "httpx")
-    metrics = bench.train(train={"kl": 0.01})
+    metrics = bench.train(train={"kl": 0.01, "overlap": False})
     evaluate()
     assert (len(metrics), len(calls)) == (3, 2 * (3 + 5))  # Evaluation plays the agent and four controls.
     assert metrics[-1]["kl"] > 0.01
     assert max(iteration["sampler_mismatch"] for iteration in metrics) < CLOSE
     assert KEY not in caplog.text + "".join(capfd.readouterr())
     assert not [file for file in Path().rglob("*") if file.is_file() and KEY.encode() in file.read_bytes()]
+
+
+@only("server")
+def test_a_server_samples_one_update_behind_by_default(bench, connected):
+    first, *later = bench.train()
+    assert first["sampler_mismatch"] < CLOSE
+    assert [iteration["lag_mismatch"] > 0.01 for iteration in later] == [True, True]
 
 
 @only("server")

@@ -74,7 +74,7 @@ class Lookups(Generated):
                 return "C" if is_nice else rng.choice("CD")
             return "D" if rng.random() < temper * (1 if theirs[-1] == "D" else 0.6) else "C"
 
-        return _unfold((), move, lambda recent, theirs: (*recent, move(recent) + theirs)[-self.rounds :])
+        return _unfold(tuple[str, ...](), move, lambda recent, theirs: (*recent, move(recent) + theirs)[-self.rounds :])
 
 
 class Tallies(Generated):
