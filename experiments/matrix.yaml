@@ -33,4 +33,4 @@ dilemma:                    # The first sixth of the preset's iterations, in whi
     validation: {every: 0}
     evaluate: {trials: 4}
   split: heldout
-  variants: [mage, lamer, reward_final, grpo, narrow_pool]
+  variants: [mage, lamer, reward_final, grpo, narrow_pool, baseline_matched]
