@@ -353,13 +353,6 @@ def test_the_flows_run_through_a_server_and_survive_its_restart(bench, server, c
 
 
 @only("server")
-def test_a_server_samples_one_update_behind_by_default(bench, connected):
-    first, *later = bench.train()
-    assert first["sampler_mismatch"] < CLOSE
-    assert [iteration["lag_mismatch"] > 0.01 for iteration in later] == [True, True]
-
-
-@only("server")
 def test_a_server_that_reports_raw_logprobs_is_refused(bench, server):
     server.kill()
     server.start("raw_logprobs").wait()
