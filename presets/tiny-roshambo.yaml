@@ -14,7 +14,7 @@ trial:
 warmup:
   teacher: best_response
   played_by: student        # Opponents that model the agent must see its own throws.
-  steps: 125
+  steps: 200
   trials: 96
   minibatches: 8
   replays: 5
