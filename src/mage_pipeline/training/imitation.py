@@ -1,6 +1,6 @@
 """Imitation before RL: supervised steps on the lessons of the game's facts, a teacher and demonstrations."""
 
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from random import Random
@@ -18,7 +18,7 @@ from mage_pipeline.rollout.spec import AgentSpec
 from mage_pipeline.storage.tables import Step
 from mage_pipeline.training.lessons import replay, teach
 from mage_pipeline.training.optimizer import Optimizer
-from mage_pipeline.training.scoring import Pack, plan_packs
+from mage_pipeline.training.scoring import Pack, indices_by_trial, plan_packs
 
 _REPLAYED_STEPS = 16
 
@@ -38,7 +38,6 @@ def warm_up(experiment: Experiment, spec: AgentSpec, policy: Policy) -> Iterator
                 "warmup.steps: there are no notes or actions to learn from. Facts need a game with a `fact` method and "
                 "trials that go past one episode, and all lessons need prompts within rollout.max_prompt_tokens."
             )
-        # A trial stays in one minibatch, where its prompts share their prefixes.
         count = min(warmup.minibatches, len(trials))
         fresh = [_pack(policy, [*chain(*trials[first::count])], settings.train) for first in range(count)]
         recent.extend(fresh)
@@ -58,10 +57,7 @@ def demonstrated(experiment: Experiment, student: ModelPlayer) -> list[Sequence[
 
 
 def _by_trial(lessons: Sequence[Step]) -> list[Sequence[Step]]:
-    trials = defaultdict(list)
-    for lesson in lessons:
-        trials[lesson.trial].append(lesson)
-    return [*trials.values()]
+    return [[lessons[index] for index in trial] for trial in indices_by_trial(lessons)]
 
 
 def _pack(policy: Policy, lessons: Sequence[Step], settings: TrainConfig) -> list[Pack]:

@@ -16,6 +16,7 @@ from mage_pipeline.models.passes import chunks_by_kind, next_branch, read_logits
 from mage_pipeline.models.policy import Policy
 from mage_pipeline.models.tokenizer import Tokens
 from mage_pipeline.models.tree import PrefixTree, split_into_packs
+from mage_pipeline.storage.tables import Step
 
 
 class Sample(Protocol):
@@ -94,6 +95,14 @@ class Pack:
         # A forced token is certain, so all its scores are 0.
         scores = parts[0].new_zeros(self.reply_tokens, 3)
         return Scores(*scores.index_copy(0, upload(order, policy.device), torch.cat(parts)).unbind(1))
+
+
+def indices_by_trial(steps: Sequence[Step]) -> list[list[int]]:
+    """A minibatch takes whole trials, since a trial's prompts share their prefixes only within one."""
+    trials = defaultdict(list)
+    for index, step in enumerate(steps):
+        trials[step.trial].append(index)
+    return [*trials.values()]
 
 
 def plan_packs(policy: Policy, samples: Sequence[Sample], budget: int | None, workers: int = 1) -> list[list[int]]:

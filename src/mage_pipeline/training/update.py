@@ -1,6 +1,5 @@
 """One iteration's update of the weights."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, count
@@ -19,7 +18,7 @@ from mage_pipeline.storage.tables import CreditedStep
 from mage_pipeline.training.executor import SERIAL, Plan, SerialExecutor
 from mage_pipeline.training.loss import ROUNDING, Logprobs, token_losses
 from mage_pipeline.training.optimizer import Optimizer
-from mage_pipeline.training.scoring import Pack, plan_packs
+from mage_pipeline.training.scoring import Pack, indices_by_trial, plan_packs
 
 _COUNTS = ("tokens/trained", "tokens/computed")
 _ByStep = Sequence[Sequence[float]]
@@ -121,11 +120,8 @@ class PolicyGradient:
 
 
 def _minibatches(steps: Sequence[CreditedStep], settings: TrainConfig, rng: Random) -> Iterator[list[int]]:
-    """Whole trials are shuffled, since a trial's prompts share their prefixes only within a minibatch."""
-    size, trials = settings.minibatch_steps or len(steps), defaultdict(list)
-    for index, step in enumerate(steps):
-        trials[step.trial].append(index)
+    size, trials = settings.minibatch_steps or len(steps), indices_by_trial(steps)
     for _ in range(settings.epochs):
-        shuffled = [*chain(*rng.sample([*trials.values()], len(trials)))]
+        shuffled = [*chain(*rng.sample(trials, len(trials)))]
         for start in range(0, len(steps), size):
             yield shuffled[start : start + size]
