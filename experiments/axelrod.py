@@ -7,7 +7,7 @@ import typer
 from matplotlib.figure import Figure
 
 from mage_pipeline.errors import InputError, exit_on_error
-from mage_pipeline.report.findings import Findings
+from mage_pipeline.report.findings import Findings, read_findings
 
 _AGENTS = {"trained": ("the agent", "#0072b2"), "no_memory": ("with its memory removed", "#009e73")}
 _YARDSTICKS = {
@@ -44,7 +44,7 @@ def draw(runs: list[Findings]) -> Figure:
 
 def main(outputs: list[Path], picture: Path = Path("docs/axelrod.png")) -> None:
     with exit_on_error():
-        draw([Findings.read(folder / "evaluation") for folder in outputs]).savefig(picture, dpi=130)
+        draw([read_findings(folder / "evaluation")[0] for folder in outputs]).savefig(picture, dpi=130)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from experiments.cells import OUT, Cell, read_cells
 from mage_pipeline.errors import exit_on_error
-from mage_pipeline.report.findings import YARDSTICK_LABELS, Findings
+from mage_pipeline.report.findings import YARDSTICK_LABELS, read_findings
 from mage_pipeline.report.wording import signed, with_margin
 from mage_pipeline.runtime.comparison import compare
 from mage_pipeline.storage.files import write_json, write_text
@@ -21,7 +21,7 @@ _LINES = {"uniform": ":", "memoryless": "--", "adaptive": "-"}
 def summarise(cells: Sequence[Cell]) -> _Study:
     """Against the preset's pool, whatever a variant trained on."""
     folders = {cell.name: OUT / "runs" / cell.name for cell in cells}
-    findings = {name: Findings.read(folder / "evaluation") for name, folder in folders.items()}
+    findings = {name: read_findings(folder / "evaluation")[0] for name, folder in folders.items()}
     variants, split = {}, cells[0].split
     for variant in dict.fromkeys(cell.variant for cell in cells):
         # Beside the first variant, for its paired lead.

@@ -11,6 +11,8 @@ grpo: {trial.episodes: 1, trial.memory: none, credit.reward: single, credit.base
 react: {train.iterations: 0, warmup.steps: 0, rollout.style: reasoning, trial.memory: none}
 reflexion: {train.iterations: 0, warmup.steps: 0, rollout.style: reasoning, trial.memory: reflection}
 memento: {train.learning_rate: 0, warmup.steps: 0, rollout.style: reasoning, trial.memory: history, bank.size: 4096}
+amem: {train.learning_rate: 0, warmup.steps: 0, rollout.style: reasoning, trial.memory: history,
+       bank.kind: amem, bank.size: 4096, bank.shown: 10}
 
 # Ablations of MAGE
 reward_single: {credit.reward: single, credit.baseline: paper}

@@ -13,6 +13,7 @@ from mage_pipeline.tasks.run import Run, open_run
 from mage_pipeline.tasks.training import (
     Update,
     assign_credit,
+    link_notes,
     open_learner,
     record_iteration,
     sample_population,
@@ -41,6 +42,8 @@ def learn(
     iteration = training.done + 1
     label, keep = training.label(iteration, member), training.keeps(iteration)
     rollouts = ahead.pop(member, None) or sample(run, training, training.sampler(checkpoint), iteration, member)
+    if run.experiment.settings.bank.kind == "amem":
+        rollouts = [link_notes(run, checkpoint, rollouts, label)]
     credit = assign_credit(run, checkpoint, rollouts, label)
     if not training.samples_ahead(iteration):
         return update_policy(run, learner, checkpoint, credit, keep, label)

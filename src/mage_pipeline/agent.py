@@ -1,8 +1,9 @@
 """A trained agent in your own program."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from pydantic import NonNegativeInt
 
@@ -32,12 +33,28 @@ class _Saved(Section):
     tried: tuple[tuple[str, str, NonNegativeInt], ...]
 
 
+def _choose_spec(manner: Mapping[str, Any], params: Path | str | None, game: str | None) -> AgentSpec:
+    if params:
+        specs = {label: part.spec for label, part in load_experiment(params).parts.items()}
+    else:
+        specs = {
+            label: AgentSpec.from_record({**manner, "texts": texts})
+            for label, texts in manner.get("games", {"": manner["texts"]}).items()
+        }
+    if (label := game or ("" if len(specs) > 1 else next(iter(specs)))) not in specs:
+        raise InputError(
+            f"game: should be one of {', '.join(specs)}." if all(specs) else "game: there is only one. Leave it out."
+        )
+    return specs[label]
+
+
 class Agent:
     """Plays one series of episodes at a time, with the prompts and the kind of memory that it was trained with.
 
     In the first `explore` episodes of a series, it chooses only among the actions that it has tried least often
     after the same observation. Where no actions are listed, it samples at temperature 1 without truncation.
     `params` names a params file whose game, prompts and memory replace those that the checkpoint holds.
+    Where either has several games, `game` is the label of the one to play.
     """
 
     def __init__(
@@ -49,6 +66,7 @@ class Agent:
         temperature: float = 0.7,
         device: str = "auto",
         params: Path | str | None = None,
+        game: str | None = None,
     ) -> None:
         stored = Checkpoint(Path(checkpoint).absolute())
         state = stored.read_state()
@@ -56,7 +74,7 @@ class Agent:
             raise InputError(f"{checkpoint} holds no prompts. Give `params` the file that it was trained with.")
         if explore < 0:
             raise InputError("explore: should be a number of episodes, 0 or more.")
-        spec = load_experiment(params).spec if params else AgentSpec.from_record(state.manner)
+        spec = _choose_spec(state.manner, params, game)
         settings = Settings().changed(
             model={"device": device}, rollout={"engine": "transformers"}, evaluate={"temperature": temperature}
         )

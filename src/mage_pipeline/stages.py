@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from mage_pipeline.errors import InputError, exit_on_error
+from mage_pipeline.league.entrants import league_parts
 from mage_pipeline.league.ledger import Ledger
 from mage_pipeline.models.source import pin_model
 from mage_pipeline.process import load_pandera, take_over
@@ -33,9 +34,9 @@ def resolve(workspace: Workspace) -> None:
         workspace.write_resolved(stage, inputs[stage])
     if shown := experiment.settings.warmup.demonstrations:  # DVC keeps this copy with each version of the run.
         copy_file(shown, workspace.resolved("train") / "demonstrations.jsonl")
-    ledger = Ledger(experiment)
-    write_json(workspace.resolved("report") / _LEAGUE, ledger.read_table())
-    watch.watch(files - {Path(_PARAMS)}, ledger.table)
+    ledgers = [*map(Ledger, league_parts(experiment).values())]
+    write_json(workspace.resolved("report") / _LEAGUE, [*filter(None, map(Ledger.read_table, ledgers))])
+    watch.watch(files - {Path(_PARAMS)}, [ledger.table for ledger in ledgers])
     workspace.adopt_published(experiment.settings.env.timeout)
     relocate(workspace)
 
@@ -51,30 +52,33 @@ def pin(workspace: Workspace) -> None:
 def prepare(workspace: Workspace) -> None:
     experiment = _frozen(workspace, "evaluate")
     load_pandera()
-    Rollouts(evaluation_matchups(experiment)).save(workspace.prepared_trials)
-    write_json(experiment.game.data_root / "current.json", {"folder": experiment.game.prepare_data().name})
+    for label, part in experiment.parts.items():
+        Rollouts(evaluation_matchups(part)).save(workspace.prepared_trials / label)
+    folders = {label or "folder": part.game.prepare_data().name for label, part in experiment.trained_parts.items()}
+    write_json(experiment.game.data_root / "current.json", folders)
 
 
 def report(workspace: Workspace) -> None:
     # These are imported late, here and below, so that `resolve` stays quick.
-    from mage_pipeline.report.findings import Findings
+    from mage_pipeline.report.findings import read_findings
     from mage_pipeline.report.page import read_history, write_report
     from mage_pipeline.report.plot import save_overview
 
     load_pandera()
-    table = read_json(workspace.resolved("report") / _LEAGUE)
-    write_report(workspace.report / _PAGE, workspace.train, workspace.evaluation, table)
-    save_overview(workspace.report / "reward.png", read_history(workspace.train), Findings.read(workspace.evaluation))
+    tables = read_json(workspace.resolved("report") / _LEAGUE)
+    write_report(workspace.report / _PAGE, workspace.train, workspace.evaluation, tables)
+    save_overview(workspace.report / "reward.png", read_history(workspace.train), read_findings(workspace.evaluation))
     if "MAGE_MAKE_PID" not in os.environ:  # `make run` shows the results last, after DVC's own lines.
         show(workspace)
 
 
 def show(workspace: Workspace) -> None:
-    from mage_pipeline.report.findings import Findings
+    from mage_pipeline.report.findings import read_findings
     from mage_pipeline.report.text import print_findings
 
     record = read_json(workspace.evaluation / RUN_RECORD)
-    print_findings(Findings.read(workspace.evaluation))
+    for findings in read_findings(workspace.evaluation):
+        print_findings(findings)
     print(f"  Report   {workspace.report / _PAGE}")
     print(f"  Adapter  {workspace.train / 'checkpoint'}, of iteration {record['trained']['iteration']}")
     print(f"  MLflow   run {record['mlflow_run']}, {describe_store(workspace.out)}")

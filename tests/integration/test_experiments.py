@@ -14,7 +14,7 @@ from flows.train import train
 from mage_pipeline.config import Settings
 from mage_pipeline.config.params import read_yaml
 from mage_pipeline.config.validation import parse
-from mage_pipeline.report.findings import Findings
+from mage_pipeline.report.findings import read_findings
 from mage_pipeline.storage.checkpoint import Checkpoint
 from mage_pipeline.storage.files import read_json
 from mage_pipeline.storage.tables import EPISODES
@@ -58,7 +58,7 @@ def test_the_readmes_figure_names_the_librarys_yardsticks():
     )
     train()
     evaluate()
-    run = Findings.read(Path("outputs/evaluation"))
+    [run] = read_findings(Path("outputs/evaluation"))
     [axes] = draw([run, run]).axes
     texts = {text.get_text() for text in axes.texts}
     assert "3.00  ceiling: each opponent known" in texts  # Two defections earn 5 against one, and 1 against the other.

@@ -56,7 +56,10 @@ def test_a_solver_wins_every_sample_goal_within_its_turns():
 
 def test_pages_and_what_stays_chosen():
     game = make_experiment(env={"name": "webshop"}).game.start(0)
-    assert [game.read_action(text) for text in ("shirt", "click[buy now]", "search[a] or search[b]")] == [None] * 3
+    assert [game.read_action(text) for text in ("search[shirt", "click[buy now]", "search[a] or search[b]")] == [
+        None
+    ] * 3
+    assert (game.legal_actions(), game.read_action(" red  shirt")) == ([], "search[red shirt]")
     assert "of 0 results" in do(game, "search[the]")
     do(game, "click[back to search]")
     assert do(game, "search[plain]").startswith("[back to search] [next >]\nPage 1, of 24 results.")

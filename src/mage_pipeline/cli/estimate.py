@@ -95,8 +95,10 @@ def _measure(experiment: Experiment, groups: int | None) -> Estimate:
     scale = members * rollout.groups / batches[-1].groups
     sampling, update = (members * _project(batches, key, rollout.groups) for key in _TIMES)
     trained = members * rollout.groups * rollout.group_size * settings.trial.episodes
-    agents = 2 + settings.warms_up + len(memory_controls(experiment))
-    evaluated = len(evaluation_matchups(experiment)) * settings.evaluation_episodes * agents
+    evaluated = settings.evaluation_episodes * sum(
+        len(evaluation_matchups(part)) * (2 + settings.warms_up + len(memory_controls(part)))
+        for part in experiment.parts.values()
+    )
     iterating = iterations * (max(sampling, update) if settings.overlaps else sampling + update)
     validated = _count_validations(settings) * settings.validation_trials * settings.evaluation_episodes
     warnings = list(step_warnings(metrics, _TOLERATED_SHARE).values())

@@ -34,7 +34,7 @@ def envs(
 
 
 def check_env(
-    name: Annotated[str | None, typer.Argument(help="As env.name. By default, the params file's game.")] = None,
+    name: Annotated[str | None, typer.Argument(help="As env.name, or a label. By default, the file's games.")] = None,
     params: Params = PARAMS,
     seeds: Annotated[int, typer.Option(min=1, help="Episodes for each check and opponent.")] = 10,
 ) -> None:
@@ -43,10 +43,12 @@ def check_env(
         from mage_pipeline.envs.conformance import check_game
 
         experiment, statuses = load_with(params, name), []
-        opponents = [entry.name for split in ("train", "heldout") for entry in experiment.pool(split)]
-        for check_name, status, reason in check_game(experiment.game, opponents, seeds):
-            print(f"{status:8}{check_name}" + (f"\n{textwrap.indent(reason, ' ' * 8)}" if reason else ""))
-            statuses.append(status)
+        for label, part in experiment.parts.items():
+            opponents = [entry.name for split in ("train", "heldout") for entry in part.pool(split)]
+            for check_name, status, reason in check_game(part.game, opponents, seeds):
+                title = f"{label}: {check_name}" if label else check_name
+                print(f"{status:8}{title}" + (f"\n{textwrap.indent(reason, ' ' * 8)}" if reason else ""))
+                statuses.append(status)
     raise typer.Exit(int("FAILED" in statuses))
 
 

@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from mage_pipeline.cli.options import PARAMS, Episodes, Params, load_with
+from mage_pipeline.cli.options import PARAMS, Episodes, OtherGame, Params, load_with, only_game
 from mage_pipeline.engines.auto import AutoEngine
 from mage_pipeline.envs.game import Game
 from mage_pipeline.envs.seeds import derive, world_seed
@@ -29,7 +29,7 @@ def play(
     against: Annotated[
         str | None, typer.Option(help="As eval's --agent. By default, a secret training opponent.")
     ] = None,
-    env: Annotated[str | None, typer.Option(help="Another game than the params file's.")] = None,
+    env: OtherGame = None,
     seat: Annotated[int | None, typer.Option(min=0, help="Yours, from 0. By default, the agent's first.")] = None,
     episodes: Episodes = None,
     seed: Annotated[int | None, typer.Option(help="To play the same deals again.")] = None,
@@ -39,8 +39,12 @@ def play(
     from mage_pipeline.evaluation.evaluate import find_contestant
 
     with exit_on_error():
-        experiment = load_with(params, env, episodes=episodes)
-        game, pool, settings = experiment.game, experiment.pool("train"), experiment.settings
+        experiment = only_game(load_with(params, env, episodes=episodes))
+        game, pool, settings = (
+            experiment.game,
+            experiment.pool("train") or experiment.pool("heldout"),
+            experiment.settings,
+        )
         if (seat := game.seats[0] if seat is None else seat) >= game.environment.seats:
             raise InputError(f"--seat: this game has no seat {seat}. Seats count from 0.")
         seed = Random().getrandbits(32) if seed is None else seed

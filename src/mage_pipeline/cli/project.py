@@ -56,10 +56,11 @@ def check(file: Annotated[Path, typer.Argument(help="The params file.")] = PARAM
         experiment = load_experiment(file)
         settings = experiment.settings
         check_model_name(settings.model.name)
-        try:
-            experiment.game.environment(experiment.game.options).digest_data()
-        except InputError as error:  # The file may be meant for another machine.
-            print(f"Warning: {error}")
+        for part in experiment.parts.values():
+            try:
+                part.game.environment(part.game.options).digest_data()
+            except InputError as error:  # The file may be meant for another machine.
+                print(f"Warning: {error}")
     resolved = settings.model_dump(mode="json")
     print(json.dumps(resolved, indent=2) if as_json else to_yaml(resolved).rstrip())
 

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from mage_pipeline.cli.options import PARAMS, AsJson, Episodes, Params, load_with
+from mage_pipeline.cli.options import PARAMS, AsJson, Episodes, OtherGame, Params, load_with, only_game
 from mage_pipeline.errors import InputError, exit_on_error
 from mage_pipeline.rollout.experiment import load_experiment
 
@@ -33,23 +33,25 @@ def evaluate(
     if as_json:
         print(json.dumps(summary, indent=2))
     else:
-        known = Yardsticks(experiment).where_known()
-        print_findings(Findings(experiment.settings, summary, summary.get("controls", {}), known, Path(agent).name))
+        for label, part in experiment.parts.items():
+            own, known = summary["games"][label] if label else summary, Yardsticks(part).where_known()
+            print_findings(Findings(part.settings, own, own.get("controls", {}), known, Path(agent).name, label))
 
 
 def bounds(
     params: Params = PARAMS,
     heldout: Annotated[bool, typer.Option("--heldout", help="For the held-out pool, not the training one.")] = False,
+    env: OtherGame = None,
     episodes: Episodes = None,
     as_json: AsJson = False,
 ) -> None:
     """Compute what uniform play, the best play without memory, and the best possible play would earn."""
     with exit_on_error(), redirect_stdout(sys.stderr):
-        experiment = load_with(params, episodes=episodes)
+        experiment = only_game(load_with(params, env, episodes=episodes))
         from mage_pipeline.evaluation.exact.bounds import Yardsticks
         from mage_pipeline.report.text import print_bounds
 
-        found = Yardsticks(experiment).of_split("heldout" if heldout else "train")
+        found = Yardsticks(experiment).of_split("heldout" if heldout or not experiment.pool("train") else "train")
     if as_json:
         print(json.dumps(found, indent=2))
     else:
@@ -66,18 +68,20 @@ def report(
 ) -> None:
     """Write one HTML file with a run's learning, evaluation and trials, and the league's table."""
     with exit_on_error():
+        from mage_pipeline.league.entrants import league_parts
         from mage_pipeline.league.ledger import Ledger
         from mage_pipeline.report.page import write_report
         from mage_pipeline.report.trials import Selection
         from mage_pipeline.runtime.workspace import Workspace
 
         train, evaluation = (folder if folder.is_dir() else None for folder in (out / "train", out / "evaluation"))
-        table = Ledger(load_experiment(params)).read_table() if params.exists() or params != PARAMS else None
+        parts = league_parts(load_experiment(params)) if params.exists() or params != PARAMS else {}
+        tables = [*filter(None, (Ledger(part).read_table() for part in parts.values()))]
         if train and evaluation:
             Workspace(out).check_evaluated()
-        if not (train or evaluation or table):
+        if not (train or evaluation or tables):
             raise InputError(f"there is nothing to report: {out} holds no run, and there is no league.")
-        write_report(to := to or out / "report.html", train, evaluation, table, Selection(trials, opponent, whole))
+        write_report(to := to or out / "report.html", train, evaluation, tables, Selection(trials, opponent, whole))
     print(to)
 
 

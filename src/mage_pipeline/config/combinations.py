@@ -27,6 +27,8 @@ def check_combinations(settings: Settings, seats: Sequence[int]) -> None:
         raise InputError("snapshots.every: a snapshot takes the other seat, so the agent must train in two seats.")
     if settings.train.publish == "best" and not settings.validates:
         raise InputError("train.publish: the best checkpoint is chosen by validation. Set validation.every.")
+    if settings.bank.kind == "amem" and not settings.bank.size:
+        raise InputError("bank.size: A-MEM needs room for notes. Set it above 0.")
     if settings.rollout.note_form and not settings.trial.reflects:
         raise InputError(f"rollout.note_form: with trial.memory '{settings.trial.memory}', no notes are written.")
     if settings.rollout.note_form and settings.warms_up and settings.teaches_facts:

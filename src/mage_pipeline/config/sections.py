@@ -1,9 +1,19 @@
 """The sections of params.yaml. `make docs` writes the tables of docs/params.md from them."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    SerializerFunctionWrapHandler,
+    field_validator,
+    model_serializer,
+)
 
 from mage_pipeline.config.validation import (
     Cron,
@@ -57,6 +67,9 @@ class LoraConfig(Section):
 
 
 class EnvConfig(Section):
+    run_wide: ClassVar = {"timeout", "max_failure_rate"}
+    """The keys that all the games of a run share."""
+
     name: Name = "rps"
     """A built-in game, one of OpenSpiel or TextArena, an entry point, `path/to/file.py:Class` or `module:Class`."""
     options: Options = Field(default_factory=dict)
@@ -137,6 +150,22 @@ class PopulationConfig(Section):
         return getattr(self, split) or ()
 
 
+class GameConfig(Section):
+    """One of several games. It has the keys of `env` and `trial` in which games differ, and its own `population`."""
+
+    name: Name | None = None
+    options: Options = Field(default_factory=dict)
+    max_turns: PositiveInt | None = None
+    reward_scale: PositiveFloat | None = None
+    reward_range: tuple[float, float] | None = None
+    seats: tuple[NonNegativeInt, ...] | None = Field(None, min_length=1)
+    redeal: bool | None = None
+    stop_on_success: bool | None = None
+    population: PopulationConfig = PopulationConfig()
+    weight: PositiveFloat = 1.0
+    heldout: bool = False
+
+
 class PromptsConfig(Section):
     play: Name | None = None
     """The path of a Jinja template for actions. By default, the style's own."""
@@ -188,10 +217,14 @@ class LearnersConfig(Section):
 
 
 class BankConfig(Section):
+    kind: Literal["cases", "amem"] = "cases"
+    """`amem` keeps [linked notes](populations.md#a-mem) in place of cases."""
     size: NonNegativeInt = 0
-    """How many of the newest distinct cases are kept."""
+    """How many of the newest distinct cases or notes are kept."""
     shown: PositiveInt = 4
-    """How many cases a prompt shows."""
+    """How many of the nearest a prompt shows."""
+    embedder: Name = "sentence-transformers/all-MiniLM-L6-v2"
+    """For `amem`: a Hugging Face name or a folder, of a sentence model that takes the mean of its tokens."""
 
 
 class RolloutConfig(Section):
@@ -284,6 +317,8 @@ class WarmupConfig(Section):
     """The player whose actions are taught: an opponent, guest or kind, or `best_response`."""
     played_by: Literal["teacher", "student", "random"] = "teacher"
     """Whose actions are played while the teacher's are taught. With no teacher, play is random."""
+    thoughts: bool = False
+    """In `reasoning`, teach a [short thought](method.md#learning-by-example) where the teacher gives none."""
     demonstrations: Name | None = None
     """A JSON Lines file of [trials to imitate](method.md#learning-by-example)."""
     steps: NonNegativeInt | None = None
@@ -404,6 +439,8 @@ class Settings(Section):
     env: EnvConfig = EnvConfig()
     trial: TrialConfig = TrialConfig()
     population: PopulationConfig = PopulationConfig()
+    games: Annotated[dict[str, GameConfig], BeforeValidator(lambda games: games or {})] = Field(default_factory=dict)
+    """[Several games](populations.md#several-games) by label, in place of `env` and `population`."""
     sampling: SamplingConfig = SamplingConfig()
     snapshots: SnapshotsConfig = SnapshotsConfig()
     learners: LearnersConfig = LearnersConfig()
@@ -419,6 +456,15 @@ class Settings(Section):
     evaluate: EvaluateConfig = EvaluateConfig()
     league: LeagueConfig = LeagueConfig()
     tracking: TrackingConfig = TrackingConfig()
+
+    @model_serializer(mode="wrap")
+    def _without_unused(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """A run has either `games` or one `env` and `population`, and the other's defaults would mislead."""
+        data: dict[str, Any] = serialize(self)
+        data.pop("population" if self.games else "games", None)
+        if self.games and "env" in data:
+            data["env"] = {key: value for key, value in data["env"].items() if key in EnvConfig.run_wide}
+        return data
 
     @property
     def evaluation_episodes(self) -> int:

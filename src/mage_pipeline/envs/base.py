@@ -122,6 +122,10 @@ class Environment(ABC):
     def __init__(self, options: Any = None) -> None:
         self.options: Any = self.Options() if options is None else options
 
+    def variant(self) -> str:
+        """A name for options that make it another game, in which the same opponent is new and a league is its own."""
+        return ""
+
     def digest_data(self) -> str | None:
         """For a game with data to `prepare`: a text that changes when the data does. It raises if that is missing."""
         return None

@@ -8,8 +8,10 @@ from mage_pipeline.config import OpponentConfig, Settings
 from mage_pipeline.config.sections import ChatConfig
 from mage_pipeline.config.validation import respell
 from mage_pipeline.envs import Environment, Family, Opponent
-from mage_pipeline.envs.registry import build_opponent, opponent_kinds
+from mage_pipeline.envs.game import Game
+from mage_pipeline.envs.registry import build_opponent, full_name, opponent_kinds
 from mage_pipeline.errors import InputError
+from mage_pipeline.storage.files import digest_of
 from mage_pipeline.storage.rollouts import ALL
 
 SNAPSHOT = "snapshot-"
@@ -18,14 +20,19 @@ SNAPSHOT = "snapshot-"
 _Pool = list[tuple[OpponentConfig, Opponent | ChatConfig]]
 
 
-def load_pools(game: type[Environment], settings: Settings) -> tuple[_Pool, _Pool, _Pool, _Pool]:
-    """The training, validation and held-out pools, and the guests."""
+def load_pools(game: type[Environment], settings: Settings, trains: bool = True) -> tuple[_Pool, _Pool, _Pool, _Pool]:
+    """The training, validation and held-out pools, and the guests. Unless it `trains` here, all are held out."""
     given = settings.population
-    train = _load_pool(game, game.train_pool if given.train is None else given.train, "population.train")
-    heldout = _load_pool(game, game.heldout_pool if given.heldout is None else given.heldout, "population.heldout")
-    usual = game.validation_pool if settings.validates else ()
+    own_train, own_heldout = (
+        (game.train_pool, game.heldout_pool) if trains else ((), (*game.train_pool, *game.heldout_pool))
+    )
+    train = _load_pool(game, own_train if given.train is None else given.train, "population.train")
+    heldout = _load_pool(game, own_heldout if given.heldout is None else given.heldout, "population.heldout")
+    usual = game.validation_pool if settings.validates and trains else ()
     validation = _load_pool(game, usual if given.validation is None else given.validation, "population.validation")
-    for split, pool in {"train": train, "validation": validation or train}.items():
+    for split, pool in (
+        {"train": train, "validation": validation or train} if trains else {"heldout": heldout}
+    ).items():
         if not any(config.weight for config, _ in pool):
             raise InputError(f"population.{split}: needs an opponent with a weight above 0.")
     for name in (config.name for config, _ in heldout if not config.weight):
@@ -71,19 +78,23 @@ def _respelled(config: OpponentConfig, kinds: Sequence[str]) -> OpponentConfig:
     return config.model_copy(update={key: respell(getattr(config, key), kinds)})
 
 
-def openspiel_name(game: type[Environment]) -> str | None:
-    """The game's name in OpenSpiel, or None. Those games share kinds such as `cfr`, which differs in each of them."""
-    return getattr(game, "spiel_name", "").partition("(")[0] or None
+def game_marks(game: Game) -> dict[str, str | None]:
+    """What a checkpoint records with each opponent that it met, to tell it from the same kind in another game.
+
+    OpenSpiel's games share kinds such as `cfr`. Games with no mark are not told apart, which errs towards "met".
+    """
+    marks = {"game": getattr(game.environment, "spiel_name", "").partition("(")[0] or game.variant or None}
+    return marks | ({"env": digest_of(full_name(game.config.name), game.config.options)} if game.label else {})
 
 
-def rebuild_met(game: type[Environment], met: Iterable[Mapping[str, Any]]) -> list[tuple[str, Opponent | ChatConfig]]:
+def rebuild_met(game: Game, met: Iterable[Mapping[str, Any]]) -> list[tuple[str, Opponent | ChatConfig]]:
     """Build, with their names, the opponents of a checkpoint that can play this game."""
-    rebuilt = []
+    rebuilt, marks = [], game_marks(game)
     for entry in met:
-        if len({entry.get("game"), openspiel_name(game)} - {None}) < 2:
+        if all(len({entry.get(key), mark} - {None}) < 2 for key, mark in marks.items()):
             with suppress(InputError):
                 config = OpponentConfig(name=entry["name"], kind=entry["kind"], options=entry["options"])
-                rebuilt.append((config.name, build_opponent(game, config, "")))
+                rebuilt.append((config.name, build_opponent(game.environment, config, "")))
     return rebuilt
 
 

@@ -19,6 +19,7 @@ BUILT_IN = {
     "rps": "mage_pipeline.envs.games.rps:RockPaperScissors",
     "roshambo": "mage_pipeline.envs.games.roshambo.game:Roshambo",
     "prisoners_dilemma": "mage_pipeline.envs.games.dilemma.game:PrisonersDilemma",
+    "matrix_game": "mage_pipeline.envs.games.matrix.game:MatrixGame",
     "doors": "mage_pipeline.envs.games.doors:Doors",
     "kuhn_poker": "mage_pipeline.envs.games.kuhn_poker:KuhnPoker",
     "tic_tac_toe": "mage_pipeline.envs.games.tic_tac_toe:TicTacToe",

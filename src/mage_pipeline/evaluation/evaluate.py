@@ -5,6 +5,8 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from mage_pipeline.config.games import prefix
+from mage_pipeline.engines import Engine
 from mage_pipeline.engines.auto import AutoEngine
 from mage_pipeline.envs.pools import rebuild_met
 from mage_pipeline.envs.registry import opponent_kinds
@@ -18,6 +20,7 @@ from mage_pipeline.rollout.experiment import Experiment, without_met
 from mage_pipeline.rollout.lineup import Contestant, against_pool, load_player
 from mage_pipeline.rollout.matchups import evaluation_matchups
 from mage_pipeline.storage.checkpoint import Checkpoint, Weights
+from mage_pipeline.storage.files import FORMAT
 from mage_pipeline.storage.rollouts import Rollouts
 
 R = TypeVar("R")
@@ -53,21 +56,25 @@ def run_evaluation(
 def evaluate_agent(experiment: Experiment, name: str, controls: bool = False) -> Summary:
     """Evaluate in this process. If asked for, what controls.json holds comes under the key `controls`."""
     agent = find_contestant(experiment, name, "--agent")
-    experiment = unseen_by(agent, experiment)
+    parts = unseen_by(agent, experiment).parts
     with closing(AutoEngine(experiment.settings)) as engine:
+        games = {label: _evaluate_game(part, engine, agent, controls) for label, part in parts.items()}
+    return {"format": FORMAT, "games": games} if experiment.by_game else games[""]
 
-        def play(_: str, contestant: Contestant, rollouts: Rollouts) -> Rollouts:
-            referee = against_pool(experiment, load_player(experiment, engine, contestant))
-            return referee.play(rollouts, experiment.settings.evaluation_episodes, by_opponent=True)
 
-        stages = Stages(
-            play,
-            lambda control, played: lend_memories(experiment, control, played),
-            lambda _, rollouts, played: score(experiment.settings, rollouts, played),
-            lambda _, contestant: exploitability(experiment, load_player(experiment, engine, contestant)),
-        )
-        chosen = choose_controls(experiment, agent) if controls else {}
-        summary, summaries, _ = run_evaluation(stages, agent, chosen, Rollouts(evaluation_matchups(experiment)))
+def _evaluate_game(experiment: Experiment, engine: Engine, agent: Contestant, controls: bool) -> Summary:
+    def play(_: str, contestant: Contestant, rollouts: Rollouts) -> Rollouts:
+        referee = against_pool(experiment, load_player(experiment, engine, contestant))
+        return referee.play(rollouts, experiment.settings.evaluation_episodes, by_opponent=True)
+
+    stages = Stages(
+        play,
+        lambda control, played: lend_memories(experiment, control, played),
+        lambda _, rollouts, played: score(experiment.settings, rollouts, played),
+        lambda _, contestant: exploitability(experiment, load_player(experiment, engine, contestant)),
+    )
+    chosen = choose_controls(experiment, agent) if controls else {}
+    summary, summaries, _ = run_evaluation(stages, agent, chosen, Rollouts(evaluation_matchups(experiment)))
     return summary | ({"controls": summaries} if controls else {})
 
 
@@ -77,7 +84,8 @@ def find_contestant(experiment: Experiment, name: str, flag: str) -> Contestant:
     if name == "base":
         return Weights(base_model(experiment))
     if name in names:
-        experiment.game.opponent(name, flag)  # A kind may need options, and then this says so.
+        for label, part in experiment.parts.items():  # A kind may need options, and then this says so.
+            part.game.opponent(name, flag + f", in {label}" * bool(label))
         return name
     if not Path(name).is_dir():
         raise InputError(f"{flag}: '{name}' is neither a checkpoint folder nor a known player. {suggest(name, names)}")
@@ -89,8 +97,13 @@ def unseen_by(agent: Contestant, experiment: Experiment) -> Experiment:
     """The experiment without the held-out opponents that the agent's checkpoint has trained against."""
     if not (isinstance(agent, Weights) and agent.checkpoint):
         return experiment
-    met = rebuild_met(experiment.game.environment, agent.checkpoint.opponents_met())
-    experiment, twins = without_met(experiment, met)
-    if twins:
-        warn(f"{agent.checkpoint} was trained against {', '.join(twins)}, so those are not held out.")
-    return experiment
+    met, parts = agent.checkpoint.opponents_met(), {}
+    for label, part in experiment.parts.items():
+        unseen, twins = without_met(part, rebuild_met(part.game, met))
+        if twins:
+            names = ", ".join(prefix(label) + name for name in twins)
+            warn(f"{agent.checkpoint} was trained against {names}, so those are not held out.")
+        if unseen.pool("train") or unseen.pool("heldout"):
+            parts[label] = unseen
+    is_same = all(parts.get(label) is part for label, part in experiment.parts.items())
+    return experiment if is_same else experiment.with_parts(parts)

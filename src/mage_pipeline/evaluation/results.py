@@ -110,9 +110,9 @@ class Outcomes:
         results = self.results()
         return {
             "format": FORMAT,
-            "results": [vars(result) for result in results if result.seat is None],
-            "by_seat": [vars(result) for result in results if result.seat is not None],
-            "subgroups": [vars(result) for result in self._results(self.subgroups())],
+            "results": [_row(result) for result in results if result.seat is None],
+            "by_seat": [_row(result) for result in results if result.seat is not None],
+            "subgroups": [_row(result) for result in self._results(self.subgroups())],
         }
 
     def _results(self, subsets: Iterable[Subset]) -> list[Result]:
@@ -148,6 +148,11 @@ class Outcomes:
             for subset in own.subsets()
             for episode, lead in enumerate(subset.means(leads, [span] * len(leads)))
         ]
+
+
+def _row(result: Result) -> dict[str, Any]:
+    """A summary is of one game, so its rows need not name it."""
+    return {name: value for name, value in vars(result).items() if name != "game"}
 
 
 def score(settings: Settings, rollouts: Rollouts, reference: Rollouts) -> dict[str, Any]:

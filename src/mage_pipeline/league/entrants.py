@@ -36,12 +36,16 @@ class Entrant:
     iteration: int = 0
 
 
+def league_parts(experiment: Experiment) -> dict[str, Experiment]:
+    """The games that have a league: those for two. A held-out game stays out, so that it chooses no champion."""
+    return {label: part for label, part in experiment.trained_parts.items() if part.game.environment.seats == 2}
+
+
 def publish(experiment: Experiment, checkpoint: Checkpoint, run: str) -> None:
     """Leave a copy of the checkpoint, without its optimiser, for the next league to find."""
     settings, ledger, state = experiment.settings, Ledger(experiment), checkpoint.read_state()
     state = replace(state, manner=experiment.spec.with_traits(state.traits).to_record())
-    bank = [digest_path(checkpoint.bank)] if checkpoint.bank.exists() else []
-    digest = digest_of(checkpoint.digest_weights(), state.model, state.manner, *bank)
+    digest = digest_of(checkpoint.digest_weights(), state.model, state.manner, *map(digest_path, checkpoint.banks))
     if (ledger.entrants / digest).exists() or (ledger.inbox / digest).exists():
         return
     with replacing(ledger.open_inbox() / digest) as draft:

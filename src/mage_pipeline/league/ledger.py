@@ -32,7 +32,8 @@ class Verdict(NamedTuple):
 
 class Ledger:
     def __init__(self, experiment: Experiment) -> None:
-        self._identity = full_name(experiment.settings.env.name)
+        game = experiment.game
+        self._identity = " ".join(filter(None, (full_name(game.config.name), game.variant, game.label * game.has_twin)))
         self.game = _choose_name(experiment, self._identity)
         self.folder = Path(experiment.settings.league.folder, self.game)
         self.inbox = self.folder.parent / "inbox" / self.game
@@ -87,7 +88,8 @@ def _choose_name(experiment: Experiment, identity: str) -> str:
     """The game's short name, or a longer one where another game has that."""
     root, words = Path(experiment.settings.league.folder), re.sub(r"\W+", "_", identity).strip("_").lower()[-100:]
     short = identity if identity in BUILT_IN else re.sub(r"\W", "_", experiment.game.environment.__name__).lower()
-    names = [short, words, f"{words}_{digest_of(identity)[:8]}"]
+    is_plain = identity == full_name(experiment.game.config.name)
+    names = [*[short] * is_plain, words, f"{words}_{digest_of(identity)[:8]}"]
 
     def owner(name: str) -> str | None:
         folders = (root / name / "entrants", root / "inbox" / name)

@@ -42,8 +42,6 @@ class Pairing(NamedTuple):
 
 class Night:
     def __init__(self, experiment: Experiment, ledger: Ledger) -> None:
-        if experiment.game.environment.seats != 2:
-            raise InputError("env.name: a league needs a game for two.")
         self.experiment, self.ledger, self.rules = experiment, ledger, digest_rules(experiment)
         entrants.admit(ledger)
         regulars, self.checkpoints = entrants.regulars(experiment), entrants.checkpoints(ledger)

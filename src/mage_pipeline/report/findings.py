@@ -1,14 +1,15 @@
-"""All that an evaluation found, as it is published."""
+"""All that an evaluation found in one game, and how a run's findings are published."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
 from pathlib import Path
 from statistics import fmean
-from typing import Any, Self
+from typing import Any
 
 from mage_pipeline.config import Settings
+from mage_pipeline.config.games import split_games
 from mage_pipeline.config.params import read_params
 from mage_pipeline.evaluation.paper import follows_paper
 from mage_pipeline.storage.files import FORMAT, read_json, read_record, write_json
@@ -44,16 +45,8 @@ class Findings:
     bounds: Mapping[str, Row]
     """The exact yardsticks of each split that has them."""
     label: str = AGENT_LABELS["trained"]
-
-    def write(self, folder: Path) -> None:
-        write_json(folder / "summary.json", self.summary)
-        write_json(folder / "controls.json", self.controls)
-        write_json(folder / "bounds.json", {"format": FORMAT, "splits": self.bounds})
-
-    @classmethod
-    def read(cls, folder: Path) -> Self:
-        summary, bounds = read_record(folder / "summary.json"), read_record(folder / "bounds.json")["splits"]
-        return cls(read_params(folder / "params.yaml"), summary, read_json(folder / "controls.json"), bounds)
+    game: str = ""
+    """The game's label, in a run of several."""
 
     @property
     def agents(self) -> dict[str, Row]:
@@ -113,6 +106,33 @@ class Findings:
         """The ceiling on Pass@k under the paper's protocol."""
         seats = self.bounds[split]["seats"] if split in self.bounds and follows_paper(self.settings) else []
         return fmean(seat["winnable"] for seat in seats) if all_have(seats, "winnable") else None
+
+
+def by_game(games: Sequence[Findings], record: Callable[[Findings], Row]) -> Row:
+    """The record of a run's only game. Of several, each one's is under `games` and its label."""
+    return {"games": {findings.game: record(findings) for findings in games}} if games[0].game else record(games[0])
+
+
+def write_findings(folder: Path, games: Sequence[Findings]) -> None:
+    write_json(folder / "summary.json", {"format": FORMAT, **by_game(games, lambda findings: findings.summary)})
+    write_json(folder / "controls.json", by_game(games, lambda findings: findings.controls))
+    write_json(
+        folder / "bounds.json", {"format": FORMAT, **by_game(games, lambda findings: {"splits": findings.bounds})}
+    )
+
+
+def read_findings(folder: Path) -> list[Findings]:
+    """The findings in each of the run's games."""
+    records = (
+        read_record(folder / "summary.json"),
+        read_json(folder / "controls.json"),
+        read_record(folder / "bounds.json"),
+    )
+    games = []
+    for label, settings in split_games(read_params(folder / "params.yaml")).items():
+        summary, controls, bounds = (record["games"][label] if label else record for record in records)
+        games.append(Findings(settings, summary, controls, bounds["splits"], game=label))
+    return games
 
 
 def all_have(seats: Sequence[Row], name: str) -> bool:

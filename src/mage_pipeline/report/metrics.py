@@ -1,18 +1,21 @@
 """An evaluation's figures for MLflow and DVC."""
 
+from collections.abc import Sequence
+
+from mage_pipeline.config.games import prefix
 from mage_pipeline.report.findings import Findings
 from mage_pipeline.storage.rollouts import ALL
 from mage_pipeline.training.metrics import name_behaviour, quartiles
 
 
 def evaluation_metrics(findings: Findings) -> dict[str, float]:
-    metrics: dict[str, float] = {}
+    metrics, start = dict[str, float](), f"evaluation/{prefix(findings.game)}"
     for agent, summary in findings.agents.items():
         for split in findings.splits:
             own = _split_metrics(findings, agent, split)
-            metrics |= {f"evaluation/{agent}/{split}/{name}": value for name, value in own.items()}
+            metrics |= {f"{start}{agent}/{split}/{name}": value for name, value in own.items()}
         if summary["exploitability"] is not None:
-            metrics[f"evaluation/{agent}/exploitability"] = summary["exploitability"]
+            metrics[f"{start}{agent}/exploitability"] = summary["exploitability"]
     return metrics
 
 
@@ -32,12 +35,17 @@ def _split_metrics(findings: Findings, agent: str, split: str) -> dict[str, floa
     return metrics
 
 
-def evaluation_curve(findings: Findings) -> list[dict[str, float]]:
-    """Each agent's reward by episode, for `dvc plots show`."""
-    lines = {f"{split}_{agent}": findings.rows(agent, split) for agent in findings.agents for split in findings.splits}
+def evaluation_curve(games: Sequence[Findings]) -> list[dict[str, float]]:
+    """Each agent's reward by episode, for `dvc plots show`. Its plot is of the first game, whose keys have no label."""
+    lines = {
+        f"{prefix(findings.game) * (findings is not games[0])}{split}_{agent}": findings.rows(agent, split)
+        for findings in games
+        for agent in findings.agents
+        for split in findings.splits
+    }
     return [
         {"episode": episode} | {name: rows[episode]["reward"] for name, rows in lines.items() if rows}
-        for episode in range(findings.settings.evaluation_episodes)
+        for episode in range(games[0].settings.evaluation_episodes)
     ]
 
 

@@ -3,6 +3,7 @@
 import hashlib
 import io
 from base64 import b64encode
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from matplotlib.figure import Figure
 
 from mage_pipeline.errors import InputError
 from mage_pipeline.report import grids, plot, standings, wording
-from mage_pipeline.report.findings import Findings, Row
+from mage_pipeline.report.findings import Findings, Row, read_findings
 from mage_pipeline.report.trials import Selection, select_trials
 from mage_pipeline.storage.files import read_json, read_text, write_text
 from mage_pipeline.storage.ownership import require_own_file
@@ -37,7 +38,7 @@ def write_report(
     path: Path,
     train: Path | None = None,
     evaluation: Path | None = None,
-    league: Row | None = None,
+    leagues: Sequence[Row] = (),
     trials: Selection = _USUAL,
 ) -> None:
     """Write the page, with a section for each part that is given."""
@@ -46,12 +47,12 @@ def write_report(
     page = _JINJA.get_template("page.html.j2").render(
         script=script,
         script_hash=b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        evaluation=evaluation and _evaluation(Findings.read(evaluation)),
+        evaluations=[*map(_evaluation, read_findings(evaluation))] if evaluation else [],
         learning=history and [_picture(plot.learning(history)), _picture(plot.diagnostics(history))],
         behaviour=(figure := plot.behaviour(history)) and _picture(figure),
         dropped=wording.dropped_in_training(history),
         lineage=history and (figure := plot.lineage(history)) and _picture(figure),
-        league=league and _league(league),
+        leagues=[*map(_league, leagues)],
         trials=select_trials(evaluation and evaluation / "trials", _rollouts(train) if train else [], history, trials),
         params=train and read_text(train / "params.yaml"),
     )
@@ -74,6 +75,7 @@ def _evaluation(findings: Findings) -> dict[str, Any]:
     sheets = [make(findings, split) for make in (wording.reward_sheet, wording.pass_sheet) for split in findings.splits]
     return {
         "settings": findings.settings,
+        "where": f" in {findings.game}" * bool(findings.game),
         "has_one_episode": findings.has_one_episode,
         "collapse": wording.collapse_warning(findings),
         "headlines": wording.headlines(findings),

@@ -49,18 +49,19 @@ _YARDSTICK_STYLES = {
 _MOST_PANELS = 16
 
 
-def save_overview(path: Path, history: Sequence[Row], findings: Findings) -> None:
-    splits = _counted_splits(findings)
-    figure, (learning, *others) = _panels(1 + len(splits), shared=not follows_paper(findings.settings))
+def save_overview(path: Path, history: Sequence[Row], games: Sequence[Findings]) -> None:
+    count = sum(len(_counted_splits(findings)) for findings in games)
+    shared = len(games) == 1 and not follows_paper(games[0].settings)
+    figure, (learning, *others) = _panels(1 + count, shared=shared, across=4)
     _draw_learning(learning, history)
-    _draw_splits(figure, others, findings)
+    _draw_splits(figure, others, games)
     with replacing(path) as draft:
         figure.savefig(draft, format="png", dpi=130)
 
 
 def adaptation(findings: Findings) -> Figure:
     figure, panels = _panels(len(_counted_splits(findings)), shared=True, width=4.6, height=3.8)
-    _draw_splits(figure, panels, findings)
+    _draw_splits(figure, panels, [findings])
     return figure
 
 
@@ -90,7 +91,9 @@ def learning(history: Sequence[Row]) -> Figure:
         if name != f"reward/{opponent}/episode_{episode}" or opponent == ALL:
             continue
         style = {"label": opponent.replace("$", r"\$")}
-        if opponent.startswith(SNAPSHOT):  # There may be hundreds, so they share a colour and a label.
+        if opponent.rpartition("/")[2].startswith(
+            SNAPSHOT
+        ):  # There may be hundreds, so they share a colour and a label.
             listed = "snapshots" in last.get_legend_handles_labels()[1]
             style = {"label": "_nolegend_" if listed else "snapshots", "color": _COLOURS["random"]}
         last.plot(*_series(history, name), linewidth=1)[0].set(**style)
@@ -205,13 +208,14 @@ def _draw_quartiles(axes: Axes, history: Sequence[Row]) -> None:
         axes.plot(iterations, median, color=_COLOURS["trained"], label="median")
 
 
-def _draw_splits(figure: Figure, panels: Sequence[Axes], findings: Findings) -> None:
-    measure = "pass_at_k" if follows_paper(findings.settings) else "reward"
-    for axes, split in zip(panels, _counted_splits(findings), strict=True):
+def _draw_splits(figure: Figure, panels: Sequence[Axes], games: Sequence[Findings]) -> None:
+    splits = ((findings, place, split) for findings in games for place, split in enumerate(_counted_splits(findings)))
+    for axes, (findings, place, split) in zip(panels, splits, strict=True):
+        measure = "pass_at_k" if follows_paper(findings.settings) else "reward"
         (_draw_points if findings.has_one_episode else _draw_curves)(axes, findings, split, measure)
         _draw_yardsticks(axes, findings, split)
-        axes.set_title(SPLIT_LABELS[split])
-    panels[0].set_ylabel("Pass@k" if measure == "pass_at_k" else "reward")
+        axes.set_title(f"{findings.game}\n{SPLIT_LABELS[split]}".strip())
+        axes.set_ylabel("" if place else "Pass@k" if measure == "pass_at_k" else "reward")
     entries = {label: line for axes in panels for line, label in zip(*axes.get_legend_handles_labels(), strict=True)}
     if entries:
         figure.set_figwidth(figure.get_figwidth() + 1.7)

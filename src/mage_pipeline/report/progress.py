@@ -1,6 +1,6 @@
 """Progress as plain lines, which read the same in a terminal and in a log."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from time import monotonic
 
 from mage_pipeline.log import say, warn
@@ -20,8 +20,8 @@ def step_warnings(metrics: dict[str, float], tolerated: float = 0.2) -> dict[str
 
 
 class TrainingProgress:
-    def __init__(self, total: int) -> None:
-        self.total = total
+    def __init__(self, total: int, games: Iterable[str] = ()) -> None:
+        self.total, self._games = total, [*games] or [""]
         self._times = [monotonic()]
         self._warned: set[str] = set()
         self._tolerated_gap = _SAMPLER_GAP
@@ -29,7 +29,10 @@ class TrainingProgress:
     def show(self, iteration: int, metrics: dict[str, float], steps: Sequence[Step]) -> None:
         self._times = [*self._times[-5:], monotonic()]
         left = (self._times[-1] - self._times[0]) / (len(self._times) - 1) * (self.total - iteration)
-        rewards = " ".join(f"{reward:+.2f}" for reward in reward_by_episode(metrics))
+        by_game = {
+            game: " ".join(f"{reward:+.2f}" for reward in reward_by_episode(metrics, game)) for game in self._games
+        }
+        rewards = ", ".join(f"{game} {own}".strip() for game, own in by_game.items() if own)
         line = f"Iteration {iteration:>{len(str(self.total))}}/{self.total}  reward by episode {rewards}"
         if VALIDATION_REWARD in metrics:
             line += f"  validation {metrics[VALIDATION_REWARD]:+.2f}, best at {metrics[BEST_ITERATION]}"

@@ -39,7 +39,7 @@ def print_findings(findings: Findings) -> None:
     else:
         how = " The gain is from the first episode to the last."
         how += " The lead is in the last episode, on the same trials." * bool(findings.controls)
-    print(f"\n  Reward, with 95% intervals.{how}")
+    print(f"\n  Reward{f' in {findings.game}' * bool(findings.game)}, with 95% intervals.{how}")
     for make in (reward_sheet, extremes_sheet, pass_sheet, behaviour_sheet):
         for split in findings.splits:
             if sheet := make(findings, split):

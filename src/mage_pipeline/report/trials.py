@@ -44,13 +44,17 @@ def select_trials(
     """Trials of the evaluation and of a few iterations, and those that failed anywhere."""
     if not selection.first:
         return []
-    evaluated = {"evaluation": evaluation} if evaluation else {}
+    evaluated = {}
+    if evaluation:  # Each of several games has a folder.
+        evaluated = {f"evaluation in {game.name}": game for game in sorted(evaluation.glob("*/"))} or {
+            "evaluation": evaluation
+        }
     iterations = {f"iteration {int(folder.name)}": folder for folder in reversed(rollouts)}
     sampled = {rollouts[index] for index in _iterations_to_show(history)}
     trials = [
         {"source": source, **trial}
         for source, folder in (evaluated | iterations).items()
-        if folder == evaluation or folder in sampled
+        if source in evaluated or folder in sampled
         for trial in _finished(folder, selection)
     ]
     trials += [

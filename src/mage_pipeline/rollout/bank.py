@@ -24,7 +24,7 @@ class Bank:
 
     def _recall(self, situation: Situation) -> tuple[str, ...]:
         """The recaps of the nearest cases, by the cosine of their words and pairs of words."""
-        query = self._words.transform([_known(situation.memory, situation.observation)])
+        query = self._words.transform([known_text(situation.memory, situation.observation)])
         nearest = np.argsort(-(self._vectors @ query.T).toarray()[:, 0].round(9), kind="stable")
         return tuple(dict.fromkeys(self._cases[index].recap for index in nearest))[: self._shown]
 
@@ -36,7 +36,7 @@ def grow_bank(cases: Sequence[Case], rollouts: Rollouts, spec: AgentSpec, size: 
         (step.trial, step.episode): step.anchor for step in rollouts.steps if (step.phase, step.turn) == ("play", 0)
     }
     added = [
-        Case(_known(Memory(spec, pasts[row.trial]).shown(row.episode), opening), row.recap, row.reward)
+        Case(known_text(Memory(spec, pasts[row.trial]).shown(row.episode), opening), row.recap, row.reward)
         for row in sorted(rollouts.episodes, key=lambda row: row.trial)
         if (opening := openings.get((row.trial, row.episode))) is not None
     ]
@@ -44,5 +44,5 @@ def grow_bank(cases: Sequence[Case], rollouts: Rollouts, spec: AgentSpec, size: 
     return [*newest_first.values()][:size][::-1]
 
 
-def _known(memory: Sequence[PastEpisode], observation: str) -> str:
+def known_text(memory: Sequence[PastEpisode], observation: str) -> str:
     return " ".join(filter(None, [*(text for past in memory for text in (past.recap, past.note)), observation]))

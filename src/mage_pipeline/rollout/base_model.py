@@ -31,7 +31,8 @@ def base_model(experiment: Experiment, pinned: ModelSource | None = None) -> Mod
     """`pinned` is what DVC has fixed. That is done without the game, so for `scratch` it holds only the name."""
     settings = experiment.settings
     if settings.model.name == SCRATCH:
-        return Blueprint.learn(list(_sample_text(experiment)), settings.model, settings.seed).to_source()
+        texts = [text for _, part in sorted(experiment.trained_parts.items()) for text in _sample_text(part)]
+        return Blueprint.learn(texts, settings.model, settings.seed).to_source()
     return pinned or pin_model(settings.model)
 
 

@@ -1,12 +1,15 @@
 """A params file with all that it names, checked and read once, so that later edits to files cannot reach a run."""
 
 import os
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import permutations
 from pathlib import Path
 from typing import Any
 
 from mage_pipeline.config.combinations import check_batches, check_combinations, resolve_engine
+from mage_pipeline.config.games import blaming_game, check_games, join_games, joint_pool, split_games
 from mage_pipeline.config.params import Overrides, read_params
 from mage_pipeline.config.plugins import load_plugin
 from mage_pipeline.config.sections import (
@@ -24,8 +27,8 @@ from mage_pipeline.envs import Environment, Opponent
 from mage_pipeline.envs.best_response import BEST_RESPONSE, BestResponse
 from mage_pipeline.envs.game import Game
 from mage_pipeline.envs.likeness import Likeness
-from mage_pipeline.envs.pools import load_pools, rebuild_met, spell_out
-from mage_pipeline.envs.registry import load_environment, opponent_kinds
+from mage_pipeline.envs.pools import game_marks, load_pools, rebuild_met, spell_out
+from mage_pipeline.envs.registry import full_name, load_environment, opponent_kinds
 from mage_pipeline.errors import InputError, blaming
 from mage_pipeline.models.blueprint import Blueprint
 from mage_pipeline.rollout.demonstrations import Demonstration, read_demonstrations
@@ -34,9 +37,13 @@ from mage_pipeline.rollout.spec import AgentSpec
 from mage_pipeline.storage.checkpoint import Checkpoint
 from mage_pipeline.storage.files import digest_of, digest_path
 
+_GAME_FILES = ("env.name", "the game's data")
+
 
 @dataclass(frozen=True)
 class Experiment:
+    """With several games, `game`, the specs and `teacher` are the first one's. Each of the `parts` has its own."""
+
     settings: Settings
     """The settings, with every default filled in that depends on the game or on other keys."""
     game: Game
@@ -53,9 +60,34 @@ class Experiment:
     teacher: Opponent | ChatConfig | None = None
     demonstrations: Mapping[int, Demonstration] = field(default_factory=dict)
     """By the number of their line."""
+    by_game: Mapping[str, "Experiment"] = field(default_factory=dict)
+
+    @property
+    def parts(self) -> Mapping[str, "Experiment"]:
+        """An experiment of one game for each label under `games`. Without those, this one itself under ""."""
+        return self.by_game or {"": self}
+
+    @property
+    def trained_parts(self) -> dict[str, "Experiment"]:
+        return {label: part for label, part in self.parts.items() if part.pool("train")}
+
+    def with_parts(self, parts: Mapping[str, "Experiment"]) -> "Experiment":
+        return _combine(self.settings, parts)
 
     def pool(self, split: str) -> Sequence[OpponentConfig]:
-        return self.settings.population.pool(split)
+        return joint_pool(self.settings, split) if self.by_game else self.settings.population.pool(split)
+
+    def opponents_met(self) -> list[dict[str, Any]]:
+        """A record of each opponent that training or validation plays."""
+        splits = ("train", "validation") if self.settings.validates else ("train",)
+        return [
+            entry.model_dump(mode="json") | marks
+            for part in self.parts.values()
+            for marks in [game_marks(part.game)]
+            for split in splits
+            for entry in part.pool(split)
+            if entry.weight
+        ]
 
 
 def work_folder(out: Path | str) -> Path:
@@ -67,13 +99,48 @@ def load_experiment(params: Path | str, out: Path | str = "outputs", overrides: 
 
 
 def resolve(given: Settings, out: Path | str = "outputs") -> Experiment:
-    name = given.env.name  # Paths and ids keep their letter case.
-    given = given.changed(
-        env={"name": name.lower() if name.isidentifier() else name},
-        model={"name": respell(given.model.name, BUILT_IN_MODELS)},
-    )
+    check_games(given)
+    given = given.changed(model={"name": respell(given.model.name, BUILT_IN_MODELS)})
     given, digests = _resolve_start(_resolve_model(given))
-    settings, game = _resolve_game(given, Path(out, "prepared", "data").absolute())
+    parts = {}
+    for label, settings in split_games(given).items():
+        with blaming_game(label):
+            parts[label] = _resolve_part(settings, {**digests}, out, label, not (label and given.games[label].heldout))
+    return _combine(given, _compare_games(parts) if given.games else parts)
+
+
+def _combine(whole: Settings, parts: Mapping[str, Experiment]) -> Experiment:
+    if not whole.games:
+        return parts[""]
+    digests = {
+        f"games.{label}: {key}" if key in _GAME_FILES else key: digest
+        for label, part in parts.items()
+        for key, digest in part.digests.items()
+    }
+    settings = join_games(whole, {label: part.settings for label, part in parts.items()})
+    return replace(next(iter(parts.values())), settings=settings, digests=digests, by_game=parts)
+
+
+def _compare_games(parts: Mapping[str, Experiment]) -> dict[str, Experiment]:
+    """Mark the games that are trained on twice, and refuse one label that trains on what another holds out."""
+    met = {label: part.opponents_met() for label, part in parts.items()}
+    for (label, part), (other, _) in permutations(parts.items(), 2):
+        for name in without_met(part, rebuild_met(part.game, met[other]))[1]:
+            raise InputError(
+                f"games.{label}: '{name}' is held out, and games.{other} trains on the same game against it."
+            )
+    names = {label: (full_name(part.game.config.name), part.game.variant) for label, part in parts.items()}
+    counts = Counter(name for label, name in names.items() if met[label])
+    return {
+        label: replace(part, game=replace(part.game, has_twin=counts[names[label]] > 1))
+        for label, part in parts.items()
+    }
+
+
+def _resolve_part(given: Settings, digests: dict[str, str], out: Path | str, label: str, trains: bool) -> Experiment:
+    name = given.env.name  # Paths and ids keep their letter case.
+    given = given.changed(env={"name": name.lower() if name.isidentifier() else name})
+    settings, game = _resolve_game(given, Path(out, "prepared", "data").absolute(), label, trains)
     spec = AgentSpec.from_settings(settings, _load_templates(settings, game.environment))
     chat_spec = spec
     if spec.style != "reasoning":
@@ -95,8 +162,8 @@ def resolve(given: Settings, out: Path | str = "outputs") -> Experiment:
             if not callable(credit_function):
                 raise InputError(f"{settings.credit.function} is not a function.")
     experiment = Experiment(settings, game, spec, chat_spec, members, credit_function, digests, work_folder(out))
-    experiment = _check_heldout(experiment, is_listed=given.population.heldout is not None)
-    return _load_demonstrations(_load_teacher(experiment))
+    experiment = _check_heldout(experiment, is_listed=given.population.heldout is not None or not trains)
+    return _load_demonstrations(_load_teacher(experiment)) if trains else experiment
 
 
 def without_met(
@@ -131,8 +198,9 @@ def _resolve_start(settings: Settings) -> tuple[Settings, dict[str, str]]:
     if folder := settings.train.resume_from:
         with blaming("train.resume_from"):
             pool = _check_resumable(settings, checkpoint := Checkpoint(Path(folder)))
-        population = {"train": pool} if settings.population.train is None else {}
-        resumed = settings.changed(train={"init_adapter": None}, population=population)
+        resumed = settings.changed(train={"init_adapter": None})
+        if pool and settings.population.train is None and not settings.games:
+            resumed = resumed.changed(population={"train": pool})
         return resumed, {"train.resume_from": digest_path(checkpoint.state_file)}
     if folder := settings.train.init_adapter:
         with blaming("train.init_adapter"):
@@ -162,17 +230,18 @@ def _check_resumable(settings: Settings, checkpoint: Checkpoint) -> list[dict[st
     return state.pool
 
 
-def _resolve_game(settings: Settings, data_root: Path) -> tuple[Settings, Game]:
+def _resolve_game(settings: Settings, data_root: Path, label: str, trains: bool) -> tuple[Settings, Game]:
     """Load the game and its opponents, and fill in the defaults that they supply."""
     with blaming("env.name"):
         environment, digest = load_environment(settings.env.name)
     options = parse(environment.Options, settings.env.options, "env.options")
-    train, validation, heldout, guests = load_pools(environment, settings)
+    train, validation, heldout, guests = load_pools(environment, settings, trains)
     opponents = {entry.name: opponent for entry, opponent in train + validation + heldout + guests}
     seats = sorted(set(settings.trial.seats or environment.agent_seats or range(environment.seats)))
     if seats[-1] >= environment.seats:
         raise InputError(f"trial.seats: this game has no seat {seats[-1]}. Seats count from 0.")
-    check_combinations(settings, seats)
+    if trains:
+        check_combinations(settings, seats)
     check_batches(settings, len(train + heldout))
     redeal = environment.redeal if settings.trial.redeal is None else settings.trial.redeal
     names, league = [*opponents, *opponent_kinds(environment)], settings.league
@@ -193,10 +262,11 @@ def _resolve_game(settings: Settings, data_root: Path) -> tuple[Settings, Game]:
             "players": league.players and [respell(name, names) for name in league.players],
         },
     )
-    game = Game(settings.env, environment, options, digest, opponents, seats, redeal, data_root)
-    game.opponent(settings.league.anchor, "league.anchor")
-    for name in settings.league.players or ():
-        game.opponent(name, "league.players")
+    game = Game(settings.env, environment, options, digest, opponents, seats, redeal, data_root, label)
+    if not label or (trains and environment.seats == 2):
+        game.opponent(settings.league.anchor, "league.anchor")
+        for name in settings.league.players or ():
+            game.opponent(name, "league.players")
     return settings, game
 
 
@@ -264,7 +334,7 @@ def _check_heldout(experiment: Experiment, is_listed: bool) -> Experiment:
             [(entry.name, game.opponents[entry.name]) for entry in experiment.pool("train")],
             "is also in the training pool",
         ),
-        (rebuild_met(game.environment, earlier), "was trained on by the weights that this run starts from"),
+        (rebuild_met(game, earlier), "was trained on by the weights that this run starts from"),
     ):
         experiment, twins = without_met(experiment, met)
         for name, twin in twins.items() if is_listed else ():

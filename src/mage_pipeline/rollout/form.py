@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from mage_pipeline.engines import Completion
@@ -29,8 +29,14 @@ _SENTENCE_TOKENS = 48
 
 def fill_forms(writer: ModelPlayer, situations: Sequence[Situation], seeds: Sequence[int]) -> list[list[Reply]]:
     """For each note, a reply for each field, whose answer is the note so far."""
-    sheets = [_Sheet(writer, writer.prompt("reflect", situation._replace(form=FORM))) for situation in situations]
-    spec, tokenizer = writer.spec, writer.tokenizer
+    prompts = [writer.prompt("reflect", situation._replace(form=FORM)) for situation in situations]
+    return [sheet.replies for sheet in fill_fields(writer, prompts, FIELDS, seeds)]
+
+
+def fill_fields(
+    writer: ModelPlayer, prompts: Sequence[Prompt], fields: Mapping[str, Sequence[str]], seeds: Sequence[int]
+) -> list[Form]:
+    sheets, spec, tokenizer = [Form(writer, prompt) for prompt in prompts], writer.spec, writer.tokenizer
     if spec.style == "reasoning" and spec.thinking:
         close = tokenizer.encode(THINK_CLOSE)
         stop = tokenizer.ends | {*close} if len(close) == 1 else tokenizer.ends
@@ -38,20 +44,21 @@ def fill_forms(writer: ModelPlayer, situations: Sequence[Situation], seeds: Sequ
         for sheet, thought in zip(sheets, thoughts, strict=True):
             sheet.think(wait(thought))
     limit = min(spec.max_reply_tokens, _SENTENCE_TOKENS)
-    for label, choices in FIELDS.items():
+    for label, choices in fields.items():
         prompts = [sheet.open_field(label, choices, limit) for sheet in sheets]
         drawn = writer.sample(prompts, [derive(seed, label) for seed in seeds], tokenizer.sentence_ends, limit)
         for sheet, completion in zip(sheets, drawn, strict=True):
             sheet.fill(label, wait(completion))
-    return [sheet.replies for sheet in sheets]
+    return sheets
 
 
-class _Sheet:
+class Form:
     """A form that is being filled. Its prompt grows by the sampled tokens, so no text is tokenised twice."""
 
     def __init__(self, writer: ModelPlayer, prompt: Prompt) -> None:
         self.writer, self.prompt, self.note = writer, prompt, ""
         self.replies: list[Reply] = []
+        self.said: dict[str, str] = {}
 
     def think(self, completion: Completion) -> None:
         self._take(completion, answer="")
@@ -66,7 +73,8 @@ class _Sheet:
         return self.prompt
 
     def fill(self, label: str, completion: Completion) -> None:
-        if said := self.writer.tokenizer.decode(completion.tokens).split("\n")[0].strip():
+        self.said[label] = said = self.writer.tokenizer.decode(completion.tokens).split("\n")[0].strip()
+        if said:
             self.note = f"{self.note} {label}: {said}".strip()[: self.writer.spec.max_note_chars]
         self._take(completion, self.note if said else None)
 

@@ -3,16 +3,19 @@
 from dataclasses import replace
 from functools import cache
 
+from mage_pipeline.config.games import prefix
 from mage_pipeline.config.sections import ChatConfig, Settings
 from mage_pipeline.engines import Engine, Sampling
 from mage_pipeline.engines.chat import ChatModel
 from mage_pipeline.envs.pools import SNAPSHOT
 from mage_pipeline.envs.registry import random_player
 from mage_pipeline.rollout.experiment import Experiment
+from mage_pipeline.rollout.matchups import Shard
 from mage_pipeline.rollout.players import Player, ScriptedPlayer
+from mage_pipeline.rollout.records import TrialRecords
 from mage_pipeline.rollout.speakers import ChatPlayer, ModelPlayer
 from mage_pipeline.rollout.spec import AgentSpec
-from mage_pipeline.rollout.trials import Referee
+from mage_pipeline.rollout.trials import Panel, Referee
 from mage_pipeline.storage.checkpoint import Weights
 
 Contestant = Weights | str | None
@@ -47,13 +50,29 @@ def against_pool(experiment: Experiment, agent: Player) -> Referee:
 
     @cache
     def opponent(name: str) -> Player:
-        if not name.startswith(SNAPSHOT):
+        if not (own := name.removeprefix(prefix(experiment.game.label))).startswith(SNAPSHOT):
             return _load_by_name(experiment, name, replace(experiment.chat_spec, memory="none"))
         assert isinstance(agent, ModelPlayer) and agent.weights and agent.weights.checkpoint
-        snapshot = agent.weights.checkpoint.snapshot(int(name.removeprefix(SNAPSHOT)))
+        snapshot = agent.weights.checkpoint.snapshot(int(own.removeprefix(SNAPSHOT)))
         return load_player(experiment, agent.engine, Weights(agent.weights.model, snapshot), evaluating=False)
 
     return Referee(experiment.game, agent, opponent, experiment.settings.trial.stop_on_success)
+
+
+def load_panel(
+    experiment: Experiment,
+    engine: Engine,
+    contestant: Contestant,
+    evaluating: bool,
+    shard: Shard | None = None,
+    records: TrialRecords | None = None,
+) -> Panel:
+    """The referees for a contestant in all the games that the experiment trains on, or in its only one."""
+    referees, records = [], records or TrialRecords()
+    for label, part in (experiment.trained_parts or experiment.parts).items():
+        referee = against_pool(part, load_player(part, engine, contestant, evaluating))
+        referees.append(replace(referee, shard=shard, records=records, prefix=prefix(label)))
+    return Panel(referees)
 
 
 def _load_by_name(experiment: Experiment, name: str, chat_spec: AgentSpec) -> Player:

@@ -6,6 +6,7 @@ from itertools import accumulate
 from random import Random
 from typing import NamedTuple
 
+from mage_pipeline.config.games import label_of
 from mage_pipeline.envs.seeds import derive, world_seed
 from mage_pipeline.rollout.experiment import Experiment
 from mage_pipeline.storage.tables import Matchup
@@ -41,26 +42,27 @@ def sample_groups(
     mixed: bool = False,
 ) -> list[Matchup]:
     """Groups in alternating seats, shared among the opponents by `weights`: by default the training pool's."""
-    seed, seats = experiment.settings.seed, experiment.game.seats
+    seed, parts = experiment.settings.seed, experiment.trained_parts
     rng, weights = Random(derive(seed, *occasion)), weights or fixed_weights(experiment)
     if mixed:
         opponents = rng.sample(_spread(weights, groups * size, rng), groups * size)
     else:
         opponents = [name for name in _spread(weights, groups, rng) for _ in range(size)]
-    first_seat = rng.randrange(len(seats))
+    games = [parts[label_of(experiment.settings, name)].game for name in opponents]
+    first_seat = rng.randrange(max(len(game.seats) for game in games))
     return [
         Matchup(
             group=group,
-            trial=group * size + member,
+            trial=trial,
             split="train",
-            opponent=opponents[group * size + member],
-            seat=seats[(first_seat + group) % len(seats)],
+            opponent=opponents[trial],
+            seat=game.seats[(first_seat + group) % len(game.seats)],
             world_seed=world_seed(seed, *occasion, group, evaluation=False),
             policy_seed=derive(seed, *occasion, group, member),
-            game=experiment.game.config.name,
+            game=game.config.name,
         )
-        for group in range(groups)
-        for member in range(size)
+        for trial, game in enumerate(games)
+        for group, member in [divmod(trial, size)]
     ]
 
 
@@ -83,7 +85,7 @@ def _spread(weights: Mapping[str, float], count: int, rng: Random) -> list[str]:
 
 
 def evaluation_matchups(experiment: Experiment) -> list[Matchup]:
-    """The evaluation's trials. They are the same for every agent and run seed, whatever else is in the pool."""
+    """One game's evaluation trials. They are the same for every agent and run seed, whatever else is in the pool."""
     evaluate, seats = experiment.settings.evaluate, experiment.game.seats
     matchups: list[Matchup] = []
     for split in ("train", "heldout"):

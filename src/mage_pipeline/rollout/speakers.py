@@ -10,6 +10,7 @@ from mage_pipeline.engines.chat import ChatModel, ChatReply
 from mage_pipeline.engines.later import Later, then, wait
 from mage_pipeline.errors import InputError
 from mage_pipeline.models.tokenizer import Tokenizer
+from mage_pipeline.rollout.amem import LinkedNotes
 from mage_pipeline.rollout.bank import Bank
 from mage_pipeline.rollout.form import FORM, fill_forms
 from mage_pipeline.rollout.players import Decision, Player, Turn
@@ -60,8 +61,12 @@ class ModelPlayer(Speaker):
         self, spec: AgentSpec, engine: Engine, tokenizer: Tokenizer, sampling: Sampling, weights: Weights | None = None
     ) -> None:
         self.spec, self.engine, self.tokenizer, self.sampling, self.weights = spec, engine, tokenizer, sampling, weights
-        cases = weights.checkpoint.read_bank() if weights and weights.checkpoint else []
-        self.bank = Bank(cases, spec.shown) if cases else None
+        self.bank: Bank | LinkedNotes | None = None
+        if checkpoint := weights.checkpoint if weights else None:
+            if notes := checkpoint.read_notes():
+                self.bank = LinkedNotes(notes, spec)
+            elif cases := checkpoint.read_bank():
+                self.bank = Bank(cases, spec.shown)
         self.style = style_for(spec, tokenizer)
 
     @property

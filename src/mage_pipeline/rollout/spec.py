@@ -11,7 +11,7 @@ from mage_pipeline.rollout.prompts import Template, compile_template
 
 _KEYS = {
     "trial": ("memory", "max_memories"),
-    "bank": ("shown",),
+    "bank": ("shown", "embedder"),
     "rollout": ("style", "thinking", "max_prompt_tokens", "max_reply_tokens", "max_note_chars", "note_form"),
 }
 """The params keys that a spec holds, by section."""
@@ -27,6 +27,7 @@ class AgentSpec:
     max_memories: int | None
     shown: int
     """How many of the bank's cases a prompt shows."""
+    embedder: str
     style: str
     thinking: bool
     max_prompt_tokens: int
@@ -52,13 +53,22 @@ class AgentSpec:
         return {
             "settings": {section: {key: getattr(self, key) for key in keys} for section, keys in _KEYS.items()},
             "prompts": {phase: template.source for phase, template in self.templates.items()},
-            "texts": dict(self.templates["play"].texts),
+            "texts": dict(self.texts),
         }
 
     def with_traits(self, traits: Mapping[str, Any]) -> Self:
         """The spec of one learner of a population, which may have prompts of its own."""
-        own = _compile(traits.get("prompts", {}), self.templates["play"].texts)
+        own = _compile(traits.get("prompts", {}), self.texts)
         return replace(self, templates={**self.templates, **own})
+
+    @property
+    def texts(self) -> Mapping[str, Any]:
+        """The game's fixed texts, such as its rules."""
+        return self.templates["play"].texts
+
+    def with_texts(self, texts: Mapping[str, Any]) -> Self:
+        """The same agent in another game."""
+        return replace(self, templates=_compile(self.to_record()["prompts"], texts))
 
 
 def _compile(prompts: Mapping[str, str], texts: Mapping[str, Any]) -> dict[str, Template]:

@@ -78,6 +78,8 @@ class Referee:
     shard: Shard | None = None
     """The part of the batch to play, if not all."""
     records: TrialRecords = field(default_factory=TrialRecords)
+    prefix: str = ""
+    """In a batch of several games, how the names of this game's opponents begin."""
 
     def play(self, rollouts: Rollouts, episodes: int, by_opponent: bool = False) -> Rollouts:
         """Play whole trials, and report those that failed."""
@@ -129,7 +131,7 @@ class Referee:
         records.catch_up(rollouts)
         over = {failure.trial for failure in rollouts.failures} | (records.succeeded if self.stop_on_success else set())
         for matchup in self.shard.take(rollouts.matchups) if self.shard else rollouts.matchups:
-            if (number := matchup.trial) not in over:
+            if (number := matchup.trial) not in over and matchup.opponent.startswith(self.prefix):
                 past = records.lent.get(number, records.own[number])
                 agent = self._side(self.agent, matchup.seat, matchup.policy_seed, past)
                 player, seed = self.opponents(matchup.opponent), self.opponent_seed(matchup)
@@ -140,6 +142,27 @@ class Referee:
     def _side(self, player: Player, seat: int, seed: int, past: list[PastEpisode]) -> Side:
         spec = player.spec if seat < self.game.environment.seats else None
         return Side(player, seat, seed, Memory(spec, past) if spec and spec.memory != "none" else None)
+
+
+class Panel(NamedTuple):
+    """A referee for each game of a batch. They take turns in each phase."""
+
+    referees: Sequence[Referee]
+
+    def play(self, rollouts: Rollouts, episodes: int) -> Rollouts:
+        rollouts = play_trials(self, rollouts, episodes)
+        review_failures(rollouts, self.referees[0].game.config)
+        return rollouts
+
+    def play_episode(self, rollouts: Rollouts, episode: int) -> Rollouts:
+        for referee in self.referees:
+            rollouts = referee.play_episode(rollouts, episode)
+        return rollouts
+
+    def reflect(self, rollouts: Rollouts, episode: int) -> Rollouts:
+        for referee in self.referees:
+            rollouts = referee.reflect(rollouts, episode)
+        return rollouts
 
 
 def head_to_head(matchup: Matchup) -> int:

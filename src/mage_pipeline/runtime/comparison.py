@@ -3,12 +3,14 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import groupby
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from mage_pipeline.config.games import split_games
 from mage_pipeline.config.params import flatten, read_params
 from mage_pipeline.errors import InputError
 from mage_pipeline.evaluation.intervals import Estimate, Span, mean_of, span_of, span_of_difference, weighted_sum
@@ -27,7 +29,6 @@ _FILES = (
     "train/metrics.json",
     "evaluation/params.yaml",
     "evaluation/run.json",
-    f"evaluation/trials/{EPISODES.file}",
 )
 _TRIALS: dict[str, Any] = {
     "env": {"name", "options", "max_turns"},
@@ -35,6 +36,9 @@ _TRIALS: dict[str, Any] = {
     "trial": {"redeal", "stop_on_success", "seats"},
     "evaluate": {"trials", "seed"},
 }
+
+
+_PLAYED = ("env", "trial", "population", "games")
 
 
 class _Run(NamedTuple):
@@ -45,12 +49,19 @@ class _Run(NamedTuple):
     trials: str
     """A digest of the evaluation trials. Two runs can be compared trial by trial when it is equal."""
     outcomes: Outcomes
+    game: str
 
 
 def compare(names: Sequence[str], out: Path) -> list[dict[str, Any]]:
     """The results of groups of runs. A name is an output folder, or a DVC experiment or git revision with `out`."""
+    games: dict[str, list[_Run]] = defaultdict(list)
+    for run in (run for name in dict.fromkeys(names) for run in _read(name, out)):
+        games[run.game].append(run)
+    return [({"game": game} if game else {}) | group for game, runs in games.items() for group in _compare(runs)]
+
+
+def _compare(runs: Sequence[_Run]) -> list[dict[str, Any]]:
     groups: dict[str, list[_Run]] = defaultdict(list)
-    runs = [_read(name, out) for name in dict.fromkeys(names)]
     for run in runs:
         run = run._replace(
             outcomes=in_common([run.outcomes, *(other.outcomes for other in runs if other.trials == run.trials)])[0]
@@ -103,13 +114,22 @@ def _pooled(subset: Subset, span: Span, *parts: Values) -> Estimate:
     return weighted_sum((1, term) for term in terms)
 
 
-def _read(name: str, out: Path) -> _Run:
+def _read(name: str, out: Path) -> list[_Run]:
+    """The run in each of its games."""
     with _fetched(name, out) as folder:
-        for file in _FILES:
+
+        def require(file: Path | str) -> Path:
             if not (folder / file).is_file():
                 raise InputError(f"{name} is not a trained and evaluated run: it has no {file}.")
+            return folder / file
+
+        for file in _FILES:
+            require(file)
         trained, evaluated = (read_params(folder / stage / "params.yaml") for stage in ("train", "evaluation"))
-        outcomes = Outcomes(evaluated, EPISODES.read(folder / "evaluation/trials" / EPISODES.file))
+        outcomes = {
+            label: Outcomes(settings, EPISODES.read(require(Path("evaluation/trials", label, EPISODES.file))))
+            for label, settings in split_games(evaluated).items()
+        }
         workspace = Workspace(folder)
         workspace.check_evaluated()
         digests = workspace.training_record()["digests"]
@@ -121,11 +141,14 @@ def _read(name: str, out: Path) -> _Run:
     # An evaluation may have been given other settings than its training.
     recipe |= {
         f"evaluated with {key}": value
-        for key, value in flatten({section: fixed["evaluation"][section] for section in ("env", "trial", "population")})
+        for key, value in flatten({section: fixed["evaluation"].get(section, {}) for section in _PLAYED})
         if value != recipe.get(key)
     }
     seed = recipe.pop("seed")
-    return _Run(name, seed, recipe, digest_of(evaluated.model_dump(mode="json", include=_TRIALS)), outcomes)
+    return [
+        _Run(name, seed, recipe, digest_of(own.settings.model_dump(mode="json", include=_TRIALS)), own, label)
+        for label, own in outcomes.items()
+    ]
 
 
 @contextmanager
@@ -140,7 +163,9 @@ def _fetched(name: str, out: Path) -> Iterator[Path]:
         try:
             files = dvc.api.DVCFileSystem(rev=name)
             files.repo.get_rev()  # Outside a repository, DVC would ignore the name and read the present folder.
-            for file in _FILES:
+            trials = files.find((out / "evaluation/trials").as_posix())
+            episodes = [path[path.rindex("evaluation/trials/") :] for path in trials if path.endswith(EPISODES.file)]
+            for file in (*_FILES, *episodes):
                 if files.exists(path := (out / file).as_posix()):
                     Path(folder, file).parent.mkdir(parents=True, exist_ok=True)
                     files.get_file(path, str(Path(folder, file)))
@@ -152,10 +177,15 @@ def _fetched(name: str, out: Path) -> Iterator[Path]:
 
 
 def comparison_sheets(groups: Sequence[dict[str, Any]]) -> Iterator[Sheet]:
+    for game, own in groupby(groups, lambda group: group.get("game")):
+        yield from _sheets([*own], f"Runs in {game}" if game else "Runs")
+
+
+def _sheets(groups: Sequence[dict[str, Any]], heading: str) -> Iterator[Sheet]:
     labels = [", ".join(group["runs"]) for group in groups]
     differences = [[key, *(f"{group['settings'][key]!s:.60}" for group in groups)] for key in groups[0]["settings"]]
     yield Sheet(
-        ["Runs", *labels], [["seeds", *(", ".join(map(str, group["seeds"])) for group in groups)], *differences]
+        [heading, *labels], [["seeds", *(", ".join(map(str, group["seeds"])) for group in groups)], *differences]
     )
     for split, title in SPLIT_LABELS.items():
         results: list[dict[str, Any]] = [

@@ -1,6 +1,6 @@
 """The course of an evaluation in an output folder: which agent it is about, and publishing its results."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -8,7 +8,7 @@ from mage_pipeline.config.params import Overrides, to_yaml
 from mage_pipeline.errors import InputError
 from mage_pipeline.evaluation.evaluate import unseen_by
 from mage_pipeline.log import say
-from mage_pipeline.report.findings import Findings
+from mage_pipeline.report.findings import Findings, by_game, write_findings
 from mage_pipeline.report.metrics import evaluation_curve, evaluation_metrics, headline
 from mage_pipeline.rollout.experiment import Experiment
 from mage_pipeline.runtime.fingerprint import Fingerprint, fingerprint
@@ -34,32 +34,40 @@ class EvaluationRun:
         self.prepared = workspace.prepared_trials.absolute() if staged and self.experiment is experiment else None
         """Under DVC, the folder of the matchups that the `prepare` stage has fixed."""
 
-    def publish(self, findings: Findings, played: Rollouts) -> None:
-        """Write the results, and the trained agent's rollouts."""
-        summary, kept = findings.summary, played.without_failed()
+    def publish(self, games: Sequence[Findings], played: Iterable[Rollouts]) -> None:
+        """Write the results in each game, and the trained agent's rollouts."""
+        results = (
+            Result(**row, game=findings.game or None)
+            for findings in games
+            for row in findings.summary["results"] + findings.summary["by_seat"]
+        )
         trained = {"key": self._training["key"], "iteration": self._state.iteration}
         self._workspace.require_own("evaluate", recorded=False)  # A file may have been put there meanwhile.
         with replacing(self._workspace.evaluation) as draft:
-            findings.write(draft)
+            write_findings(draft, games)
             write_text(draft / "params.yaml", to_yaml(self._inputs.params))
-            write_json(draft / "metrics.json", {"iteration": self._state.iteration, **headline(findings)})
-            write_json(draft / "curve.json", evaluation_curve(findings))
-            RESULTS.write(draft / RESULTS.file, (Result(**row) for row in summary["results"] + summary["by_seat"]))
-            Rollouts(episodes=kept.episodes, steps=kept.steps, failures=kept.failures).save(draft / "trials")
-            run_id = self._track(findings, draft)
+            write_json(draft / "metrics.json", {"iteration": self._state.iteration, **by_game(games, headline)})
+            write_json(draft / "curve.json", evaluation_curve(games))
+            RESULTS.write(draft / RESULTS.file, results)
+            for findings, kept in zip(games, map(Rollouts.without_failed, played), strict=True):
+                Rollouts(episodes=kept.episodes, steps=kept.steps, failures=kept.failures).save(
+                    draft / "trials" / findings.game
+                )
+            run_id = self._track(games, draft)
             write_json(draft / RUN_RECORD, {"format": FORMAT, "mlflow_run": run_id, "trained": trained})
 
-    def _track(self, findings: Findings, folder: Path) -> str:
+    def _track(self, games: Sequence[Findings], folder: Path) -> str:
         """Log to an MLflow run under that of the training, unless the same evaluation has one. Returns its id."""
         settings = self.experiment.settings
         trained = training_tags(self._training["key"], self._training["checkpoints"]["checkpoint"])
-        tags = {"mage.evaluation": digest_of(self.key, trained, findings.agents)}
+        tags = {"mage.evaluation": digest_of(self.key, trained, *(findings.agents for findings in games))}
         with open_store(self._workspace.out, settings.tracking.experiment) as store:
             if earlier := store.find(tags):
                 return earlier
             with store.track(tags, parent=store.find(trained)) as tracker:
                 tracker.log_settings({"evaluate": settings.evaluate.model_dump()}, {})
-                tracker.log_metrics(self._state.iteration, evaluation_metrics(findings))
+                for findings in games:
+                    tracker.log_metrics(self._state.iteration, evaluation_metrics(findings))
                 tracker.log_files("evaluation", [folder / "summary.json", folder / "controls.json"])
         return tracker.run_id
 

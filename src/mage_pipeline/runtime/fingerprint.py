@@ -1,5 +1,6 @@
 """What each stage depends on: its share of the settings, and the digests of code, prompts and plug-ins."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,7 +22,7 @@ _UNUSED: dict[str, Any] = {
     },
     "evaluate": dict.fromkeys(("seed", "lora", "credit", "warmup", "train", "league"), True)
     | dict.fromkeys(("sampling", "snapshots", "learners", "validation"), True)
-    | {"rollout": {"groups", "group_size", "temperature"}, "bank": {"size"}, "population": {"validation"}},
+    | {"rollout": {"groups", "group_size", "temperature"}, "bank": {"kind", "size"}, "population": {"validation"}},
 }
 _TRAINING_FILES = {
     *("credit.function", "train.init_adapter", "train.resume_from", "learners.members"),
@@ -57,10 +58,9 @@ class Fingerprint(NamedTuple):
             name: _without(section, _LOOSE[name]) if name in _LOOSE else section
             for name, section in self.params.items()
         }
-        pools = {
-            split: [*map(_fixed_opponent, pool)] for split, pool in fixed["population"].items() if pool is not None
-        }
-        return fixed | {"population": pools}
+        if "games" in fixed:
+            return fixed | {"games": {label: _with_fixed_pools(game) for label, game in fixed["games"].items()}}
+        return _with_fixed_pools(fixed)
 
     @property
     def loose(self) -> dict[str, Any]:
@@ -82,6 +82,11 @@ def _without(section: dict[str, Any], keys: set[str]) -> dict[str, Any]:
     return {key: value for key, value in section.items() if key not in keys}
 
 
+def _with_fixed_pools(params: dict[str, Any]) -> dict[str, Any]:
+    pools = {split: [*map(_fixed_opponent, pool)] for split, pool in params["population"].items() if pool is not None}
+    return params | {"population": pools}
+
+
 def _fixed_opponent(opponent: dict[str, Any]) -> dict[str, Any]:
     loose = ChatConfig.limits if opponent["kind"].lower() == "chat" else set()
     return opponent | {"options": _without(opponent["options"], loose)}
@@ -98,14 +103,22 @@ def fingerprint(experiment: Experiment, stage: str) -> Fingerprint:
 
     # A project's own flow calls the installed one, and may have been edited.
     flows = (file for file in (SHIPPED / "flows" / f"{stage}.py", Path("flows", f"{stage}.py")) if file.is_file())
-    digests = {**experiment.digests, "code": digest_code(*flows)}
+    parts = experiment.trained_parts if stage == "train" else experiment.parts
+    share = experiment.with_parts({label: _share(part, stage) for label, part in parts.items()})
+    unused = _UNUSED[stage] | (_FOR_VALIDATION if stage == "train" and not settings.validates else {})
+    in_games = dict.fromkeys(unused.get("env", ()), True) | {"population": unused.get("population", set())}
+    params = share.settings.model_dump(mode="json", exclude=unused | {"games": {"__all__": in_games}})
+    return Fingerprint(params, {**share.digests, "code": digest_code(*flows)})
+
+
+def _share(experiment: Experiment, stage: str) -> Experiment:
+    """One game's experiment, without the opponents and files that the stage does not use."""
+    settings, digests = experiment.settings, dict(experiment.digests)
     if experiment.game.data_digest:
         digests["the game's data"] = experiment.game.data_digest
-    unused = _UNUSED[stage]
     if stage == "train":
         teachers = [guest.model_dump() for guest in experiment.pool("guests") if guest.name == settings.warmup.teacher]
         settings = settings.changed(population={"heldout": [], "guests": teachers})
-        unused = unused if settings.validates else unused | _FOR_VALIDATION
         splits = ["train", "validation"] if settings.validates else ["train"]
     else:
         settings = settings.changed(population={"guests": []})
@@ -113,7 +126,7 @@ def fingerprint(experiment: Experiment, stage: str) -> Fingerprint:
         splits = ["train", "heldout"]
     if not any(experiment.game.has_chat_model(experiment.pool(split)) for split in splits):
         digests.pop("chat prompt", None)
-    return Fingerprint(settings.model_dump(mode="json", exclude=unused), digests)
+    return replace(experiment, settings=settings, digests=digests)
 
 
 def digest_code(*roots: Path) -> str:

@@ -42,7 +42,12 @@ def _rebuild(recipe: Recipe) -> Experiment:
     experiment = resolve(Settings.model_validate_json(recipe.settings))
     if _digest_inputs(experiment) != recipe.inputs:
         raise MageError("a Ray worker found other code, prompts or plug-ins than this run started with.")
-    return replace(experiment, work=recipe.work, game=replace(experiment.game, data_root=recipe.data_root))
+    return experiment.with_parts(
+        {
+            label: replace(part, work=recipe.work, game=replace(part.game, data_root=recipe.data_root))
+            for label, part in experiment.parts.items()
+        }
+    )
 
 
 def _digest_inputs(experiment: Experiment) -> str:

@@ -96,7 +96,7 @@ class TrainingRun:
     def resume(self) -> list[Checkpoint]:
         """Go to the newest whole iteration. Returns each learner's checkpoint there."""
         self.history.remove_drafts()
-        self.done, self._progress = self._newest(), TrainingProgress(self.iterations)
+        self.done, self._progress = self._newest(), TrainingProgress(self.iterations, self._settings.games)
         recorded = self._recorded()
         if self.done:
             say(f"Continuing from the checkpoint of iteration {self.done}.")
@@ -200,12 +200,13 @@ class TrainingRun:
     def _enters_league(self, iteration: int) -> bool:
         every = self._settings.league.publish_every
         is_due = every > 0 and (iteration % every == 0 or iteration == self.iterations)
-        return is_due and iteration > self.history.first and self.experiment.game.environment.seats == 2
+        return is_due and iteration > self.history.first and bool(entrants.league_parts(self.experiment))
 
     def _enter_league(self) -> None:
         if self._enters_league(self.done):
             try:
-                entrants.publish(self.experiment, self.history.checkpoint(self._result()), self.key)
+                for part in entrants.league_parts(self.experiment).values():
+                    entrants.publish(part, self.history.checkpoint(self._result()), self.key)
             except OSError as error:
                 warn(f"iteration {self._result()} could not be copied to league.folder: {error.strerror}.")
 

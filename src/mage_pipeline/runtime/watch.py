@@ -4,7 +4,7 @@ They are outputs of the `resolve` stage, so DVC runs that again when a linked fi
 """
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from mage_pipeline.config.installation import PACKAGE
@@ -12,10 +12,11 @@ from mage_pipeline.storage.files import digest_of, remove
 
 FOLDER = Path("outputs/watched")
 _LEAGUE = FOLDER / "league.json"
-"""A link to the league's table, or a plain file while there is none."""
+"""A link to the first league's table, or a plain file while any league has none."""
 
 
-def watch(files: Iterable[Path], league_table: Path) -> None:
+def watch(files: Iterable[Path], tables: Sequence[Path]) -> None:
+    files = [*files, *filter(Path.exists, tables[1:])]
     remove(FOLDER)
     (FOLDER / "files").mkdir(parents=True)
     _link(FOLDER / "package", PACKAGE)
@@ -23,8 +24,8 @@ def watch(files: Iterable[Path], league_table: Path) -> None:
         _link(FOLDER / "files" / f"{file.name}-{digest_of(os.path.relpath(file))[:8]}", file)
     # DVC skips a link to a folder. In a copy that has replaced the links by files, it sees this one as a change.
     _link(FOLDER / "files" / "uncopied", Path("outputs/resolved/pin"))
-    if league_table.exists():
-        _link(_LEAGUE, league_table)
+    if tables and all(map(Path.exists, tables)):
+        _link(_LEAGUE, tables[0])
     else:
         _LEAGUE.write_text("null\n")
 

@@ -18,11 +18,11 @@ from mage_pipeline.storage.files import (
     write_json,
     write_text,
 )
-from mage_pipeline.storage.tables import BANK, Case
+from mage_pipeline.storage.tables import BANK, NOTES, Case, LinkedNote
 
 LAYOUT = (
     r"((peers|snapshots)/\d+/|initial/|behind/)*"
-    r"((adapter_config|state|entrant)\.json|(adapter_model|optimizer)\.safetensors|bank\.parquet|model/.+)"
+    r"((adapter_config|state|entrant)\.json|(adapter_model|optimizer)\.safetensors|(bank|notes)\.parquet|model/.+)"
 )
 """Matches the name of every file that a checkpoint may hold."""
 _MET = "opponents.json"
@@ -44,7 +44,7 @@ class CheckpointState:
     model: ModelSource
     iteration: int
     pool: list[dict[str, Any]]
-    """The training opponents."""
+    """The training opponents, in a run of one game."""
     running: dict[str, Any] = field(default_factory=dict)
     """The statistics of the `opponent_running` baseline."""
     standing: dict[str, float] = field(default_factory=dict)
@@ -52,7 +52,7 @@ class CheckpointState:
     learner: int = 0
     traits: dict[str, Any] = field(default_factory=dict)
     manner: dict[str, Any] = field(default_factory=dict)
-    """The agent's `AgentSpec`, as a record."""
+    """The agent's `AgentSpec`, as a record. With several games, `games` holds the texts of each."""
     met: list[dict[str, Any]] = field(default_factory=list)
     """Every opponent that these weights met in training or validation, in this run or in those that it came from."""
     origin: list[dict[str, Any]] = field(default_factory=list)
@@ -90,8 +90,9 @@ class Checkpoint:
         return self.folder / "optimizer.safetensors"
 
     @property
-    def bank(self) -> Path:
-        return self.folder / BANK.file
+    def banks(self) -> list[Path]:
+        """Its tables of cases and of linked notes, if it has any."""
+        return [file for table in (BANK, NOTES) if (file := self.folder / table.file).exists()]
 
     @property
     def state_file(self) -> Path:
@@ -143,7 +144,7 @@ class Checkpoint:
     def write_state(self, state: CheckpointState) -> None:
         """Call this last, since the state records the digests of the other files."""
         folders = (self.folder / "snapshots", self.folder / "peers", self.initial.folder, self.behind.folder)
-        optional = (self.optimizer, self.bank, *folders)
+        optional = (self.optimizer, *self.banks, *folders)
         files = {file.name: digest_path(file) for file in (*self.weight_files, *filter(Path.exists, optional))}
         write_json(self.state_file, {"format": FORMAT, **asdict(state), "model": state.model._asdict(), "files": files})
 
@@ -188,10 +189,16 @@ class Checkpoint:
         write_json(self.whole_model / _MET, {"format": FORMAT, "met": list(met)})
 
     def read_bank(self) -> list[Case]:
-        return BANK.read(self.bank) if self.bank.exists() else []
+        return BANK.read(file) if (file := self.folder / BANK.file).exists() else []
 
     def write_bank(self, cases: Iterable[Case]) -> None:
-        BANK.write(self.bank, cases)
+        BANK.write(self.folder / BANK.file, cases)
+
+    def read_notes(self) -> list[LinkedNote]:
+        return NOTES.read(file) if (file := self.folder / NOTES.file).exists() else []
+
+    def write_notes(self, notes: Iterable[LinkedNote]) -> None:
+        NOTES.write(self.folder / NOTES.file, notes)
 
     def snapshot(self, iteration: int) -> "Checkpoint":
         return Checkpoint(self.folder / "snapshots" / f"{iteration:06}")
@@ -229,9 +236,9 @@ class Checkpoint:
         else:
             for file in self.weight_files:
                 copy_file(file, target.folder / file.name)
-        if state and self.bank.exists():
-            copy_file(self.bank, target.bank)
         if state:
+            for file in self.banks:
+                copy_file(file, target.folder / file.name)
             target.write_state(state)
 
 

@@ -8,7 +8,16 @@ from typing import Any, Self
 
 from mage_pipeline.storage import tables
 from mage_pipeline.storage.parquet import Table
-from mage_pipeline.storage.tables import CreditedStep, Episode, Failure, LentMemory, Matchup, Step, as_exchange
+from mage_pipeline.storage.tables import (
+    CreditedStep,
+    Episode,
+    Failure,
+    LentMemory,
+    LinkedNote,
+    Matchup,
+    Step,
+    as_exchange,
+)
 
 ALL = "all"
 """In results and metrics, the name that stands for every opponent."""
@@ -22,6 +31,7 @@ _FILES: dict[str, tuple[str, Table[Any]]] = {
     "lent": ("", tables.MEMORIES),
     "opponent_episodes": ("opponents", tables.EPISODES),
     "opponent_notes": ("opponents", tables.STEPS),
+    "linked_notes": ("", tables.NOTES),
 }
 """For each field of `Rollouts`, its subfolder and table."""
 
@@ -42,6 +52,8 @@ class Rollouts:
     opponent_episodes: Sequence[Episode] = ()
     """The episodes as opponents with a memory saw them. Neither these nor their notes are trained on."""
     opponent_notes: Sequence[Step] = ()
+    linked_notes: Sequence[LinkedNote] = ()
+    """All the notes of A-MEM, once those of these trials have joined."""
 
     def __add__(self, later: "Rollouts") -> "Rollouts":
         added = vars(later) | {"failures": [self._with_earlier_steps(failure) for failure in later.failures]}

@@ -182,6 +182,8 @@ class Result:
     gain_low: float | None = None
     gain_high: float | None = None
     forfeit: Share | None = None
+    game: str | None = None
+    """The game's label, in a run of several."""
 
 
 @dataclass(frozen=True)
@@ -201,6 +203,19 @@ class Case:
     known: str
     recap: str
     reward: float
+
+
+@dataclass(frozen=True)
+class LinkedNote:
+    """An episode in A-MEM, with what the model has written about it."""
+
+    number: Count
+    content: str
+    keywords: str = ""
+    tags: str = ""
+    context: str = ""
+    links: Sequence[int] = ()
+    """The numbers of older notes."""
 
 
 @dataclass(frozen=True)
@@ -226,7 +241,8 @@ EPISODES = Table("episodes", Episode, ["trial", "episode"])
 STEPS = Table("steps", Step, _STEP_KEY, _STEP_CHECKS)
 ADVANTAGES = Table("advantages", CreditedStep, _STEP_KEY, _STEP_CHECKS)
 FAILURES = Table("failures", Failure, ["trial"])
-RESULTS = Table("results", Result, ["split", "opponent", "episode", "seat"])
+RESULTS = Table("results", Result, ["split", "opponent", "episode", "seat", "game"])
 MEMORIES = Table("memories", LentMemory, ["trial", "episode"])
 BANK = Table("bank", Case, ["known", "recap"])
+NOTES = Table("notes", LinkedNote, ["number"])
 LEAGUE_GAMES = Table("league_games", LeagueGame, ["deal", "seat", "episode"])

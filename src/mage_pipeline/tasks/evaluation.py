@@ -1,10 +1,14 @@
 """The tasks of evaluation."""
 
+import re
+from collections.abc import Sequence
+from itertools import product
 from typing import Any
 
 from prefect import task
 from prefect.artifacts import create_table_artifact
 
+from mage_pipeline.config.games import prefix
 from mage_pipeline.evaluation import controls
 from mage_pipeline.evaluation.evaluate import Summary
 from mage_pipeline.evaluation.exact.bounds import Yardsticks
@@ -46,14 +50,11 @@ def compute_bounds(run: Run) -> dict[str, Any]:
 
 
 @task(task_run_name="publish the results", **UNCACHED)
-def publish_results(
-    evaluation: EvaluationRun, summary: Summary, by_control: dict[str, Summary], bounds: dict[str, Any], played: Shards
-) -> Findings:
-    findings = Findings(evaluation.experiment.settings, summary, by_control, bounds)
-    evaluation.publish(findings, load(played))
-    for split in findings.splits:
-        for ending, make in (("", reward_sheet), ("-opponents", extremes_sheet), ("-play", behaviour_sheet)):
+def publish_results(evaluation: EvaluationRun, games: Sequence[tuple[Findings, Shards]]) -> None:
+    evaluation.publish([findings for findings, _ in games], (load(played) for _, played in games))
+    sheets = (("", reward_sheet), ("-opponents", extremes_sheet), ("-play", behaviour_sheet))
+    for findings, _ in games:
+        for split, (ending, make) in product(findings.splits, sheets):
             if sheet := make(findings, split):
-                key = f"evaluation-{split}{ending}"
+                key = re.sub("[^a-z0-9]", "-", f"evaluation-{prefix(findings.game)}{split}{ending}".lower())
                 create_table_artifact(sheet.records(), key=key, description=" ".join(sheet.notes))
-    return findings

@@ -1,8 +1,8 @@
 """The tasks of a league night."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 from uuid import uuid4
 
@@ -10,8 +10,9 @@ from prefect import task
 from prefect.artifacts import create_table_artifact
 
 from mage_pipeline.engines import Engine
-from mage_pipeline.errors import MageError
+from mage_pipeline.errors import InputError, MageError
 from mage_pipeline.league import matches
+from mage_pipeline.league.entrants import league_parts
 from mage_pipeline.league.ledger import Ledger
 from mage_pipeline.league.night import Night, Pairing
 from mage_pipeline.league.versioning import pointer_of, require_pulled, version
@@ -30,20 +31,26 @@ from mage_pipeline.tasks.caching import RETRIED, UNCACHED
 
 
 @contextmanager
-def open_night(experiment: Experiment, workspace: Workspace) -> Iterator[Night]:
-    ledger = Ledger(experiment)
-    require_pulled(ledger.folder)
+def open_nights(experiment: Experiment, workspace: Workspace) -> Iterator[dict[str, Night]]:
+    """A night for each game that has a league, by its label."""
+    if not (parts := league_parts(experiment)):
+        raise InputError(f"{'games' if experiment.by_game else 'env.name'}: a league needs a game for two.")
     require_own_page(workspace.league_report)
-    with claim(ledger.inbox, "Wait for its league to end."), without_flow_tag():
-        ledger.open_inbox()
-        ledger.open()
-        yield Night(experiment, ledger)
+    with ExitStack() as stack, without_flow_tag():
+        nights = {}
+        for label, part in parts.items():
+            require_pulled((ledger := Ledger(part)).folder)
+            stack.enter_context(claim(ledger.inbox, "Wait for its league to end."))
+            ledger.open_inbox()
+            ledger.open()
+            nights[label] = Night(part, ledger)
+        yield nights
 
 
 @task(task_run_name="{pairing.first.name} against {pairing.second.name}", **UNCACHED, **RETRIED)
-def play_match(source: Experiment | Recipe, engine: Engine, pairing: Pairing) -> dict[str, str]:
+def play_match(source: Experiment | Recipe, game: str, engine: Engine, pairing: Pairing) -> dict[str, str]:
     """Play a match into the ledger, which is this task's cache. Returns what went wrong, by entrant."""
-    experiment = unpack(source)
+    experiment = unpack(source).parts[game]
     try:
         pairing.store(matches.play_match(experiment, engine, pairing.first, pairing.second), experiment.settings)
     except matches.BrokenEntrant as error:
@@ -57,13 +64,17 @@ def rate_entrants(night: Night) -> dict[str, Any]:
 
 
 @task(task_run_name="publish the table", **UNCACHED)
-def publish_table(night: Night, workspace: Workspace, table: dict[str, Any], played: int) -> str:
-    """Publish to the terminal, Prefect, a report, DVC and MLflow. Returns the night's outcome in words."""
-    notes = [f"Matches played: {played}. Champion: {table['champion'] or 'none yet'}.", *warnings_of(table)]
+def publish_table(night: Night, workspace: Workspace, tables: Sequence[dict[str, Any]], played: int) -> str:
+    """Publish the last of the tables to the terminal, Prefect, DVC and MLflow, and all in a report.
+
+    Returns the night's outcome in words.
+    """
+    table, game = tables[-1], f" in {night.ledger.game}" * bool(night.experiment.game.label)
+    notes = [f"Matches played{game}: {played}. Champion: {table['champion'] or 'none yet'}.", *warnings_of(table)]
     print_sheet(sheet := standings(table)._replace(notes=notes))
     key = re.sub("[^a-z0-9]", "-", f"league-{night.ledger.game}")
     create_table_artifact(sheet.records(), key=key, description=" ".join(notes))
-    write_report(workspace.league_report, league=table)
+    write_report(workspace.league_report, leagues=tables)
     say(f"The report is {workspace.league_report}.")
     watch.notice_league()
     failures = []

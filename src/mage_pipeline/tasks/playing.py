@@ -1,12 +1,10 @@
 """The two phases of the trial loop as tasks, which training and evaluation share."""
 
-from dataclasses import replace
-
 from prefect import task
 
-from mage_pipeline.rollout.lineup import Contestant, against_pool, load_player
+from mage_pipeline.rollout.lineup import Contestant, load_panel
 from mage_pipeline.rollout.records import TrialRecords
-from mage_pipeline.rollout.trials import Referee
+from mage_pipeline.rollout.trials import Panel
 from mage_pipeline.tasks.caching import CACHED_FOLDER, RolloutsRef, load, store
 from mage_pipeline.tasks.run import Run
 
@@ -18,16 +16,15 @@ _records = TrialRecords()
 def play_episode(
     run: Run, agent: Contestant, evaluating: bool, rollouts: RolloutsRef, episode: int, label: str
 ) -> RolloutsRef:
-    return store(run, _referee(run, agent, evaluating).play_episode(load([rollouts]), episode), [rollouts])
+    return store(run, _panel(run, agent, evaluating).play_episode(load([rollouts]), episode), [rollouts])
 
 
 @task(task_run_name="{label}: reflect before episode {episode}", **CACHED_FOLDER)
 def synthesize_reflections(
     run: Run, agent: Contestant, evaluating: bool, rollouts: RolloutsRef, episode: int, label: str
 ) -> RolloutsRef:
-    return store(run, _referee(run, agent, evaluating).reflect(load([rollouts]), episode), [rollouts])
+    return store(run, _panel(run, agent, evaluating).reflect(load([rollouts]), episode), [rollouts])
 
 
-def _referee(run: Run, agent: Contestant, evaluating: bool) -> Referee:
-    player = load_player(run.experiment, run.engine, agent, evaluating)
-    return replace(against_pool(run.experiment, player), shard=run.shard, records=_records)
+def _panel(run: Run, agent: Contestant, evaluating: bool) -> Panel:
+    return load_panel(run.experiment, run.engine, agent, evaluating, run.shard, _records)

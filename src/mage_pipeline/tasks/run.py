@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from copy import copy
 from pathlib import Path
 
 from prefect.context import FlowRunContext
@@ -15,7 +16,7 @@ from mage_pipeline.rollout.matchups import Shard
 from mage_pipeline.runtime.connection import without_flow_tag
 from mage_pipeline.runtime.recipe import Recipe, unpack
 from mage_pipeline.runtime.workers import Workers, open_workers
-from mage_pipeline.storage.files import remove
+from mage_pipeline.storage.files import digest_of, remove
 from mage_pipeline.storage.tables import FAILURES
 
 _to_prefect = APILogHandler()
@@ -29,12 +30,21 @@ class Run:
     workers: Workers
     """Only the flow's own `Run` has these. A shard's is sent to a worker."""
 
-    def __init__(self, source: Experiment | Recipe, engine: Engine, key: str, folder: Path, shard: Shard) -> None:
+    def __init__(
+        self, source: Experiment | Recipe, engine: Engine, key: str, folder: Path, shard: Shard, game: str = ""
+    ) -> None:
         self._source, self.engine, self.key, self.folder, self.shard = source, engine, key, folder, shard
+        self._game = game
 
     @property
     def experiment(self) -> Experiment:
-        return unpack(self._source)
+        return unpack(self._source).parts[self._game] if self._game else unpack(self._source)
+
+    def of_game(self, label: str) -> "Run":
+        """The run for the tasks of one of the experiment's parts."""
+        run = copy(self)
+        run._game, run.key = label, digest_of(self.key, label)
+        return run
 
     @property
     def records(self) -> Path:
@@ -44,7 +54,10 @@ class Run:
     def shards(self) -> list["Run"]:
         """A run for each worker, with its engine and its part of the trials."""
         source, engines, _ = self.workers
-        return [Run(source, engine, self.key, self.folder, Shard(n, len(engines))) for n, engine in enumerate(engines)]
+        return [
+            Run(source, engine, self.key, self.folder, Shard(n, len(engines)), self._game)
+            for n, engine in enumerate(engines)
+        ]
 
     def forget(self, spared: Collection[Path]) -> None:
         """Drop all outputs but the `spared` folders, and Prefect's links to them, which it would hold to the end."""

@@ -26,6 +26,7 @@ from mage_pipeline.tasks.caching import (
 from mage_pipeline.tasks.run import Run
 from mage_pipeline.training import opponents
 from mage_pipeline.training.advantages import add_advantages
+from mage_pipeline.training.notes import add_linked_notes
 from mage_pipeline.training.validation import validate
 
 if TYPE_CHECKING:
@@ -56,6 +57,11 @@ def start_policy(run: Run, learner: "Learner", member: int) -> Checkpoint:
 @task(task_run_name="{label}: sample the population", **CACHED_FOLDER)
 def sample_population(run: Run, checkpoint: Checkpoint, iteration: int, label: str) -> RolloutsRef:
     return store(run, opponents.sample_population(run.experiment, checkpoint, iteration))
+
+
+@task(task_run_name="{label}: link notes", **CACHED_FOLDER)
+def link_notes(run: Run, checkpoint: Checkpoint, rollouts: Shards, label: str) -> RolloutsRef:
+    return store(run, add_linked_notes(run.experiment, run.engine, checkpoint, load(rollouts)), rollouts)
 
 
 @task(task_run_name="{label}: assign credit", **CACHED_FOLDER)

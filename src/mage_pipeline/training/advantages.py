@@ -1,9 +1,11 @@
 """From a batch's steps to the frame that `credit` works on, and back."""
 
 from dataclasses import fields, replace
+from functools import partial
 
 import pandas as pd
 
+from mage_pipeline.config.games import label_of
 from mage_pipeline.credit import RunningStats, assign_credit
 from mage_pipeline.rollout.experiment import Experiment
 from mage_pipeline.storage.rollouts import Rollouts
@@ -18,7 +20,11 @@ def add_advantages(experiment: Experiment, rollouts: Rollouts, running: RunningS
     frame = pd.DataFrame([vars(step) for step in steps], columns=[column.name for column in fields(Step)]).assign(
         valid=[step.valid for step in steps], reply_tokens=[len(step.reply_ids) for step in steps]
     )
-    credited = assign_credit(frame, experiment.settings.credit, running, function=experiment.credit_function)
+    settings = experiment.settings  # No baseline, and no rule of the user's, sees the steps of two games together.
+    games = [own for _, own in frame.groupby(frame["opponent"].map(partial(label_of, settings)))] or [frame]
+    credited = pd.concat(
+        assign_credit(own, settings.credit, running, function=experiment.credit_function) for own in games
+    ).sort_index()
     advantages = [
         CreditedStep(**vars(step), step_return=step_return, advantage=advantage)
         for step, step_return, advantage in zip(steps, credited["step_return"], credited["advantage"], strict=True)

@@ -88,7 +88,9 @@ class Learner:
         self._rest_engines()
         output = Output(into, weights=not (passes_model and self._shares_model), optimizer=keep)
         metrics = self._trainer.update(settings, checkpoint, rollouts.advantages, state, output)
-        if settings.bank.size:
+        if rollouts.linked_notes:
+            into.write_notes(rollouts.linked_notes)
+        elif settings.bank.size:
             into.write_bank(
                 grow_bank(checkpoint.read_bank(), rollouts.without_failed(), self.experiment.spec, settings.bank.size)
             )

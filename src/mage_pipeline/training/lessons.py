@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from random import Random
 
+from mage_pipeline.config.games import label_of
 from mage_pipeline.engines import Completion
 from mage_pipeline.engines.later import wait
 from mage_pipeline.envs import Informed, Opponent
@@ -24,11 +25,22 @@ from mage_pipeline.rollout.trials import Referee, Trial, note_steps, play_trials
 from mage_pipeline.storage.rollouts import Rollouts
 from mage_pipeline.storage.tables import Matchup, Phase, Reply, Step
 
+_NOTHING_KNOWN = "I know nothing yet."
+
 
 def teach(experiment: Experiment, student: ModelPlayer, step: int) -> Sequence[Step]:
     """The lessons of new trials against the training pool."""
-    settings, engine = experiment.settings, student.engine
+    settings, lessons = experiment.settings, list[Step]()
     matchups = sample_groups(experiment, settings.warmup.trials, 1, "warmup", step)
+    for label, part in experiment.trained_parts.items():
+        if own := [matchup for matchup in matchups if label_of(settings, matchup.opponent) == label]:
+            spec = student.spec.with_texts(part.spec.texts) if label else student.spec
+            lessons += _teach_game(part, ModelPlayer(spec, student.engine, student.tokenizer, student.sampling), own)
+    return lessons
+
+
+def _teach_game(experiment: Experiment, student: ModelPlayer, matchups: Sequence[Matchup]) -> Sequence[Step]:
+    settings, engine = experiment.settings, student.engine
     teacher: Player | None = None
     actor = load_player(experiment, engine, None)
     if isinstance(experiment.teacher, Informed):
@@ -37,7 +49,7 @@ def teach(experiment: Experiment, student: ModelPlayer, step: int) -> Sequence[S
         teacher = load_player(experiment, engine, settings.warmup.teacher)
     if teacher:
         actor = {"teacher": teacher, "student": student, "random": actor}[settings.warmup.played_by]
-    pupil, last = _Pupil(student, teacher, actor), settings.trial.episodes - 1
+    pupil, last = _Pupil(student, teacher, actor, settings.warmup.thoughts), settings.trial.episodes - 1
     lesson = _Lesson(against_pool(experiment, pupil), pupil, settings.warmup.facts)
     rollouts = lesson.reflect(play_trials(lesson, Rollouts(matchups), last), last) if last else Rollouts(matchups)
     return (lesson.play_episode(rollouts, last) if teacher else rollouts).steps
@@ -48,7 +60,7 @@ def replay(experiment: Experiment, student: ModelPlayer, shown: Demonstration) -
     game = experiment.game if shown.redeal is None else replace(experiment.game, redeal=shown.redeal)
     opponent, seed = shown.opponent or next(iter(game.opponents)), world_seed(shown.seed, evaluation=False)
     script = _Replay(shown)
-    pupil = _Pupil(student, script, script)
+    pupil = _Pupil(student, script, script, experiment.settings.warmup.thoughts)
     notes = [episode.note for episode in shown.episodes]
     lesson = _Lesson(Referee(game, pupil, lambda _: script), pupil, experiment.settings.warmup.facts, notes)
     rollouts = play_trials(lesson, Rollouts([Matchup(0, 0, "train", opponent, shown.seat, seed, 0)]), len(notes))
@@ -61,8 +73,9 @@ def replay(experiment: Experiment, student: ModelPlayer, shown: Demonstration) -
 class _Pupil(Player):
     """Sits in the student's seat with its memory. It plays the actor's move, and records the teacher's."""
 
-    def __init__(self, student: ModelPlayer, teacher: Player | None, actor: Player) -> None:
+    def __init__(self, student: ModelPlayer, teacher: Player | None, actor: Player, recalls: bool) -> None:
         self.student, self.teacher, self._actor, self.spec = student, teacher, actor, student.spec
+        self._recalls = recalls
 
     def rest(self) -> None:
         for player in filter(None, (self._actor, self.teacher)):
@@ -81,11 +94,18 @@ class _Pupil(Player):
             else:
                 prompt = self.student.prompt("play", turn.situation, turn.last)
             can_be_said = not prompt.choices or answer in turn.situation.actions
-            yield Decision(action, self.reply("play", prompt, answer, said) if answer and can_be_said else None)
+            thought = self.thought("play", turn.situation, said)
+            yield Decision(action, self.reply("play", prompt, answer, thought) if answer and can_be_said else None)
 
-    def reply(self, phase: Phase, prompt: Prompt, answer: str, said: Reply | None) -> Reply | None:
-        """The answer in the student's tokens, after any thoughts that the teacher `said`. None if it does not fit."""
-        thought = re.sub(rf"(?is)(.*)<{TAGS[phase]}>.*", r"\1", said.reply) if said else ""
+    def thought(self, phase: Phase, situation: Situation, said: Reply | None) -> str:
+        """What the teacher `said` before its tag. Or else the newest thing learned, which is true and names no move."""
+        if said:
+            return re.sub(rf"(?is)(.*)<{TAGS[phase]}>.*", r"\1", said.reply)
+        remembered = (past.note or past.recap for past in reversed(situation.memory))
+        return situation.recap or next(remembered, _NOTHING_KNOWN) if self._recalls else ""
+
+    def reply(self, phase: Phase, prompt: Prompt, answer: str, thought: str) -> Reply | None:
+        """The thought and the answer in the student's tokens. None if they do not fit."""
         student = self.student
         tokens = student.style.write(phase, prompt, answer, thought)
         if thought and len(tokens) > student.spec.max_reply_tokens:  # It would learn to be cut off before its answer.
@@ -113,8 +133,9 @@ class _Lesson:
             own = said.get(trial.matchup.trial)
             note = self._known(trial) or (own and own.answer) or ""
             if ending := note.strip().removeprefix(opener).strip():
-                prompt = student.prompt("reflect", _looking_back(trial))
-                reply = self._pupil.reply("reflect", prompt, f"{opener} {ending}", own)
+                situation = _looking_back(trial)
+                prompt, thought = student.prompt("reflect", situation), self._pupil.thought("reflect", situation, own)
+                reply = self._pupil.reply("reflect", prompt, f"{opener} {ending}", thought)
                 lessons += note_steps(trial.matchup, trial.agent.seat, episode, [reply] if reply else [])
         return rollouts + Rollouts(steps=lessons)
 
@@ -138,7 +159,7 @@ def _looking_back(trial: Trial) -> Situation:
 
 class _InformedPlayer(Player):
     def __init__(self, experiment: Experiment, teacher: Informed, matchups: Sequence[Matchup]) -> None:
-        self._teacher, self._opponents = teacher, experiment.game.opponents
+        self._teacher, self._game = teacher, experiment.game
         self._matchups = {matchup.policy_seed: matchup for matchup in matchups}
 
     def act(self, turns: Sequence[Turn]) -> list[Decision]:
@@ -146,7 +167,7 @@ class _InformedPlayer(Player):
 
     def _answer(self, turn: Turn) -> str:
         matchup = self._matchups[turn.trial_seed]
-        if not isinstance(script := self._opponents[matchup.opponent], Opponent):
+        if not isinstance(script := self._game.opponent(matchup.opponent, "the opponent"), Opponent):
             raise InputError(f"warmup.teacher: it must know its opponent, and '{matchup.opponent}' is a chat model.")
         opponent = playing(script, matchup.world_seed, turn.situation.episode)
         return self._teacher.answer(turn.game, opponent, Random(turn.seed), turn.earlier)

@@ -2,12 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import product
 from statistics import fmean
 
 import numpy as np
 
 from mage_pipeline.config import Settings
+from mage_pipeline.config.games import label_of, prefix, split_games
 from mage_pipeline.envs.guard import HUNG
 from mage_pipeline.rollout.behaviour import Tallies
 from mage_pipeline.storage.rollouts import ALL, Rollouts, whole_trials
@@ -35,8 +37,7 @@ def rollout_metrics(settings: Settings, rollouts: Rollouts) -> dict[str, float]:
     }
     timed_out = any(failure.traceback.endswith(HUNG) for failure in rollouts.failures)
     return {
-        **_reward_metrics(settings, episodes),
-        **_behaviour_metrics(settings, episodes),
+        **_episode_metrics(settings, episodes),
         **{name: count / max(len(steps), 1) for name, count in counts.items()},
         "forfeit_share": sum(episode.out_of_turns is not None for episode in episodes) / max(len(episodes), 1),
         "failed_share": len(rollouts.failures) / len(rollouts.matchups),
@@ -44,6 +45,26 @@ def rollout_metrics(settings: Settings, rollouts: Rollouts) -> dict[str, float]:
         "tokens/sampled": sum(len(step.reply_ids) for step in steps),
         **({TIME_LIMIT: settings.env.timeout} if timed_out else {}),
     }
+
+
+def in_common_units(settings: Settings, episodes: Sequence[Episode]) -> Sequence[Episode]:
+    """Training episodes whose rewards can be averaged. Those of several games are multiplied by each one's scale."""
+    if not settings.games:
+        return episodes
+    scales = {label: game.reward_scale or 1 for label, game in settings.games.items()}
+    return [replace(row, reward=row.reward * scales[label_of(settings, row.opponent)]) for row in episodes]
+
+
+def _episode_metrics(settings: Settings, episodes: Sequence[Episode]) -> dict[str, float]:
+    if not settings.games:
+        return _reward_metrics(settings, episodes) | _behaviour_metrics(settings, episodes)
+    overall = _reward_metrics(settings, in_common_units(settings, episodes))
+    metrics = {name: value for name, value in overall.items() if name.startswith(f"reward/{ALL}/")}
+    for label, part in split_games(settings).items():
+        own = (row for row in episodes if label_of(settings, row.opponent) == label)
+        plain = [replace(row, opponent=row.opponent.removeprefix(prefix(label))) for row in own]
+        metrics |= {name.replace("/", f"/{label}/", 1): value for name, value in _episode_metrics(part, plain).items()}
+    return metrics
 
 
 def _reward_metrics(settings: Settings, episodes: Sequence[Episode]) -> dict[str, float]:
@@ -86,8 +107,8 @@ def quartiles(rewards: Sequence[float]) -> dict[str, float]:
     return dict(zip(QUARTILES, np.quantile(rewards, np.linspace(0, 1, 5)).tolist(), strict=True)) if rewards else {}
 
 
-def reward_by_episode(metrics: Mapping[str, float]) -> list[float]:
-    return _numbered(metrics, f"reward/{ALL}/episode_{{}}")
+def reward_by_episode(metrics: Mapping[str, float], game: str = "") -> list[float]:
+    return _numbered(metrics, f"reward/{prefix(game)}{ALL}/episode_{{}}")
 
 
 def by_learner(metrics: Mapping[str, float], name: str) -> list[float]:

@@ -4,20 +4,24 @@ from collections import defaultdict
 from dataclasses import replace
 from statistics import fmean
 
+from mage_pipeline.config.games import label_of, prefix
 from mage_pipeline.envs.pools import SNAPSHOT
 from mage_pipeline.rollout.experiment import Experiment
 from mage_pipeline.rollout.matchups import fixed_weights, sample_matchups
 from mage_pipeline.storage.checkpoint import Checkpoint, CheckpointState
 from mage_pipeline.storage.files import copy_folder
 from mage_pipeline.storage.rollouts import Rollouts
+from mage_pipeline.training.metrics import in_common_units
 
 
 def sample_population(experiment: Experiment, checkpoint: Checkpoint, iteration: int | None = None) -> Rollouts:
     """The matchups that the checkpoint plays in an iteration: by default, the one after its own."""
     settings, state, weights = experiment.settings, checkpoint.read_state(), fixed_weights(experiment)
-    if snapshots := _snapshot_names(checkpoint):
-        together = sum(weights.values()) * settings.snapshots.share / (1 - settings.snapshots.share)
-        weights |= dict.fromkeys(snapshots, together / len(snapshots))
+    for label in experiment.trained_parts:
+        if snapshots := _snapshot_names(checkpoint, label):
+            fixed = sum(weight for name, weight in weights.items() if label_of(settings, name) == label)
+            together = fixed * settings.snapshots.share / (1 - settings.snapshots.share)
+            weights |= dict.fromkeys(snapshots, together / len(snapshots))
     best, worst = max(state.standing.values(), default=0), min(state.standing.values(), default=0)
     for name in weights if best > worst else ():
         # An opponent that has not been met counts as the hardest, so that it soon is.
@@ -38,12 +42,16 @@ def advance_pool(
         after.copy_agent(after.snapshot(state.iteration), state)
 
     rewards: dict[str, list[float]] = defaultdict(list)
-    for last in {episode.trial: episode for episode in rollouts.without_failed().episodes}.values():
+    episodes = in_common_units(settings, rollouts.without_failed().episodes)
+    for last in {episode.trial: episode for episode in episodes}.values():
         rewards[last.opponent].append(last.reward)
     standing, decay = dict(state.standing), settings.sampling.decay
     for name, reward in zip(rewards, map(fmean, rewards.values()), strict=True):
         standing[name] = decay * standing.get(name, reward) + (1 - decay) * reward
-    present = {*fixed_weights(experiment), *_snapshot_names(after)}
+    present = {
+        *fixed_weights(experiment),
+        *(name for label in experiment.parts for name in _snapshot_names(after, label)),
+    }
     return replace(
         state,
         standing={name: value for name, value in standing.items() if name in present},
@@ -54,5 +62,5 @@ def advance_pool(
     )
 
 
-def _snapshot_names(checkpoint: Checkpoint) -> list[str]:
-    return [f"{SNAPSHOT}{iteration}" for iteration in checkpoint.snapshots()]
+def _snapshot_names(checkpoint: Checkpoint, game: str) -> list[str]:
+    return [f"{prefix(game)}{SNAPSHOT}{iteration}" for iteration in checkpoint.snapshots()]

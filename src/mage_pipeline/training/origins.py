@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from mage_pipeline.envs.pools import openspiel_name
 from mage_pipeline.errors import MageError
 from mage_pipeline.rollout.experiment import Experiment
 from mage_pipeline.storage.checkpoint import Checkpoint, CheckpointState
@@ -11,15 +10,12 @@ from mage_pipeline.storage.files import copy_folder, digest_path, replacing
 
 def join_run(experiment: Experiment, state: CheckpointState) -> CheckpointState:
     """The state with this run's pool and spec, and with its training and validation opponents among those met."""
-    pool = [opponent.model_dump(mode="json") for opponent in experiment.pool("train")]
-    validation = experiment.pool("validation") if experiment.settings.validates else ()
-    played = pool + [opponent.model_dump(mode="json") for opponent in validation]
-    met = [entry | {"game": openspiel_name(experiment.game.environment)} for entry in played if entry["weight"]]
+    games = {label: dict(part.spec.texts) for label, part in experiment.trained_parts.items() if label}
     return replace(
         state,
-        pool=pool,
-        met=state.met + [entry for entry in met if entry not in state.met],
-        manner=experiment.spec.with_traits(state.traits).to_record(),
+        pool=[opponent.model_dump(mode="json") for opponent in experiment.settings.population.pool("train")],
+        met=state.met + [entry for entry in experiment.opponents_met() if entry not in state.met],
+        manner=experiment.spec.with_traits(state.traits).to_record() | ({"games": games} if games else {}),
     )
 
 

@@ -1,22 +1,23 @@
 """Validation during training. It finds a run's best checkpoint, and ranks the learners of a population."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from statistics import fmean
 
 from mage_pipeline.engines import Engine
 from mage_pipeline.rollout.experiment import Experiment
-from mage_pipeline.rollout.lineup import against_pool, load_player
+from mage_pipeline.rollout.lineup import load_panel
 from mage_pipeline.rollout.matchups import validation_matchups
 from mage_pipeline.storage.checkpoint import Checkpoint, Weights
 from mage_pipeline.storage.rollouts import Rollouts
-from mage_pipeline.training.metrics import BEST_ITERATION, BEST_REWARD, VALIDATION_REWARD
+from mage_pipeline.training.metrics import BEST_ITERATION, BEST_REWARD, VALIDATION_REWARD, in_common_units
 
 
 def validate(experiment: Experiment, engine: Engine, checkpoint: Checkpoint) -> Rollouts:
     """Play the validation trials, with the evaluation's sampling and number of episodes."""
-    player = load_player(experiment, engine, Weights(checkpoint.read_state().model, checkpoint), evaluating=True)
-    matchups = Rollouts(validation_matchups(experiment))
-    return against_pool(experiment, player).play(matchups, experiment.settings.evaluation_episodes)
+    panel = load_panel(experiment, engine, Weights(checkpoint.read_state().model, checkpoint), evaluating=True)
+    played = panel.play(Rollouts(validation_matchups(experiment)), experiment.settings.evaluation_episodes)
+    return replace(played, episodes=in_common_units(experiment.settings, played.episodes))
 
 
 def validation_score(rollouts: Rollouts) -> float:

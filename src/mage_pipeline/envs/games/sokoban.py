@@ -3,13 +3,14 @@
 from collections.abc import Mapping, Sequence
 from itertools import product
 from math import ceil
+from random import Random
 from typing import Any, ClassVar, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
 from mage_pipeline.config import OpponentConfig, Section
-from mage_pipeline.envs.base import Family, Opponent, Puzzle
-from mage_pipeline.envs.games.sokoban_rooms import make_room
+from mage_pipeline.envs.base import Family, Move, Opponent, Puzzle
+from mage_pipeline.envs.games.sokoban_rooms import Position, make_room
 from mage_pipeline.envs.reading import plain
 
 _MOVES = {"up": (-1, 0), "down": (1, 0), "left": (0, -1), "right": (0, 1)}
@@ -19,6 +20,20 @@ _ACTIONS = tuple(", ".join(moves) for count in range(_PER_TURN) for moves in pro
 
 class Rooms(Family):
     boxes: int = Field(2, ge=1, le=4)
+
+
+class Solver(Opponent):
+    """Takes a shortest way. It can be the teacher, or a yardstick."""
+
+    moves: int = Field(_PER_TURN, ge=1, le=_PER_TURN)
+    """How many it makes in a turn."""
+
+    def act(self, game: "Sokoban", rng: Random, earlier: Sequence[Sequence[Move]]) -> str:
+        position, distances, moves = (game.player, game.boxes), game.room.solvable, list[str]()
+        while len(moves) < self.moves and (left := distances[position]):
+            moves.append(rng.choice([move for move in _MOVES if distances.get(game.after(position, move)) == left - 1]))
+            position = game.after(position, moves[-1])
+        return ", ".join(moves)
 
 
 class Sokoban(Puzzle):
@@ -46,6 +61,7 @@ class Sokoban(Puzzle):
     action_opener = "I move"
 
     opponents: ClassVar[Mapping[str, type[Opponent] | Opponent]] = {
+        "solver": Solver,
         "rooms": Rooms,
         **{name: Rooms(boxes=boxes) for boxes, name in enumerate(("one_box", "two_boxes", "three_boxes"), 1)},
     }
@@ -81,7 +97,7 @@ class Sokoban(Puzzle):
         for move in action.split(", "):
             if self.to_move() is not None:
                 self.moves.append(move)
-                self._walk(_MOVES[move][0] * self.options.size + _MOVES[move][1])
+                self.player, self.boxes = self.after((self.player, self.boxes), move)
 
     def score(self, seat: int) -> float:
         placed = len(self.boxes & self.room.targets) - len(self.room.start[1] & self.room.targets)
@@ -98,12 +114,12 @@ class Sokoban(Puzzle):
     def fact(self, seat: int) -> str:
         return f"starting with {self.moves[0]} {'worked' if self.succeeded(seat) else 'failed'}." if self.moves else ""
 
-    def _walk(self, stride: int) -> None:
-        ahead, beyond = self.player + stride, self.player + 2 * stride
-        if ahead in self.boxes and beyond in self.room.floor - self.boxes:
-            self.boxes = self.boxes - {ahead} | {beyond}
-        if ahead in self.room.floor - self.boxes:
-            self.player = ahead
+    def after(self, position: Position, move: str) -> Position:
+        (player, boxes), stride = position, _MOVES[move][0] * self.options.size + _MOVES[move][1]
+        ahead, beyond = player + stride, player + 2 * stride
+        if ahead in boxes and beyond in self.room.floor - boxes:
+            boxes = boxes - {ahead} | {beyond}
+        return ahead if ahead in self.room.floor - boxes else player, boxes
 
     def _symbol(self, cell: int) -> str:
         symbols = (

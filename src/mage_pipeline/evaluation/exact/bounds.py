@@ -11,8 +11,10 @@ from scipy.optimize import minimize
 
 from mage_pipeline.envs import MixedOpponent
 from mage_pipeline.envs.games.dilemma.rules import Dilemma
+from mage_pipeline.envs.games.matrix.rules import Matrix
 from mage_pipeline.errors import InputError
 from mage_pipeline.evaluation.exact.dilemma import dilemma_yardsticks
+from mage_pipeline.evaluation.exact.matrix import matrix_yardsticks
 from mage_pipeline.evaluation.exact.solver import Array, Solver, Strategy
 from mage_pipeline.rollout.experiment import Experiment
 
@@ -54,6 +56,8 @@ class Yardsticks:
     def _of_seat(self, pool: dict[str, float], seat: int, episodes: int) -> dict[str, Any]:
         if issubclass(self.experiment.game.environment, Dilemma):
             return {"seat": seat, **dilemma_yardsticks(self.experiment.game, pool)}
+        if issubclass(self.experiment.game.environment, Matrix):
+            return {"seat": seat, **matrix_yardsticks(self.experiment.game, pool, seat)}
         solver = self._solver(pool, seat)
         uniform = _normalised(solver, np.ones(len(solver.choices)))
         known = {name: self._solver({name: 1}, seat).best(episodes) for name in pool}

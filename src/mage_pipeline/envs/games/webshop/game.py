@@ -9,7 +9,7 @@ from typing import ClassVar, Literal
 from mage_pipeline.config import OpponentConfig, Section
 from mage_pipeline.config.installation import require_extra
 from mage_pipeline.config.validation import Name
-from mage_pipeline.envs.base import Family, Opponent, Puzzle
+from mage_pipeline.envs.base import Family, Move, Opponent, Puzzle
 from mage_pipeline.envs.games.webshop.catalogue import Product, read_products
 from mage_pipeline.envs.games.webshop.samples import sample_files
 from mage_pipeline.envs.reading import read_choice
@@ -24,6 +24,14 @@ _ACTION = re.compile(r"\W*(search|click)\W*?\[(.+)\]\W*", re.IGNORECASE | re.DOT
 
 class Goals(Family):
     split: Literal["train", "test"] = "train"
+
+
+class Browser(Opponent):
+    """Random play: it searches for the wish as it is worded, and clicks anything."""
+
+    def act(self, game: "WebShop", rng: Random, earlier: Sequence[Sequence[Move]]) -> str:
+        words = " ".join(re.findall(r"[A-Za-z0-9]+", game.goal.product.instruction))
+        return rng.choice(game.legal_actions() or [f"search[{words}]"])
 
 
 class WebShop(Puzzle):
@@ -45,7 +53,11 @@ class WebShop(Puzzle):
     )
     action_opener = "Action:"
 
-    opponents: ClassVar[Mapping[str, type[Opponent] | Opponent]] = {"goals": Goals, "test_goals": Goals(split="test")}
+    opponents: ClassVar[Mapping[str, type[Opponent] | Opponent]] = {
+        "random": Browser,
+        "goals": Goals,
+        "test_goals": Goals(split="test"),
+    }
     train_pool = (OpponentConfig(name="goals"),)
     heldout_pool = (OpponentConfig(name="test_goals"),)
 
@@ -105,12 +117,12 @@ class WebShop(Puzzle):
         return "\n".join([_bracketed(self._navigation()), *lines])
 
     def legal_actions(self) -> Sequence[str]:
-        """Any search is legal. The one that is listed lets the `direct` style and random play go on."""
-        if self.hits is None:
-            return [f"search[{' '.join(re.findall(r'[A-Za-z0-9]+', self.goal.product.instruction))}]"]
-        return [f"click[{label}]" for label in self._labels()]
+        """The search page lists none, since any search is legal."""
+        return [] if self.hits is None else [f"click[{label}]" for label in self._labels()]
 
     def read_action(self, text: str) -> str | None:
+        if self.hits is None and "[" not in text:  # The `direct` style shows no rules, so plain words are a search.
+            text = f"search[{text}]"
         if not (found := _ACTION.fullmatch(text.strip().strip("_"))):
             return None
         verb, argument = found[1].lower(), " ".join(found[2].split())

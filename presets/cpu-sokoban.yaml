@@ -1,0 +1,44 @@
+# Sokoban by the paper's protocol, for a model from scratch. Its rooms are easier than the paper's, with one box and a
+# short solution, and a solver is its teacher.
+model:
+  name: scratch
+  layers: 3
+
+env:
+  name: sokoban
+  options: {shortest: 3, longest: 7}
+  max_turns: 8
+
+trial:
+  episodes: 3
+  stop_on_success: true
+  memory: history
+
+population:
+  train: [{name: one_box}]
+  heldout: [{name: two_boxes}]
+  guests: [{name: slow_solver, kind: solver, options: {moves: 1}}]
+
+warmup:
+  teacher: slow_solver
+  played_by: student        # Only its own failures give it second attempts to learn from.
+  steps: 100
+  trials: 64
+  minibatches: 4
+  replays: 2
+  learning_rate: 0.003
+  decay: true
+
+rollout:
+  groups: 16
+  group_size: 4
+
+credit:
+  baseline: matched
+
+train:
+  iterations: 10
+  learning_rate: 0.0002
+
+evaluate:
+  trials: 1024
