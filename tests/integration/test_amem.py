@@ -15,6 +15,7 @@ from mage_pipeline.storage.checkpoint import Checkpoint
 from mage_pipeline.storage.rollouts import Rollouts
 from mage_pipeline.storage.tables import LinkedNote
 
+pytestmark = pytest.mark.extra
 AMEM = {"kind": "amem", "size": 20, "shown": 1}
 NOTES = [
     LinkedNote(0, "The stock market fell sharply."),

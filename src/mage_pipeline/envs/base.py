@@ -122,7 +122,7 @@ class Environment(ABC):
     def __init__(self, options: Any = None) -> None:
         self.options: Any = self.Options() if options is None else options
 
-    def variant(self) -> str:
+    def variant_name(self) -> str:
         """A name for options that make it another game, in which the same opponent is new and a league is its own."""
         return ""
 

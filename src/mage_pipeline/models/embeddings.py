@@ -32,8 +32,7 @@ def _embed(name: str, text: str) -> NDArray[np.float32]:
 @cache
 def load_embedder(name: str) -> tuple[Any, Any]:
     try:
-        return AutoTokenizer.from_pretrained(name), AutoModel.from_pretrained(
-            name, use_safetensors=True, dtype=torch.float32
-        )
+        model = AutoModel.from_pretrained(name, trust_remote_code=False, use_safetensors=True, dtype=torch.float32)
+        return AutoTokenizer.from_pretrained(name, trust_remote_code=False), model
     except (OSError, ValueError) as error:
         raise InputError(f"bank.embedder: {name} cannot be loaded. {str(error).splitlines()[0]}") from None

@@ -28,7 +28,7 @@ class Matrix(Environment):
     action_opener = ""
     note_opener = "Note: I get"
 
-    def variant(self) -> str:
+    def variant_name(self) -> str:
         return str(self.options.payoffs)
 
     def reset(self, seed: int) -> None:
