@@ -6,15 +6,15 @@ env:
   name: rps
 
 trial:
-  episodes: 3
+  episodes: 2               # A third costs four times as much, since its prompts share so little.
   memory: reflection
 
 rollout:
-  groups: 24
-  group_size: 8
+  groups: 72                # A group shares its opponent's throws, so few groups make a noisy gradient.
+  group_size: 4
   style: reasoning
   thinking: false           # This model has no thinking mode. It thinks before its tag.
-  max_reply_tokens: 48
+  max_reply_tokens: 36
 
 credit:
   reward: differential
@@ -23,14 +23,15 @@ credit:
 warmup:
   teacher: random           # It learns the format and true notes, and nothing about what to throw.
   thoughts: true
-  steps: 40
+  steps: 24
+  trials: 24
   learning_rate: 0.001
   decay: true
 
 train:
-  iterations: 40
+  iterations: 30
   learning_rate: 0.0002
-  entropy: 0.0
+  entropy: 0.25             # With less, one throw dies out before the model can tell two notes apart.
   note_entropy: 0.0
 
 evaluate:
