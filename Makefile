@@ -55,10 +55,11 @@ install-gpu: ## Switch this venv to CUDA's torch, with vLLM
 	@$(MAKE) --no-print-directory install GPU=yes
 	@touch "$(VENV)/gpu"
 
-install-games: $(VENV)/games ## Add ALFWorld, WebShop and TextArena
+install-games: $(VENV)/games ## Add the games that need an extra, and other libraries' games
 
 $(VENV)/games: $(VENV)/installed
 	$(PIP) install --constraint $(REQUIREMENTS) --editable '.[games]'
+	$(PIP) install reasoning-gym==0.1.23 && $(PIP) install --no-deps gem-llm==0.1.0  # GEM's own pins conflict with ours.
 	@touch "$@"
 
 $(VENV)/tools: $(VENV)/installed

@@ -54,6 +54,7 @@ class _Reply(NamedTuple):
     advantage: float
     choices: Sequence[Tokens] = ()
     temperature: float = 1.0
+    fork: None = None
     phase: str = "play"
     trial: int = 0
 

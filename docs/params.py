@@ -1,16 +1,14 @@
 """Rewrites the tables of params.md from the models. A comment above each table names its sections."""
 
-import ast
-import inspect
 import re
 from collections.abc import Iterator
-from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
 from mage_pipeline.config import Section, Settings
+from mage_pipeline.config.schema import meanings
 
 PAGE = Path(__file__).with_suffix(".md")
 _SIGNS = {"gt": ">", "ge": "≥", "lt": "<", "le": "≤"}
@@ -30,20 +28,10 @@ def _table(names: list[str]) -> str:
 
 
 def _rows(model: type[Section], prefix: str, only: str | None = None) -> Iterator[list[str]]:
-    defaults, meanings = model().model_dump(mode="json", exclude_none=True), _docstrings(model)
+    defaults, meaning_of = model().model_dump(mode="json", exclude_none=True), meanings(model)
     for name, field in model.model_fields.items():
         if only in (None, name):
-            yield [f"`{prefix}{name}`", _default(defaults.get(name)), _takes(field), meanings.get(name, "")]
-
-
-def _docstrings(model: type[Section]) -> dict[str, str]:
-    """pydantic can read these too, but would do so at the start of every command."""
-    [definition] = ast.parse(inspect.getsource(model)).body
-    return {
-        ast.unparse(field.target): " ".join(ast.literal_eval(after.value).split())
-        for field, after in pairwise(ast.iter_child_nodes(definition))
-        if isinstance(field, ast.AnnAssign) and isinstance(after, ast.Expr)
-    }
+            yield [f"`{prefix}{name}`", _default(defaults.get(name)), _takes(field), meaning_of.get(name, "")]
 
 
 def _default(value: Any) -> str:

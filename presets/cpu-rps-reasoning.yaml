@@ -31,7 +31,8 @@ warmup:
 train:
   iterations: 30
   learning_rate: 0.0002
-  entropy: 0.25             # With less, one throw dies out before the model can tell two notes apart.
+  pull: 0.15                # Without it, one throw dies out before the model can tell two notes apart.
+  entropy: 0.0              # A bonus would spoil the thoughts and the tags.
   note_entropy: 0.0
 
 evaluate:

@@ -1,7 +1,7 @@
 """A trained agent in your own program."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,10 @@ from mage_pipeline.config import Section, Settings
 from mage_pipeline.config.validation import parse
 from mage_pipeline.engines import Sampling
 from mage_pipeline.engines.auto import AutoEngine
+from mage_pipeline.envs import Environment
 from mage_pipeline.envs.reading import read_choice
 from mage_pipeline.envs.seeds import derive
+from mage_pipeline.envs.tools import describe, run_tool
 from mage_pipeline.errors import InputError
 from mage_pipeline.rollout.experiment import load_experiment
 from mage_pipeline.rollout.lineup import choose_sampling, load_model_player
@@ -23,6 +25,7 @@ from mage_pipeline.rollout.spec import AgentSpec
 from mage_pipeline.storage.checkpoint import Checkpoint, Weights
 from mage_pipeline.storage.files import FORMAT, read_record, write_json
 from mage_pipeline.storage.ownership import is_record, require_own_file
+from mage_pipeline.storage.tables import Reply
 
 
 class _Saved(Section):
@@ -31,6 +34,21 @@ class _Saved(Section):
     turn: NonNegativeInt
     episodes: tuple[PastEpisode, ...]
     tried: tuple[tuple[str, str, NonNegativeInt], ...]
+
+
+def _fetch(checkpoint: Path | str) -> Path:
+    """The folder of a checkpoint, or of a model in MLflow's registry."""
+    if not str(checkpoint).startswith("models:/"):
+        return Path(checkpoint)
+    from mlflow.artifacts import download_artifacts  # It takes seconds to import.
+    from mlflow.exceptions import MlflowException
+
+    try:
+        return Path(download_artifacts(str(checkpoint)))
+    except MlflowException as error:
+        raise InputError(
+            f"MLflow cannot give {checkpoint} ({error.error_code}). Check it, and MLFLOW_TRACKING_URI."
+        ) from None
 
 
 def _choose_spec(manner: Mapping[str, Any], params: Path | str | None, game: str | None) -> AgentSpec:
@@ -68,7 +86,7 @@ class Agent:
         params: Path | str | None = None,
         game: str | None = None,
     ) -> None:
-        stored = Checkpoint(Path(checkpoint).absolute())
+        stored = Checkpoint(_fetch(checkpoint).absolute())
         state = stored.read_state()
         if not (params or state.manner):
             raise InputError(f"{checkpoint} holds no prompts. Give `params` the file that it was trained with.")
@@ -89,8 +107,13 @@ class Agent:
         """The notes of this series, oldest first."""
         return [past.note for past in self._memory.episodes if past.note]
 
-    def act(self, observation: str, actions: Sequence[str] = ()) -> str | None:
-        """One of `actions`, or free text if there are none. None if the reply named no action: you may ask again."""
+    def act(
+        self, observation: str, actions: Sequence[str] = (), tools: Sequence[Callable[..., Any]] = ()
+    ) -> str | None:
+        """One of `actions`, or free text if there are none. None if the reply named no action: you may ask again.
+
+        In the `reasoning` style, it may first call the `tools`.
+        """
         if isinstance(actions, str) or not all(isinstance(text, str) for text in (observation, *actions)):
             raise InputError("act takes a text, and a list of texts.")
         offered, episode = tuple(dict.fromkeys(actions)), len(self._memory.episodes)
@@ -99,11 +122,8 @@ class Agent:
             fewest = min(self._tried[observation, action] for action in offered)
             offered = tuple(action for action in offered if self._tried[observation, action] == fewest)
         situation = Situation(episode, self._memory.shown(episode), observation, offered, self._retry)
-        ask = Ask(
-            situation, self._draw("play", self._turn), lambda text: read_choice(text, offered) if offered else text
-        )
         self._player.sampling = Sampling() if exploring and not offered else self._sampling
-        [reply] = self._player.ask("play", [ask])
+        reply = self._reply(situation, {function.__name__: function for function in tools})
         if reply.status == "overflow":
             raise InputError("the observation is too long for the prompt that this agent was trained with.")
         self._turn, self._retry = self._turn + 1, reply.answer is None
@@ -111,11 +131,15 @@ class Agent:
             self._tried[observation, reply.answer] += 1
         return reply.answer
 
-    def end_episode(self, recap: str) -> None:
-        """End the episode. `recap` says what the agent saw and how it ended, in the words of its training game."""
-        if not isinstance(recap, str):
+    def end_episode(self, recap: str, note: str = "") -> None:
+        """End the episode. `recap` says what the agent saw and how it ended, in the words of its training game.
+
+        A `note` that it wrote on this episode before takes the place of `reflect`.
+        """
+        if not (isinstance(recap, str) and isinstance(note, str)):
             raise InputError("end_episode takes a text.")
         self._memory.add(recap)
+        self._memory.note(note)
         self._turn, self._retry = 0, False
 
     def reflect(self) -> str | None:
@@ -150,6 +174,20 @@ class Agent:
             Counter({(seen, action): n for seen, action, n in saved.tried}),
         )
         self._series, self._turn, self._retry = saved.series, saved.turn, False
+
+    def _reply(self, situation: Situation, tools: Mapping[str, Callable[..., Any]]) -> Reply:
+        """The first reply that is no call of a tool."""
+        offered, situation = situation.actions, situation._replace(tools=tuple(map(describe, tools.values())))
+        while True:
+            situation = situation._replace(may_call=bool(tools) and len(situation.calls) < Environment.max_tool_calls)
+            seed = self._draw("play", self._turn, *["call"] * len(situation.calls))
+            [reply] = self._player.ask(
+                "play", [Ask(situation, seed, lambda text: read_choice(text, offered) if offered else text)]
+            )
+            if not (call := self._player.decide(situation, reply).call):
+                return reply
+            # A time limit would take a signal from the user's program.
+            situation = situation._replace(calls=(*situation.calls, run_tool(tools, call, seconds=0)))
 
     def _draw(self, *place: int | str) -> int:
         return derive(self._seed, self._series, len(self._memory.episodes), *place)

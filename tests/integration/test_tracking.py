@@ -1,19 +1,30 @@
 """The record in MLflow: what has finished never changes, wherever the project goes."""
 
+import os
+import re
 import shutil
+import signal
+import socket
+import subprocess
 from pathlib import Path
 
+import httpx
 import mlflow
 import pytest
 from mlflow import MlflowClient
-from support import write_params
+from project import Project
+from support import ROOT, write_params
+from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_fixed
 
 from flows.evaluate import evaluate
 from flows.train import train
+from mage_pipeline import Agent
 from mage_pipeline.config.installation import cache_file
 from mage_pipeline.errors import InputError, MageError
+from mage_pipeline.runtime import registry
 from mage_pipeline.runtime.tracking import local_store, mlflow_name, open_store
 from mage_pipeline.storage.files import digest_path, write_text
+from mage_pipeline.storage.tables import EPISODES
 from mage_pipeline.training.learner import Learner
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
@@ -72,6 +83,60 @@ def test_mlflow_gets_params_metrics_and_artifacts(tiny_run):
         assert path in {file.path for file in store.list_artifacts(run.info.run_id, path.split("/")[0])}
 
 
+def test_runs_are_named_and_a_sample_of_trials_can_be_read_as_traces(tiny_run):
+    evaluation, training = (store := client(tiny_run)).search_runs(["1"])
+    assert [run.info.run_name for run in (training, evaluation)] == [
+        "train rps, tiny-llama, seed 0",
+        "evaluate rps, tiny-llama",
+    ]
+    traces = store.search_traces(locations=["1"], run_id=evaluation.info.run_id)
+    assert len({trace.data.spans[0].name for trace in traces}) == 4
+    [trace] = (trace for trace in traces if trace.search_spans(name="against rock_85"))
+    rewards = [row.reward for row in EPISODES.read(tiny_run / "evaluation/trials" / EPISODES.file) if row.trial == 0]
+    assert trace.search_spans(name="against rock_85")[0].outputs == {"rewards": rewards}
+    assert [span.inputs["prompt"].count("I played") for span in trace.search_spans(name="action")] == [0, 1, 2]
+
+
+def test_the_champion_loads_as_a_model_and_as_an_agent(tiny_run, monkeypatch):
+    with open_store(Path("outputs"), "mage") as store, store.track("league", {}) as tracker:
+        registry.crown(tracker, "mage-rps", "any", tiny_run / "train/checkpoint")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", local_store(Path("outputs").absolute()))
+    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/league.md").read_text(), re.DOTALL)[1]
+    exec(example, names := {})
+    answers = names["model"].predict([names["turn"] | {"recaps": names["turn"]["recaps"] * 2}] * 20)
+    assert sum(answer == {"action": "paper", "notes": ["", ""]} for answer in answers) > 15
+    assert names["agent"].act("", ["rock"]) == "rock"
+    assert not [*Path("outputs").rglob("*.pkl")]
+    with pytest.raises(InputError, match="MLflow cannot give models:/mage-rps@nobody"):
+        Agent("models:/mage-rps@nobody")
+
+
+@pytest.mark.extra
+def test_mlflow_serves_the_champion_on_loopback(tiny_run):
+    with open_store(Path("outputs"), "mage") as store, store.track("league", {}) as tracker:
+        registry.crown(tracker, "mage-rps", "any", tiny_run / "train/checkpoint")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    line = re.search(r"mlflow models serve.*", (ROOT / "docs/league.md").read_text())[0].replace("5001", str(port))
+    environment = Project(Path.cwd()).env | {"MLFLOW_TRACKING_URI": "sqlite:///outputs/mlflow.db"}
+    with subprocess.Popen(line.split(), env=environment, start_new_session=True) as server:
+        try:
+            turn = {"observation": "", "actions": ["rock"], "recaps": [], "notes": []}
+            patient = Retrying(
+                retry=retry_if_exception_type(httpx.ConnectError), stop=stop_after_delay(240), wait=wait_fixed(1)
+            )
+            answer = patient(
+                httpx.post,
+                f"http://127.0.0.1:{port}/invocations",
+                json={"inputs": [turn]},
+                trust_env=False,
+                timeout=120,
+            )
+        finally:
+            os.killpg(server.pid, signal.SIGKILL)
+    assert answer.json() == {"predictions": [{"action": "rock", "notes": []}]}
+
+
 def test_a_damaged_store_is_named():
     write_text(Path("outputs/mlflow.db"), "What is left of an earlier database.")
     with pytest.raises(MageError, match=r"mlflow\.db is damaged\. Delete it"):
@@ -92,8 +157,8 @@ def test_a_new_store_is_copied_from_a_blank_one_which_is_made_again_if_damaged(i
 
 def crown(out, entrant):
     write_text(Path("weights/file.txt"), entrant)
-    with open_store(Path(out), "mage") as store, store.track({"mage.night": entrant}) as tracker:
-        tracker.crown("mage-rps", entrant, Path("weights"))
+    with open_store(Path(out), "mage") as store, store.track("league", {"mage.night": entrant}) as tracker:
+        registry.crown(tracker, "mage-rps", entrant, Path("weights"))
 
 
 @pytest.mark.parametrize("relocate", [shutil.copytree, shutil.move])
@@ -121,7 +186,7 @@ def test_a_deleted_experiment_gets_the_two_ways_out():
 
 def test_every_opponent_has_a_metric_of_its_own():
     names = ["p>0.5", "p<0.5", "p_0.5", "a b", "a_b", "..", "", "x" * 300, "x" * 301, "y/" * 200, "é", "rock_85"]
-    with open_store(Path("outputs"), "mage") as store, store.track({"mage.key": "any"}) as tracker:
+    with open_store(Path("outputs"), "mage") as store, store.track("train", {"mage.key": "any"}) as tracker:
         tracker.log_metrics(1, {f"reward/{name}/episode_0": number for number, name in enumerate(names)})
     assert sorted(client().get_run(tracker.run_id).data.metrics.values()) == list(range(len(names)))
     assert mlflow_name("reward/rock_85/episode_0") == "reward/rock_85/episode_0"

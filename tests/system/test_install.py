@@ -32,7 +32,7 @@ def test_the_wheel_makes_a_project_that_runs_with_no_git_identity(tmp_path, pref
     project.env = {name: value for name, value in project.env.items() if not name.startswith(("GIT_", "PYTHONPATH"))}
     project.env |= {"PATH": f"{venv}/bin:{project.env['PATH']}", "GIT_CONFIG_GLOBAL": os.devnull}
     subprocess.run(["mage-pipeline", "init", project.folder, "--preset", "tiny-rps"], env=project.env, check=True)
-    assert (project.folder / "params.yaml").read_text() == TINY_PRESET.read_text()
+    assert (project.folder / "params.yaml").read_text().endswith(TINY_PRESET.read_text())
 
     # As Windows saves it, and a person types it. DVC reads this file too.
     (project.folder / "params.yaml").write_bytes(

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from pytest import approx
-from support import THROWS, TINY_PRESET, PlainRun, play_series
+from support import ROOT, THROWS, TINY_PRESET, PlainRun, play_series
 
 from mage_pipeline import Agent
 from mage_pipeline.config.params import read_params
@@ -59,6 +59,26 @@ def test_trained_without_a_memory_it_gains_nothing():
     summary = evaluate_agent(experiment, str(PlainRun(experiment).train(20).checkpoint), controls=True)
     assert [row["reward"] for row in summary["results"] if row["opponent"] == "all"] == approx([0, 0, 0], abs=0.1)
     assert list(summary["controls"]) == ["random", "base"]
+
+
+@pytest.mark.usefixtures("in_tmp_path")
+def test_the_reasoning_style_learns_by_rl_to_act_on_the_notes_that_imitation_taught():
+    Path("play.j2").write_text("{% for past in memory %}{{ past.note }}{% endfor %} Go.")
+    Path("reflect.j2").write_text("{{ recap }}")
+    small = {"model.name": "scratch", "prompts": {"play": "play.j2", "reflect": "reflect.j2"}, "population.heldout": []}
+    quick = {"warmup.steps": 80, "warmup.learning_rate": 0.005, "train.learning_rate": 0.0005, "rollout.groups": 32}
+    experiment = resolve(read_params(ROOT / "presets/cpu-rps-reasoning.yaml", small | quick))
+    run = PlainRun(experiment)
+    taught = evaluate_agent(experiment, str(run.checkpoint))
+    trained = evaluate_agent(experiment, str(run.train(30).checkpoint), controls=True)
+
+    def gain(summary):
+        return [row["gain"] for row in summary["results"] if row["opponent"] == "all"][-1]
+
+    assert gain(trained) > 0.5
+    assert [gain(taught), gain(trained["controls"]["no_memory"])] == approx([0, 0], abs=0.25)
+    assert run.metrics["invalid_share"] + run.metrics["cut_off_share"] < 0.05
+    assert "Note: they like to play rock.\n<action>paper</action>" in {step.reply for step in run.rollouts.steps}
 
 
 @pytest.mark.usefixtures("in_tmp_path")

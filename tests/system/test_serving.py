@@ -78,6 +78,10 @@ def test_it_registers_three_deployments_on_loopback(served):
     assert "<title>Prefect" in page.text
 
 
+def test_the_deployments_are_shown_as_ready(served):
+    assert wait_for(lambda: {found["status"] for found in served.post("deployments/filter")} == {"READY"})
+
+
 def test_deployments_run_with_overrides_and_the_league_posts_its_table(served):
     overrides = f"overrides={json.dumps({'train.iterations': 1, 'warmup.steps': 0, 'trial.episodes': 1})}"
     for name in ("train", "evaluate", "league"):

@@ -14,6 +14,7 @@ app = typer.Typer(
 app.callback()(lambda: take_over())
 app.command()(project.init)
 app.command()(project.check)
+app.command()(project.schema)
 app.command()(project.serve)
 app.command()(project.export)
 app.command()(estimate.estimate)

@@ -90,6 +90,7 @@ def _as_text(games: Sequence[dict[str, Any]], spiel: Sequence[str] | None) -> st
     if spiel is not None:
         lines += ["OpenSpiel's games, by name", _wrap(", ".join(spiel), 2), ""]
         lines.append("Also TextArena's games by id, such as TicTacToe-v0, and your own as file.py:Class.")
+        lines.append("Other libraries' are named as gymnasium:FrozenLake-v1, pettingzoo:tictactoe_v3 or gem:ID.")
         lines.append("`mage-pipeline envs NAME` describes any of them, with its opponents' options.")
     return "\n".join(lines).rstrip()
 

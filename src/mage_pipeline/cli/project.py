@@ -14,6 +14,7 @@ import typer
 from mage_pipeline.cli.options import PARAMS, AsJson
 from mage_pipeline.config.installation import SHIPPED
 from mage_pipeline.config.params import to_yaml
+from mage_pipeline.config.schema import FILE, MODELINE, params_schema
 from mage_pipeline.errors import InputError, exit_on_error, suggest
 from mage_pipeline.models.source import check_model_name
 from mage_pipeline.rollout.experiment import load_experiment
@@ -65,6 +66,11 @@ def check(file: Annotated[Path, typer.Argument(help="The params file.")] = PARAM
     print(json.dumps(resolved, indent=2) if as_json else to_yaml(resolved).rstrip())
 
 
+def schema() -> None:
+    """Print the JSON Schema of params.yaml, with which editors complete and check it."""
+    print(json.dumps(params_schema(), indent=2))
+
+
 def serve(
     port: Annotated[int, typer.Option(min=0, max=65535, help="Of the server, on loopback. 0 takes a free one.")] = 4200,
     api: Annotated[str | None, typer.Option(help="The API URL of a running Prefect server to use instead.")] = None,
@@ -91,7 +97,10 @@ def export(
 
 def _create_project(folder: Path, preset: str | None) -> None:
     """Write the files of a new project, or refuse if any of them is there already."""
-    files = {name: read_text(SHIPPED / name) for name in _COPIED} | {"params.yaml": read_text(_params_file(preset))}
+    files = {name: read_text(SHIPPED / name) for name in _COPIED} | {
+        "params.yaml": MODELINE + read_text(_params_file(preset))
+    }
+    files[FILE] = json.dumps(params_schema(), indent=2) + "\n"
     for name in ("train", "evaluate", "league"):
         files[f"flows/{name}.py"] = _ENTRY_POINT.format(name=name, imported=", ".join(sorted([name, "main"])))
     if not shutil.which("git"):

@@ -46,8 +46,9 @@ class ModelConfig(Section):
     with fixed random weights; or `scratch`, which is [built for the game](own-game.md#a-model-from-scratch)."""
     revision: Name | None = None
     """A branch, tag or commit; by default the newest. DVC keeps the commit that it first found."""
-    device: Literal["auto", "cpu", "cuda"] = "auto"
-    """`auto` picks a GPU if there is one. A GPU on which CUDA does not start stops the run."""
+    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    """`auto` picks an NVIDIA GPU if there is one, and stops if CUDA does not start on it. `mps` is for
+    [Apple silicon](scale.md#apple-silicon)."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """`auto` picks `bfloat16` on a GPU that has it."""
     layers: int | None = Field(None, gt=0, le=64)
@@ -71,7 +72,7 @@ class EnvConfig(Section):
     """The keys that all the games of a run share."""
 
     name: Name = "rps"
-    """A built-in game, one of OpenSpiel or TextArena, an entry point, `path/to/file.py:Class` or `module:Class`."""
+    """A [game](environments.md) of ours or of a library, an entry point, `path/to/file.py:Class` or `module:Class`."""
     options: Options = Field(default_factory=dict)
     """Options that the game defines. `mage-pipeline envs NAME` lists them."""
     max_turns: PositiveInt | None = None

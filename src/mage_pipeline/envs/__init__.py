@@ -2,5 +2,6 @@
 
 from mage_pipeline.envs.base import Environment, Family, Informed, MixedOpponent, Move, Opponent, Puzzle
 from mage_pipeline.envs.reading import plain
+from mage_pipeline.envs.tools import tool
 
-__all__ = ["Environment", "Family", "Informed", "MixedOpponent", "Move", "Opponent", "Puzzle", "plain"]
+__all__ = ["Environment", "Family", "Informed", "MixedOpponent", "Move", "Opponent", "Puzzle", "plain", "tool"]

@@ -99,6 +99,11 @@ class Environment(ABC):
     reward_range: ClassVar[tuple[float, float] | None] = None
     """An episode's usual worst and best reward. Intervals allow for both, even where one is too rare to be seen."""
 
+    max_tool_calls: ClassVar[int] = 4
+    """How often a player may call the game's tools before each action."""
+    tool_timeout: ClassVar[float] = 5
+    """The seconds that one call may take."""
+
     rules: ClassVar[str]
     """The whole rules, which open a `reasoning` prompt."""
     title: ClassVar[str]

@@ -1,5 +1,6 @@
 """What the pipeline assumes of a game, checked by playing it."""
 
+import json
 import string
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -14,6 +15,7 @@ from mage_pipeline.envs.game import Game
 from mage_pipeline.envs.guard import Guard
 from mage_pipeline.envs.registry import random_player
 from mage_pipeline.envs.seeds import episode_seed
+from mage_pipeline.envs.tools import Call, describe, run_tool, tools_of
 from mage_pipeline.log import printable
 
 _TRIED_ACTIONS = 8
@@ -184,6 +186,31 @@ def random_text_never_crashes_it(case: Case) -> None:
                 _view(tried)
 
 
+def tools_answer_and_change_nothing(case: Case) -> None:
+    game, rng = case.start(), Random(case.seed)
+    for moves in case.walk(game):
+        for name, function in (
+            (tools := tools_of(game)).items() if game.to_move() is not None and len(moves) < 20 else ()
+        ):
+            schema, before = json.loads(describe(function))["function"], _view(game)
+            _require(schema["description"], f"the tool {name} has no docstring to tell the model what it does.")
+            kinds = schema["parameters"].get("properties", {})
+            for argument, kind in kinds.items():
+                _require(bool(kind.keys() - {"title", "default"}), f"the argument {argument} of {name} has no type.")
+            call = Call(name, json.dumps({argument: _example(kind, rng, game) for argument, kind in kinds.items()}))
+            first, second = (run_tool(tools, call, game.tool_timeout).result for _ in range(2))
+            case.guard.renew()
+            _require(not first.startswith("Error: no result"), f"{name} took too long with {call.arguments:.200}.")
+            _require(_view(game) == before, f"{name} changed the game. A trial is replayed from its actions alone.")
+            _require(first == second, f"{name} gave two results for {call.arguments:.200}.")
+
+
+def _example(schema: dict[str, Any], rng: Random, game: Environment) -> Any:
+    examples = {"string": rng.choice(_texts(rng, game)), "integer": rng.randint(0, 9), "number": rng.random()}
+    examples |= {"boolean": True, "array": [], "object": {}}
+    return rng.choice(schema["enum"]) if "enum" in schema else examples.get(schema.get("type", ""))
+
+
 CHECKS: tuple[Callable[[Case], None], ...] = (
     same_seed_same_game,
     replays_start_alike,
@@ -198,7 +225,8 @@ def check_game(game: Game, opponents: Sequence[str], seeds: int) -> Iterator[tup
     """Yields each check's name, its status (`ok`, `FAILED` or `unknown`) and why. An opponent gets `seeds` games."""
     game.prepare_data()
     timeout = game.config.timeout
-    for check in CHECKS:
+    has_tools = bool(tools_of(game.environment(game.options)))
+    for check in (*CHECKS, *[tools_answer_and_change_nothing] * has_tools):
         cases = (Case(game, name, episode_seed(n, 0), Guard(timeout)) for n in range(seeds) for name in opponents)
         outcomes = (_try(check, case) for case in cases)
         yield check.__name__.replace("_", " "), *next(filter(None, outcomes), ("ok", ""))

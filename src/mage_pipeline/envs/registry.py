@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from mage_pipeline.config import OpponentConfig
-from mage_pipeline.config.installation import how_to_install
+from mage_pipeline.config.installation import how_to_install, require_extra
 from mage_pipeline.config.plugins import load_plugin
 from mage_pipeline.config.sections import ChatConfig
 from mage_pipeline.config.validation import parse
@@ -30,6 +30,9 @@ BUILT_IN = {
 }
 
 
+_STEPPED = ("gymnasium", "pettingzoo", "gem")
+
+
 def installed_games() -> dict[str, str]:
     """The games that other packages offer by entry point."""
     return {point.name.lower(): point.value for point in entry_points(group="mage_pipeline.envs")}
@@ -45,6 +48,8 @@ def full_name(name: str) -> str:
     if library.lower() in ("textarena", "openspiel"):
         short, bracket, parameters = rest.partition("(")
         return f"{library.lower()}:{short.lower()}{bracket}{parameters}"
+    if library.lower() in _STEPPED:
+        return f"{library.lower()}:{rest}"
     where, _, attribute = name.rpartition(":")
     return f"{Path(os.path.relpath(where)).as_posix()}:{attribute}" if where.endswith(".py") else name
 
@@ -54,6 +59,8 @@ def load_environment(name: str) -> tuple[type[Environment], str]:
     library, _, rest = full_name(name).partition(":")
     if library in ("textarena", "openspiel"):
         return (_load_arena if library == "textarena" else _load_spiel)(re.sub(f"(?i)^{library}:", "", name))
+    if library in _STEPPED:
+        return _load_stepped(library, rest)
     reference = name if rest else BUILT_IN.get(library) or installed_games()[library]
     game, digest = load_plugin(reference)
     if not (isinstance(game, type) and issubclass(game, Environment)):
@@ -69,12 +76,28 @@ def load_environment(name: str) -> tuple[type[Environment], str]:
 def _load_arena(name: str) -> tuple[type[Environment], str]:
     if not find_spec("textarena"):
         raise InputError(
-            f"no installed library has a game '{name}', and Gymnasium's are not supported. "
+            f"no installed library has a game '{name}'. For Gymnasium's, write gymnasium:{name}. "
             f"If it is TextArena's, {how_to_install('textarena')}."
         )
     from mage_pipeline.envs.adapters.textarena import arena_environment
 
     return arena_environment(name), f"textarena {version('textarena')}"
+
+
+def _load_stepped(library: str, name: str) -> tuple[type[Environment], str]:
+    if library == "pettingzoo":
+        require_extra(library, library)
+        from mage_pipeline.envs.adapters.pettingzoo import zoo_environment
+
+        return zoo_environment(name), f"pettingzoo {version(library)}"
+    require_extra("gymnasium", "gymnasium")
+    if library == "gem" and not find_spec("gem"):
+        raise InputError(
+            "this game needs GEM: run `pip install reasoning-gym==0.1.23`, and `pip install --no-deps gem-llm`."
+        )
+    from mage_pipeline.envs.adapters.gymnasium import gym_environment
+
+    return gym_environment(library, name), f"{library} {version('gem-llm' if library == 'gem' else library)}"
 
 
 def _load_spiel(name: str) -> tuple[type[Environment], str]:

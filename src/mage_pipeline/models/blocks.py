@@ -13,7 +13,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from mage_pipeline.models.attention import Attend, TreeAttention, additive, upload
 from mage_pipeline.models.tree import Nodes, PrefixTree
 
-_MIN_BLOCK = {"cpu": 64, "cuda": 512}
+_MIN_BLOCK = {"cpu": 64, "mps": 512, "cuda": 512}
 """The fewest nodes in a block. Larger blocks mask more pairs, and take fewer calls."""
 
 

@@ -11,7 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from mage_pipeline.models.attention import Attend, TreeAttention, additive, upload
 from mage_pipeline.models.tree import Nodes, PrefixTree
 
-_GATHERED = {"cpu": 1 << 18, "cuda": 1 << 26}
+_GATHERED = {"cpu": 1 << 18, "mps": 1 << 24, "cuda": 1 << 26}
 """How many numbers of keys one call gathers. A CPU should find them in its own cache."""
 
 

@@ -25,8 +25,10 @@ from mage_pipeline.storage.files import read_json
 
 
 def choose_device(settings: ModelConfig) -> str:
-    if settings.device == "cpu":
-        return "cpu"
+    if settings.device == "mps" and not torch.backends.mps.is_available():
+        raise InputError("model.device: mps needs a Mac with Apple silicon, and torch finds none.")
+    if settings.device in ("cpu", "mps"):
+        return settings.device
     if torch.cuda.is_available():
         return "cuda"
     # The driver can count a GPU that CUDA cannot start, and its owner would not want `auto` to pass that over.
@@ -47,8 +49,11 @@ def _why_no_cuda() -> str:
 
 def check_learners(settings: Settings) -> None:
     """Refuse more training processes than this machine has devices for, before any time is spent."""
-    wanted, on_gpus = settings.train.processes, choose_device(settings.model) == "cuda"
-    unit, count = ("GPU", torch.cuda.device_count()) if on_gpus else ("core", max(os.cpu_count() or 1, 2))
+    wanted, gpus = (
+        settings.train.processes,
+        {"cuda": torch.cuda.device_count(), "mps": 1}.get(choose_device(settings.model)),
+    )
+    unit, count = ("GPU", gpus) if gpus else ("core", max(os.cpu_count() or 1, 2))
     if wanted > count:
         raise InputError(f"train.processes: {wanted} need a {unit} each, and there are {count}.")
 

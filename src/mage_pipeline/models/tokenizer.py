@@ -65,14 +65,22 @@ class Tokenizer:
         fits = old_end[:1] == new_end[:1] and tuple(tokens[-len(old_end) :]) == old_end
         return tuple(tokens[: -len(old_end)]) + new_end if fits else None
 
+    def tool_prompt(self, messages: Sequence[Any], tools: Sequence[Any], thinking: bool) -> tuple[str, Tokens]:
+        text = self.conversation(messages, tools, thinking)
+        return text, self._encode(text)
+
     def _chat(self, content: object, thinking: bool) -> str:
+        return self.conversation([{"role": "user", "content": content}], None, thinking)
+
+    def conversation(self, messages: Sequence[Any], tools: Sequence[Any] | None, thinking: bool) -> str:
         return str(
             self.backend.apply_chat_template(
-                [{"role": "user", "content": content}],
+                messages,
+                tools=tools,
                 tokenize=False,
                 add_generation_prompt=True,
                 enable_thinking=thinking,
-                chat_template=_FIXED_CLOCK + self.backend.get_chat_template(),
+                chat_template=_FIXED_CLOCK + self.backend.get_chat_template(tools=tools),
             )
         )
 

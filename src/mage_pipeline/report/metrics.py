@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from mage_pipeline.config.games import prefix
-from mage_pipeline.report.findings import Findings
+from mage_pipeline.report.findings import Findings, Row
 from mage_pipeline.storage.rollouts import ALL
 from mage_pipeline.training.metrics import name_behaviour, quartiles
 
@@ -51,8 +51,15 @@ def evaluation_curve(games: Sequence[Findings]) -> list[dict[str, float]]:
 
 def headline(findings: Findings) -> dict[str, dict[str, float]]:
     """The few numbers that `dvc metrics show` should print."""
-    return {
-        split: {"first_episode": rows[0]["reward"], "last_episode": rows[-1]["reward"]}
-        for split in findings.splits
-        if (rows := findings.rows("trained", split))
-    }
+    figures = {}
+    for split in findings.splits:
+        if rows := findings.rows("trained", split):
+            figures[split] = {"first_episode": rows[0]["reward"]} | _with_interval("last_episode", rows[-1], "reward")
+            figures[split] |= _with_interval("gain", rows[-1], "gain")
+            for lead in findings.rows("no_memory", split, table="lead")[-1:]:
+                figures[split] |= _with_interval("memory_lead", lead, "difference")
+    return figures
+
+
+def _with_interval(name: str, row: Row, field: str) -> dict[str, float]:
+    return {name + end: row[field + end] for end in ("", "_low", "_high")}

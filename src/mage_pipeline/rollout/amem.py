@@ -109,7 +109,7 @@ def _ask(
     writer: ModelPlayer, questions: Sequence[str], fields: Mapping[str, Sequence[str]], seed: int
 ) -> list[list[str]]:
     """The fields of each answer. They are empty for a question that is too long."""
-    framed = (writer.style.frame(question, None) for question in questions)
+    framed = (writer.style.frame(question, Situation(0), None) for question in questions)
     prompts = [
         Prompt(text, tokens, fits=len(tokens) < min(writer.spec.max_prompt_tokens, writer.max_tokens))
         for text, tokens in framed

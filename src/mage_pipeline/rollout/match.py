@@ -11,6 +11,7 @@ from mage_pipeline.envs.base import ENDLESS, read_metrics
 from mage_pipeline.envs.game import Game
 from mage_pipeline.envs.guard import Guard
 from mage_pipeline.envs.seeds import derive, episode_seed
+from mage_pipeline.envs.tools import Call, describe, run_tool, tools_of
 from mage_pipeline.errors import InputError
 from mage_pipeline.rollout.players import Decision, Player, Turn
 from mage_pipeline.rollout.prompts import PastEpisode, Situation
@@ -35,6 +36,8 @@ class Seat:
     memory: tuple[PastEpisode, ...] = ()
     turns: int = 0
     invalid_in_a_row: int = 0
+    calls: tuple[Call, ...] = ()
+    """Its calls of tools in the present turn."""
     replies: list[Reply] = field(default_factory=list)
     positions: list[_Position] = field(default_factory=list)
 
@@ -75,6 +78,8 @@ class Match:
     def apply(self, decision: Decision) -> None:
         if decision.reply:  # It is kept even if the game has failed to read it.
             self.seats[self.to_move].replies.append(decision.reply)
+        if decision.call:  # A tool has a time limit of its own, and its errors go to the player.
+            self.seats[self.to_move].calls += (run_tool(tools_of(self.game), decision.call, self.game.tool_timeout),)
         self._guard.call(partial(self._apply, decision))
 
     def _start(self, game: Game) -> None:
@@ -87,8 +92,12 @@ class Match:
         if decision.reply:
             has_own = type(self.game).anchor is not Environment.anchor
             anchor = _text(self.game.anchor(self.to_move)) if has_own else self.turn.situation.observation
+            anchor += "".join(f"\n{call.result}" for call in self.turn.situation.calls)
             seat.positions.append(_Position(anchor, self._score(self.to_move), len(self.turn.situation.actions) == 1))
-        seat.turns += 1
+        if decision.call:
+            self._advance(retry=self.turn.situation.retry)
+            return
+        seat.turns, seat.calls = seat.turns + 1, ()
         seat.invalid_in_a_row = seat.invalid_in_a_row + 1 if decision.action is None else 0
         if decision.action is not None:
             self.moves.append(Move(self.to_move, _text(decision.action)))
@@ -105,7 +114,12 @@ class Match:
         actions = tuple(map(_text, self.game.legal_actions()))
         observation = _text(self.game.observe(to_move)) if seat.player.observes else ""
         situation = Situation(self.number, seat.memory, observation, actions, retry)
-        seed = derive(seat.seed, self.number, "play", seat.turns)
+        if seat.player.observes and (tools := tools_of(self.game)):
+            may_call = len(seat.calls) < self.game.max_tool_calls
+            situation = situation._replace(
+                tools=tuple(map(describe, tools.values())), calls=seat.calls, may_call=may_call
+            )
+        seed = derive(seat.seed, self.number, "play", seat.turns, *["call"] * len(seat.calls))
         last = seat.replies[-1] if seat.replies else None
         self.turn = Turn(self.game, situation, self.earlier, seed, self._guard, seat.seed, last)
 

@@ -15,6 +15,7 @@ from mage_pipeline.envs import Environment, Move, Opponent
 from mage_pipeline.envs.adapters.openspiel import SEARCHES_KEPT, Mcts, SpielEnvironment, best_action
 from mage_pipeline.envs.composite import playing
 from mage_pipeline.envs.guard import Guard
+from mage_pipeline.envs.tools import Call
 from mage_pipeline.rollout.prompts import Situation
 from mage_pipeline.rollout.spec import AgentSpec
 from mage_pipeline.storage.tables import Reply
@@ -40,6 +41,8 @@ class Decision(NamedTuple):
     action: str | None
     """None spends the turn and leaves the game as it was."""
     reply: Reply | None = None
+    call: Call | None = None
+    """A tool to call in place of an action. That spends no turn."""
 
 
 class Player(ABC):

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -16,7 +17,8 @@ from mage_pipeline.rollout.form import FORM, fill_forms
 from mage_pipeline.rollout.players import Decision, Player, Turn
 from mage_pipeline.rollout.prompts import Situation
 from mage_pipeline.rollout.spec import AgentSpec
-from mage_pipeline.rollout.styles import TAGS, Prompt, last_tag, style_for
+from mage_pipeline.rollout.styles import TAGS, Prompt, find_fork, last_tag, style_for
+from mage_pipeline.rollout.tool_calls import as_text, read_call, with_tools
 from mage_pipeline.storage.checkpoint import Weights
 from mage_pipeline.storage.tables import Phase, Reply, Status
 
@@ -36,7 +38,13 @@ class Speaker(Player):
 
     def act(self, turns: Sequence[Turn]) -> list[Decision | Later[Decision]]:
         replies = self.submit("play", [Ask(turn.situation, turn.seed, turn.read_action, turn.last) for turn in turns])
-        return [then(reply, lambda reply: Decision(reply.answer, reply)) for reply in replies]
+        return [then(reply, partial(self.decide, turn.situation)) for turn, reply in zip(turns, replies, strict=True)]
+
+    def decide(self, situation: Situation, reply: Reply) -> Decision:
+        """The reply's action, or else its call of a tool, which is as valid an answer."""
+        if reply.answer is None and situation.may_call and (call := read_call(reply.reply)):
+            return Decision(None, replace(reply, answer=as_text(call), status="ok"), call)
+        return Decision(reply.answer, reply)
 
     def write_notes(self, situations: Sequence[Situation], seeds: Sequence[int]) -> list[list[Reply]]:
         """Each note is one reply. A chat API cannot be constrained, so it is only asked to follow the form."""
@@ -94,7 +102,10 @@ class ModelPlayer(Speaker):
         if completion.stop == "choice":
             return self.reply(prompt, completion, ask.situation.actions[prompt.choices.index(completion.tokens)])
         said = self.style.read(phase, prompt.text, self.tokenizer.decode(completion.tokens))
-        return self.reply(prompt, completion, None if said is None else ask.accept(said))
+        reply = self.reply(prompt, completion, None if said is None else ask.accept(said))
+        if reply.answer in ask.situation.actions:
+            reply.fork = find_fork(self.tokenizer, ask.situation.actions, completion.tokens)
+        return reply
 
     def sample(
         self, prompts: Sequence[Prompt], seeds: Sequence[int], stop: frozenset[int], limit: int
@@ -123,7 +134,7 @@ class ModelPlayer(Speaker):
         for trimmed in range(len(cases) + len(situation.memory) + 1):
             forgotten = max(0, trimmed - len(cases))
             shown = situation._replace(cases=cases[: max(0, len(cases) - trimmed)], memory=situation.memory[forgotten:])
-            text, tokens = self.style.frame(self.spec.templates[phase].render(shown), earlier)
+            text, tokens = self.style.frame(self.spec.templates[phase].render(shown), shown, earlier)
             if len(tokens) <= room:
                 break
         if not tokens:
@@ -141,7 +152,7 @@ class ChatPlayer(Speaker):
         self.model.forget()
 
     def submit(self, phase: Phase, asks: Sequence[Ask]) -> list[Reply | Later[Reply]]:
-        prompts = ((ask, self.spec.templates[phase].render(ask.situation)) for ask in asks)
+        prompts = ((ask, with_tools(self.spec.templates[phase].render(ask.situation), ask.situation)) for ask in asks)
         return [then(self.model.ask(text, ask.seed), partial(self._read, phase, ask, text)) for ask, text in prompts]
 
     def _read(self, phase: Phase, ask: Ask, prompt: str, reply: ChatReply) -> Reply:

@@ -1,12 +1,15 @@
 """The two reply styles: how a prompt is framed, where a reply ends, and how its answer is read."""
 
+import json
 import re
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple, Protocol
 
 from mage_pipeline.models.tokenizer import THINK_CLOSE, THINK_OPEN, Spelled, Tokenizer, Tokens
+from mage_pipeline.rollout.prompts import Situation
 from mage_pipeline.rollout.spec import AgentSpec
+from mage_pipeline.rollout.tool_calls import as_conversation, has_tool_format, with_tools
 from mage_pipeline.storage.tables import Phase
 
 TAGS = {"play": "action", "reflect": "note"}
@@ -21,7 +24,7 @@ class Prompt(NamedTuple):
 
 
 class Style(Protocol):
-    def frame(self, text: str, earlier: Spelled | None) -> tuple[str, Tokens]:
+    def frame(self, text: str, situation: Situation, earlier: Spelled | None) -> tuple[str, Tokens]:
         """The exact prompt for a rendered template. An `earlier` one saves work, and changes nothing."""
 
     def choices(self, actions: tuple[str, ...]) -> tuple[Tokens, ...]:
@@ -42,7 +45,7 @@ class Direct:
     def __init__(self, tokenizer: Tokenizer, note_opener: str) -> None:
         self.tokenizer, self.note_opener = tokenizer, note_opener
 
-    def frame(self, text: str, earlier: Spelled | None) -> tuple[str, Tokens]:
+    def frame(self, text: str, situation: Situation, earlier: Spelled | None) -> tuple[str, Tokens]:
         return self.tokenizer.plain_prompt(text, earlier)
 
     def choices(self, actions: tuple[str, ...]) -> tuple[Tokens, ...]:
@@ -70,8 +73,11 @@ class Reasoning:
     def __init__(self, tokenizer: Tokenizer, thinking: bool) -> None:
         self.tokenizer, self.thinking = tokenizer, thinking
 
-    def frame(self, text: str, earlier: Spelled | None) -> tuple[str, Tokens]:
-        return self.tokenizer.chat_prompt(text, self.thinking, earlier)
+    def frame(self, text: str, situation: Situation, earlier: Spelled | None) -> tuple[str, Tokens]:
+        if situation.tools and has_tool_format(self.tokenizer):
+            schemas = [*map(json.loads, situation.tools)]
+            return self.tokenizer.tool_prompt(as_conversation(text, situation), schemas, self.thinking)
+        return self.tokenizer.chat_prompt(with_tools(text, situation), self.thinking, earlier)
 
     def choices(self, actions: tuple[str, ...]) -> tuple[Tokens, ...]:
         return ()
@@ -86,6 +92,26 @@ class Reasoning:
         thought = thought.replace(THINK_OPEN, "").replace(THINK_CLOSE, "").strip()
         lines = (thought, THINK_CLOSE * _opens_thinking(prompt.text), f"<{TAGS[phase]}>{answer}</{TAGS[phase]}>")
         return (*self.tokenizer.encode("\n".join(filter(None, lines))), self.tokenizer.end)
+
+
+def find_fork(tokenizer: Tokenizer, actions: tuple[str, ...], reply: Tokens) -> Tokens | None:
+    """The last place at which a reply tags one of the actions, followed by the tokens that tell those apart there."""
+    shared, branches = _branch_point(tokenizer, actions)
+    lead = shared[-3:]  # What comes before the tag may change its first token.
+    for place in reversed(range(len(lead), len(reply))) if len(branches) > 1 else ():
+        if reply[place] in branches and reply[place - len(lead) + 1 : place] == lead[1:]:
+            return (place, *branches)
+    return None
+
+
+@lru_cache(maxsize=4096)
+def _branch_point(tokenizer: Tokenizer, actions: tuple[str, ...]) -> tuple[Tokens, Tokens]:
+    """The tokens that all the tagged actions begin with, and those that can come next."""
+    spelled = [tokenizer.encode(f"<{TAGS['play']}>{action}</{TAGS['play']}>") for action in actions]
+    for place, tokens in enumerate(zip(*spelled, strict=False)):
+        if len({*tokens}) > 1:
+            return spelled[0][:place], tuple(sorted({*tokens}))
+    return (), ()
 
 
 def _opens_thinking(prompt: str) -> bool:

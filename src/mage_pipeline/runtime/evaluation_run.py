@@ -12,7 +12,8 @@ from mage_pipeline.report.findings import Findings, by_game, write_findings
 from mage_pipeline.report.metrics import evaluation_curve, evaluation_metrics, headline
 from mage_pipeline.rollout.experiment import Experiment
 from mage_pipeline.runtime.fingerprint import Fingerprint, fingerprint
-from mage_pipeline.runtime.tracking import open_store, training_tags
+from mage_pipeline.runtime.traces import log_traces
+from mage_pipeline.runtime.tracking import open_store, run_name, training_tags
 from mage_pipeline.runtime.workspace import RUN_RECORD, Workspace, open_stage
 from mage_pipeline.storage.checkpoint import Checkpoint, Weights
 from mage_pipeline.storage.files import FORMAT, digest_of, replacing, write_json, write_text
@@ -41,6 +42,7 @@ class EvaluationRun:
             for findings in games
             for row in findings.summary["results"] + findings.summary["by_seat"]
         )
+        trials = [*map(Rollouts.without_failed, played)]
         trained = {"key": self._training["key"], "iteration": self._state.iteration}
         self._workspace.require_own("evaluate", recorded=False)  # A file may have been put there meanwhile.
         with replacing(self._workspace.evaluation) as draft:
@@ -49,14 +51,14 @@ class EvaluationRun:
             write_json(draft / "metrics.json", {"iteration": self._state.iteration, **by_game(games, headline)})
             write_json(draft / "curve.json", evaluation_curve(games))
             RESULTS.write(draft / RESULTS.file, results)
-            for findings, kept in zip(games, map(Rollouts.without_failed, played), strict=True):
+            for findings, kept in zip(games, trials, strict=True):
                 Rollouts(episodes=kept.episodes, steps=kept.steps, failures=kept.failures).save(
                     draft / "trials" / findings.game
                 )
-            run_id = self._track(games, draft)
+            run_id = self._track(games, trials, draft)
             write_json(draft / RUN_RECORD, {"format": FORMAT, "mlflow_run": run_id, "trained": trained})
 
-    def _track(self, games: Sequence[Findings], folder: Path) -> str:
+    def _track(self, games: Sequence[Findings], trials: Sequence[Rollouts], folder: Path) -> str:
         """Log to an MLflow run under that of the training, unless the same evaluation has one. Returns its id."""
         settings = self.experiment.settings
         trained = training_tags(self._training["key"], self._training["checkpoints"]["checkpoint"])
@@ -64,9 +66,10 @@ class EvaluationRun:
         with open_store(self._workspace.out, settings.tracking.experiment) as store:
             if earlier := store.find(tags):
                 return earlier
-            with store.track(tags, parent=store.find(trained)) as tracker:
+            with store.track(run_name(settings, "evaluate"), tags, parent=store.find(trained)) as tracker:
                 tracker.log_settings({"evaluate": settings.evaluate.model_dump()}, {})
-                for findings in games:
+                for findings, played in zip(games, trials, strict=True):
+                    log_traces(tracker, findings.game, played)
                     tracker.log_metrics(self._state.iteration, evaluation_metrics(findings))
                 tracker.log_files("evaluation", [folder / "summary.json", folder / "controls.json"])
         return tracker.run_id

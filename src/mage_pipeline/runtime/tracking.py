@@ -6,6 +6,7 @@ import re
 import shlex
 import shutil
 import sqlite3
+import subprocess
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
@@ -17,6 +18,7 @@ from urllib.request import url2pathname
 
 from filelock import FileLock
 
+from mage_pipeline.config import Settings
 from mage_pipeline.config.installation import cache_file
 from mage_pipeline.config.params import flatten
 from mage_pipeline.errors import InputError, MageError
@@ -125,6 +127,24 @@ def training_tags(key: str, checkpoint: str) -> dict[str, str]:
     return {"mage.key": key, "mage.checkpoint": checkpoint}
 
 
+def run_name(settings: Settings, kind: str) -> str:
+    """Such as `train rps, tiny-llama, seed 0`, followed by the name of the DVC experiment if this is one."""
+    games, model = "+".join(settings.games) or settings.env.name, Path(settings.model.name).name
+    details = [model, f"seed {settings.seed}"] if kind == "train" else [model] if kind == "evaluate" else []
+    return ", ".join(filter(None, [f"{kind} {games:.60}", *details, os.environ.get("DVC_EXP_NAME")]))[:200]
+
+
+def _source_tags() -> dict[str, str]:
+    """The project's commit. A DVC experiment runs on a passing one, so its tag is the commit that it varies."""
+    commit = os.environ.get("DVC_EXP_BASELINE_REV")
+    if not commit and shutil.which("git"):
+        commit = subprocess.run(
+            ["git", "rev-parse", "--verify", "--quiet", "HEAD"], capture_output=True, text=True
+        ).stdout.strip()
+    tags = {"mlflow.source.git.commit": commit, "dvc.experiment": os.environ.get("DVC_EXP_NAME")}
+    return {name: value for name, value in tags.items() if value}
+
+
 class Store:
     """One MLflow experiment. A run in it that has finished is never written to again."""
 
@@ -149,11 +169,16 @@ class Store:
         return runs[0].info.run_id if runs else None
 
     @contextmanager
-    def track(self, tags: Mapping[str, str], parent: str | None = None) -> Iterator["Tracker"]:
+    def track(self, name: str, tags: Mapping[str, str], parent: str | None = None) -> Iterator["Tracker"]:
         """Continue the unfinished run with these tags, or begin one."""
         client, nesting = self._client, {"mlflow.parentRunId": parent} if parent else {}
         run_id = self.find(tags, finished=False)
-        run_id = run_id or client.create_run(self._experiment, tags={**tags, **nesting}).info.run_id
+        run_id = (
+            run_id
+            or client.create_run(
+                self._experiment, tags={**tags, **nesting, **_source_tags()}, run_name=name
+            ).info.run_id
+        )
         client.update_run(run_id, "RUNNING")
         try:
             yield Tracker(client, run_id)
@@ -170,49 +195,32 @@ class Tracker:
     """An MLflow run that is being written."""
 
     def __init__(self, client: "MlflowClient", run_id: str) -> None:
-        self._client, self.run_id = client, run_id
+        self.client, self.run_id = client, run_id
 
     def log_settings(self, fixed: Mapping[str, Any], loose: Mapping[str, Any]) -> None:
         """Log `fixed` as params and `loose` as tags. MLflow refuses to change a param within a run."""
         from mlflow.entities import Param, RunTag
 
-        self._client.log_batch(
+        self.client.log_batch(
             self.run_id,
             params=[Param(mlflow_name(key), str(value)[:5000]) for key, value in flatten(fixed)],
             tags=[RunTag(mlflow_name(key), str(value)[:5000]) for key, value in flatten(loose)],
         )
 
     def logged_steps(self, name: str) -> set[int]:
-        return {metric.step for metric in self._client.get_metric_history(self.run_id, name)}
+        return {metric.step for metric in self.client.get_metric_history(self.run_id, name)}
 
     def log_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
         from mlflow.entities import Metric
 
         now = int(time() * 1000)
-        self._client.log_batch(
+        self.client.log_batch(
             self.run_id, [Metric(mlflow_name(name), value, now, step) for name, value in metrics.items()]
         )
 
     def log_files(self, folder: str, files: Sequence[Path]) -> None:
         for file in files:
-            self._client.log_artifact(self.run_id, str(file), folder)
-
-    def crown(self, model: str, entrant: str, folder: Path) -> None:
-        """Point the registered model's `champion` alias at the entrant, which becomes a version if it is none yet."""
-        from mlflow.exceptions import MlflowException
-
-        client, model = self._client, mlflow_name(re.sub("[ /]", "_", model))
-        try:
-            client.create_registered_model(model)
-        except MlflowException as error:
-            if error.error_code != "RESOURCE_ALREADY_EXISTS":
-                raise
-        versions = list(client.search_model_versions(f"name = '{model}' AND tags.entrant = '{entrant}'"))
-        if not versions:
-            client.log_artifacts(self.run_id, str(folder), f"champions/{entrant}")
-            source = f"{client.get_run(self.run_id).info.artifact_uri}/champions/{entrant}"
-            versions = [client.create_model_version(model, source, self.run_id, tags={"entrant": entrant})]
-        client.set_registered_model_alias(model, "champion", versions[0].version)
+            self.client.log_artifact(self.run_id, str(file), folder)
 
 
 @contextmanager

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from mage_pipeline.config import Settings
 from mage_pipeline.runtime.fingerprint import Fingerprint
 from mage_pipeline.runtime.history import History
-from mage_pipeline.runtime.tracking import Store, Tracker, training_tags
+from mage_pipeline.runtime.tracking import Store, Tracker, run_name, training_tags
 from mage_pipeline.storage.checkpoint import Checkpoint, ModelSource
 from mage_pipeline.storage.files import digest_of, digest_path
 
@@ -31,7 +32,9 @@ class TrainingLog:
 
 
 @contextmanager
-def open_training_log(store: Store, history: History, inputs: Fingerprint, model: ModelSource) -> Iterator[TrainingLog]:
+def open_training_log(
+    store: Store, settings: Settings, history: History, inputs: Fingerprint, model: ModelSource
+) -> Iterator[TrainingLog]:
     """Each length of training and choice of result has an MLflow run of its own, which a resume continues."""
     key, train = inputs.key(model), inputs.params["train"]
     length, publish = train["iterations"], train["publish"]
@@ -39,7 +42,8 @@ def open_training_log(store: Store, history: History, inputs: Fingerprint, model
     if all(map(Checkpoint.is_whole, needed)) and store.find(training_tags(key, digest_path(needed[-1].folder))):
         yield TrainingLog(None, history, key)
         return
-    with store.track({"mage.key": key, "mage.attempt": digest_of(history.identity(), length, publish)}) as tracker:
+    tags = {"mage.key": key, "mage.attempt": digest_of(history.identity(), length, publish)}
+    with store.track(run_name(settings, "train"), tags) as tracker:
         resumed = {"resumed_at_iteration": history.first} if train["resume_from"] else {}
         tracker.log_settings(inputs.fixed | {"pinned_revision": model.revision} | resumed, inputs.loose)
         yield TrainingLog(tracker, history, key)

@@ -230,7 +230,7 @@ def open_training(params: str, out: str, overrides: Overrides, staged: bool) -> 
             if source and not history.checkpoint(history.first).is_whole():
                 continue_checkpoint(experiment, source, history.checkpoint(history.first))
             history.note_inputs(inputs.itemised(model))
-            with open_training_log(store, history, inputs, model) as log:
+            with open_training_log(store, settings, history, inputs, model) as log:
                 yield (run := TrainingRun(experiment, inputs, model, history, log))
                 run.publish(workspace)
 

@@ -83,6 +83,8 @@ class Reply:
     status: Status
     answer: str | None
     """The action or note that was read from the reply, if any."""
+    fork: Sequence[int] | None = field(default=None, kw_only=True)
+    """Where a free reply chose among listed actions: the place of that token, and then each token that begins one."""
 
     @property
     def valid(self) -> bool:

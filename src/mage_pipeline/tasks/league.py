@@ -24,7 +24,8 @@ from mage_pipeline.rollout.experiment import Experiment
 from mage_pipeline.runtime import watch
 from mage_pipeline.runtime.connection import without_flow_tag
 from mage_pipeline.runtime.recipe import Recipe, unpack
-from mage_pipeline.runtime.tracking import open_store
+from mage_pipeline.runtime.registry import crown
+from mage_pipeline.runtime.tracking import open_store, run_name
 from mage_pipeline.runtime.workspace import Workspace
 from mage_pipeline.storage.files import claim
 from mage_pipeline.tasks.caching import RETRIED, UNCACHED
@@ -98,9 +99,11 @@ def _register(night: Night, workspace: Workspace, table: dict[str, Any], played:
     experiment, game = night.experiment.settings.tracking.experiment, night.ledger.game
     with (
         open_store(workspace.out, experiment) as store,
-        store.track({"mage.league": game, "mage.night": uuid4().hex}) as tracker,
+        store.track(
+            run_name(night.experiment.settings, "league"), {"mage.league": game, "mage.night": uuid4().hex}
+        ) as tracker,
     ):
         ratings = {f"rating/{row['name']}": row["rating"] for row in table["entrants"] if row["rating"] is not None}
         tracker.log_metrics(0, ratings | {"matches_played": played})
         if night.champion and night.champion not in night.broken:
-            tracker.crown(f"{experiment}-{game}", night.champion, night.ledger.champion)
+            crown(tracker, f"{experiment}-{game}", night.champion, night.ledger.champion)

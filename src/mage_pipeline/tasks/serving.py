@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+import httpx
 import psutil
 
 from mage_pipeline.errors import InputError, MageError
@@ -21,7 +22,7 @@ from mage_pipeline.runtime.server import private_server
 from mage_pipeline.runtime.tracking import local_store
 from mage_pipeline.storage.files import claim
 
-_POOL, _STOP_SECONDS = "mage", 15
+_POOL, _STOP_SECONDS, _READY_SECONDS = "mage", 15, 10
 _PREFECT = (sys.executable, "-m", "prefect", "--no-prompt")
 
 
@@ -54,10 +55,22 @@ def serve(port: int, api: str | None) -> None:
         command = [sys.executable, "-m", __name__]
         with subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, start_new_session=True) as worker:
             try:
-                worker.wait()
+                while worker.poll() is None:
+                    with suppress(subprocess.TimeoutExpired):
+                        worker.wait(_READY_SECONDS)
+                    if not api:
+                        _show_as_ready(url)
             finally:
                 worker.communicate()  # It closes the pipe, and waits while the server hears how the runs ended.
         raise MageError("the worker stopped. Its last lines are above.")
+
+
+def _show_as_ready(url: str) -> None:
+    """Ask for none of the deployments' runs, which marks them ready. On SQLite, a worker's own polls fail to."""
+    with suppress(httpx.HTTPError), httpx.Client(base_url=url, trust_env=False) as client:
+        served = client.post("deployments/filter", json={"work_pools": {"name": {"any_": [_POOL]}}}).raise_for_status()
+        asked = {"deployment_ids": [deployment["id"] for deployment in served.json()], "limit": 0}
+        client.post("deployments/get_scheduled_flow_runs", json=asked)
 
 
 def _prefect(environment: Mapping[str, str], *arguments: str, tolerated: str | None = None) -> None:

@@ -87,7 +87,7 @@ class _Pupil(Player):
             yield from played
             return
         taught = played if self.teacher is self._actor else [*map(wait, self.teacher.act(turns))]
-        for turn, (action, own), (answer, said) in zip(turns, played, taught, strict=True):
+        for turn, (action, own, call), (answer, said, _) in zip(turns, played, taught, strict=True):
             if own and self._actor is self.student:  # It has built the prompt already.
                 choices = tuple(map(tuple, own.choices))
                 prompt = Prompt(own.prompt, tuple(own.prompt_ids), own.trimmed, choices, own.stop != "overflow")
@@ -95,7 +95,9 @@ class _Pupil(Player):
                 prompt = self.student.prompt("play", turn.situation, turn.last)
             can_be_said = not prompt.choices or answer in turn.situation.actions
             thought = self.thought("play", turn.situation, said)
-            yield Decision(action, self.reply("play", prompt, answer, thought) if answer and can_be_said else None)
+            yield Decision(
+                action, self.reply("play", prompt, answer, thought) if answer and can_be_said else None, call
+            )
 
     def thought(self, phase: Phase, situation: Situation, said: Reply | None) -> str:
         """What the teacher `said` before its tag. Or else the newest thing learned, which is true and names no move."""

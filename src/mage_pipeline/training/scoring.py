@@ -28,6 +28,8 @@ class Sample(Protocol):
     def choices(self) -> Sequence[Sequence[int]]: ...
     @property
     def temperature(self) -> float: ...
+    @property
+    def fork(self) -> Sequence[int] | None: ...
 
 
 class Scores(NamedTuple):
@@ -36,7 +38,7 @@ class Scores(NamedTuple):
     logprob: Tensor
     entropy: Tensor
     pull: Tensor
-    """The mean of -log p over the allowed tokens; 0 in a free reply."""
+    """The mean of -log p over the allowed tokens. In a free reply, it is over those of its fork, and elsewhere 0."""
 
 
 _Draw = tuple[int, Tokens, int]
@@ -58,16 +60,20 @@ class Pack:
         """The positions, at the end of a row, that may predict a reply token."""
         self._spots: dict[_Spot, list[tuple[int, int]]] = defaultdict(list)
         """For each spot, the number of each reply token that was drawn there, and its column in the logits."""
-        self.reply_tokens = 0
+        self.reply_tokens, first = sum(len(sample.reply_ids) for sample in own), 0
         for row, sample in enumerate(own):
-            node = ends[row]
+            node, (fork, *branches) = ends[row], sample.fork or [-1]
             for place, allowed, column in reversed(_draws(sample)):
                 depth = len(sample.prompt_ids) + place - 1
                 while self._tree.depths[node] > depth:
                     node = self._tree.parents[node]
                 state = node if policy.packs else row * self._kept + depth - skipped
-                self._spots[state, allowed, sample.temperature].append((self.reply_tokens + place, column))
-            self.reply_tokens += len(sample.reply_ids)
+                self._spots[state, allowed, sample.temperature].append((first + place, column))
+                if place == fork:  # It is scored again as a choice, for its pull alone.
+                    self._spots[state, tuple(branches), sample.temperature].append(
+                        (self.reply_tokens + first + place, 0)
+                    )
+            first += len(sample.reply_ids)
         self.size = len(self._tree) if policy.packs else len(own) * width
 
     def score(self) -> Scores:
@@ -93,8 +99,11 @@ class Pack:
             )
             order += tokens
         # A forced token is certain, so all its scores are 0.
-        scores = parts[0].new_zeros(self.reply_tokens, 3)
-        return Scores(*scores.index_copy(0, upload(order, policy.device), torch.cat(parts)).unbind(1))
+        scores = (
+            parts[0].new_zeros(2 * self.reply_tokens, 3).index_copy(0, upload(order, policy.device), torch.cat(parts))
+        )
+        (logprob, entropy, pull), (_, _, fork_pull) = (half.unbind(1) for half in scores.chunk(2))
+        return Scores(logprob, entropy, pull + fork_pull)
 
 
 def indices_by_trial(steps: Sequence[Step]) -> list[list[int]]:

@@ -1,8 +1,13 @@
+import json
 import socket
 from pathlib import Path
 
 import pytest
+from jsonschema import Draft202012Validator
 from support import ROOT, command
+
+from mage_pipeline.config.params import read_yaml
+from mage_pipeline.config.schema import MODELINE
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
@@ -12,7 +17,23 @@ def test_a_project_has_its_own_repository_unless_one_around_it_will_track_it():
     command("init", "outer/inner")
     command("init", "outer/outputs/ignored")
     assert sorted(str(folder.parent) for folder in Path().rglob(".git")) == ["outer", "outer/outputs/ignored"]
-    assert Path("outer/params.yaml").read_text() == (ROOT / "params.yaml").read_text()
+    assert Path("outer/params.yaml").read_text() == MODELINE + (ROOT / "params.yaml").read_text()
+
+
+def test_the_schema_takes_every_preset_and_finds_mistakes():
+    command("init", ".")
+    assert Path("params.schema.json").read_text() == command("schema")
+    editor = Draft202012Validator(schema := json.loads(command("schema")))
+    for params in [*map(read_yaml, [ROOT / "params.yaml", *ROOT.glob("presets/*")]), {"x-few": 1, "credit": None}]:
+        editor.validate(params)
+    for wrong in (
+        {"trian": {}},
+        {"train": {"epochs": 0}},
+        {"games": {"rps": {"wieght": 1}}},
+        {"trial": {"memory": "all"}},
+    ):
+        assert not editor.is_valid(wrong)
+    assert schema["$defs"]["TrialConfig"]["properties"]["episodes"]["description"].startswith("Games in a row")
 
 
 def test_a_refusal_writes_nothing():

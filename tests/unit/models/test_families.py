@@ -94,7 +94,9 @@ def test_a_family_samples_scores_and_merges_as_peft_does(family):
     ]
     replies = TransformersEngine(policy, 16, 4096).generate(requests, Sampling())
     samples = [
-        SimpleNamespace(prompt_ids=request.prompt, reply_ids=reply.tokens, choices=request.choices, temperature=1.0)
+        SimpleNamespace(
+            prompt_ids=request.prompt, reply_ids=reply.tokens, choices=request.choices, temperature=1.0, fork=None
+        )
         for request, reply in zip(requests, replies, strict=True)
     ]
     scored = Pack(policy, samples, range(3)).score().logprob

@@ -5,7 +5,7 @@ import pytest
 from support import make_experiment, play, puppet_player
 
 from mage_pipeline.storage.rollouts import Rollouts
-from mage_pipeline.storage.tables import Failure, LentMemory
+from mage_pipeline.storage.tables import Failure, LentMemory, LinkedNote
 from mage_pipeline.training.advantages import add_advantages
 
 
@@ -20,6 +20,7 @@ def rollouts():
         lent=[LentMemory(0, 0, "I won.", "They like rock.")],
         opponent_episodes=played.episodes[:1],
         opponent_notes=played.steps[2:3],
+        linked_notes=[LinkedNote(1, "I won.", links=[0])],
     )
 
 

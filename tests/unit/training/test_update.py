@@ -177,3 +177,18 @@ def test_a_kl_that_the_loss_does_not_use_is_computed_only_when_asked_for():
     steps = credited_steps(make_experiment(), policy)
     assert "kl" not in PolicyGradient(policy, TrainConfig()).accumulate(steps)
     assert PolicyGradient(policy, TrainConfig(), measure_kl=True).accumulate(steps)["kl"] > 0
+
+
+def test_in_a_free_reply_the_pull_acts_where_the_action_is_chosen_and_among_the_legal_ones():
+    reply = "rock? <action>rock</action> No: <action>paper</action>"
+    experiment = make_experiment(trial={"episodes": 1}, rollout={"style": "reasoning", "max_reply_tokens": 60})
+    steps, policy = play(experiment, puppet_player(experiment, lambda _: reply)).steps[:2], make_policy()
+    place, *branches = steps[0].fork
+    assert TOKENIZER.decode(steps[0].reply_ids[place:]) == "paper</action>"
+    assert sorted(TOKENIZER.decode([token]) for token in branches) == ["paper", "rock", "scissors"]
+    logprobs = plain_logprobs(policy.model, steps[0].prompt_ids, steps[0].reply_ids)
+    expected = [0] * len(logprobs)
+    expected[place] = -logprobs[place, branches].log_softmax(0).mean().item()
+    scores = Pack(policy, steps, [0, 1]).score()
+    assert scores.pull.tolist() == approx(2 * expected, abs=1e-5)
+    assert scores.logprob[place].item() == approx(logprobs[place, steps[0].reply_ids[place]].item(), abs=1e-5)

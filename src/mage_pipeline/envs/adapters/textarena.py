@@ -14,6 +14,7 @@ from textarena.envs.registration import ENV_REGISTRY
 
 from mage_pipeline import config
 from mage_pipeline.config import validation
+from mage_pipeline.envs.adapters.draws import Draws
 from mage_pipeline.envs.base import Environment, Family, Move, Opponent, verdict
 from mage_pipeline.errors import InputError, suggest
 
@@ -52,21 +53,10 @@ class Arena(Environment):
         self.max_turns = _turn_limit(type(self), self.options.model_dump_json())
 
     def reset(self, seed: int) -> None:
-        self._draws = random.Random(seed).getstate()
-        with self._own_draws():
+        self._draws = Draws(seed)
+        with self._draws.swapped_in():
             self.env: Any = textarena.make(self.arena_id, **self.options.arguments)
             self.env.reset(num_players=self.seats, seed=seed)
-
-    @contextmanager
-    def _own_draws(self) -> Iterator[None]:
-        """Swap in this game's random state. TextArena uses the global one, so games would disturb each other."""
-        others = random.getstate()
-        random.setstate(self._draws)
-        try:
-            yield
-        finally:
-            self._draws = random.getstate()
-            random.setstate(others)
 
     def to_move(self) -> int | None:
         return None if self.env.state.done else int(self.env.state.current_player_id)
@@ -87,7 +77,7 @@ class Arena(Environment):
         return None if not text or re.search(r"\]\W*or\W*\[|\d{100}", text, re.IGNORECASE) else text
 
     def step(self, action: str) -> None:
-        with self._own_draws():
+        with self._draws.swapped_in():
             self.env.step(action)
 
     def score(self, seat: int) -> float:
@@ -122,7 +112,7 @@ def arena_environment(arena_id: str) -> type[Arena]:
     known = {key.lower(): key for key in ENV_REGISTRY}
     if arena_id.lower() not in known:
         hint = suggest(arena_id, ENV_REGISTRY, "An id looks like TicTacToe-v0.")
-        raise InputError(f"TextArena has no game '{arena_id}', and Gymnasium's are not supported. {hint}")
+        raise InputError(f"TextArena has no game '{arena_id}'. {hint} For Gymnasium's, write gymnasium:{arena_id}.")
     arena_id = known[arena_id.lower()]
     title = arena_id.partition("-")[0]
     if title in _BROKEN:
@@ -163,14 +153,11 @@ def _turn_limit(game: type[Arena], options: str) -> int | None:
 @contextmanager
 def _starting(arena_id: str) -> Iterator[None]:
     """Wraps a test start of a game, which seeds the global generator, may print, and may fail."""
-    draws = random.getstate()
     try:
-        with redirect_stdout(sys.stderr):
+        with redirect_stdout(sys.stderr), Draws(0).swapped_in():
             yield
     except Exception as error:
         reason = f"{type(error).__name__}: {' '.join(str(error).replace('*', '').split()):.300}"
         if isinstance(error, SyntaxError) and "f-string" in reason:
             reason += ". Its code needs Python 3.12 or newer."
         raise InputError(f"TextArena cannot start {arena_id}: {reason}") from None
-    finally:
-        random.setstate(draws)

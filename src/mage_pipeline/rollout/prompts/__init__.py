@@ -13,6 +13,7 @@ from jinja2 import nodes
 from jinja2.sandbox import SandboxedEnvironment
 
 from mage_pipeline.envs import Environment
+from mage_pipeline.envs.tools import Call
 from mage_pipeline.errors import InputError, suggest
 from mage_pipeline.storage.files import digest_of, read_text
 
@@ -40,6 +41,11 @@ class Situation(NamedTuple):
     recap: str = ""
     form: str = ""
     cases: tuple[str, ...] = ()
+    tools: tuple[str, ...] = ()
+    """The schemas of the game's tools, as JSON."""
+    calls: tuple[Call, ...] = ()
+    """Those that were made in this turn, with their results."""
+    may_call: bool = False
 
 
 @dataclass(frozen=True)

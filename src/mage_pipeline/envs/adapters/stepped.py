@@ -1,0 +1,175 @@
+"""What the environments of Gymnasium, GEM and PettingZoo share: their options, their text and their records."""
+
+import sys
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import redirect_stdout
+from functools import cache
+from random import Random
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+from gymnasium import spaces
+from pydantic import Field, field_validator
+
+from mage_pipeline import config
+from mage_pipeline.config import validation
+from mage_pipeline.config.plugins import load_plugin
+from mage_pipeline.envs.adapters.draws import Draws
+from mage_pipeline.envs.adapters.observations import in_words, without_colours
+from mage_pipeline.envs.base import Environment, Move, Opponent
+from mage_pipeline.errors import InputError
+
+RENDER, OBSERVATION = "render", "observation"
+_TRIED_EPISODES, _TRIED_TURNS = 4, 200
+
+
+class Sampler(Opponent):
+    """Random play: any legal action, or where actions are free text, one that the environment makes up."""
+
+    def act(self, game: "Stepped", rng: Random, earlier: Sequence[Sequence[Move]]) -> str:
+        return rng.choice(game.legal_actions() or [game.sample_text(rng.getrandbits(32))])
+
+
+class _Findings(NamedTuple):
+    worst_score: float = 0.0
+    max_turns: int | None = None
+
+
+class Stepped(Environment):
+    class Options(config.Section):
+        arguments: validation.LibraryOptions = Field(default_factory=dict)
+        """Arguments for the library's `make`."""
+        draw: validation.Name | None = None
+        """A function of the episode's seed that gives more arguments, such as a map."""
+        text: validation.Name | None = None
+        """`render`, `observation`, or a function of the environment and an observation."""
+        actions: tuple[validation.Name, ...] = ()
+        """The names of the actions. By default, their numbers."""
+
+        @field_validator("actions")
+        @classmethod
+        def _check_actions(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+            if len({*names}) < len(names):
+                raise ValueError("should name no two actions alike.")
+            return names
+
+    library_id: ClassVar[str]
+    can_run_out = True
+    note_opener = "Note:"
+    opponents: ClassVar[Mapping[str, type[Opponent] | Opponent]] = {"random": Sampler}
+    _functions: ClassVar[dict[str, Callable[..., Any]]] = {}
+    """The user's functions, as they were when a params file last named them."""
+
+    def __init__(self, options: Any = None, findings: _Findings | None = None) -> None:
+        super().__init__(options)
+        self._worst_score, self.max_turns = findings or _try_out(type(self), self.options.model_dump_json())
+
+    def digest_data(self) -> str | None:
+        """It loads the user's functions anew, so that an edit counts."""
+        named, digests = {self.options.draw, self.options.text} - {None, RENDER, OBSERVATION}, []
+        for name in sorted(named):
+            self._functions[name], digest = load_plugin(name)
+            digests.append(digest)
+        return " ".join(digests) or None
+
+    @abstractmethod
+    def start(self, seed: int, arguments: Mapping[str, Any]) -> None:
+        """Make and reset `env`."""
+
+    @abstractmethod
+    def advance(self, action: int | str) -> Sequence[float]:
+        """Step the environment, and give each seat's reward."""
+
+    @abstractmethod
+    def space(self) -> Any:
+        """The action space of the seat to move. None stands for any text."""
+
+    @abstractmethod
+    def mask(self) -> Any:
+        """Which of its actions are legal, or None if all are."""
+
+    def sample_text(self, seed: int) -> str:
+        self.space().seed(seed)
+        return str(self.space().sample()).strip() or "pass"
+
+    def reset(self, seed: int) -> None:
+        self.env: Any = None
+        self.scores, self.moves, self.draws = [0.0] * self.seats, list[Move](), Draws(seed)
+        with self.draws.swapped_in():
+            drawn = self._function(self.options.draw)(seed) if self.options.draw else {}
+            self.start(seed % 2**31, self.options.arguments | drawn)
+
+    def describe(self, observation: Any, renders: bool) -> str:
+        if renders:
+            return without_colours(self.env.render())
+        if self.options.text in (None, OBSERVATION):
+            return in_words(observation)
+        return str(self._function(self.options.text)(self.env, observation))
+
+    def legal_actions(self) -> Sequence[str]:
+        if (space := self.space()) is None or isinstance(space, spaces.Text):
+            return ()
+        names, mask = self._names(space), self.mask()
+        return names if mask is None else [names[index] for index in np.flatnonzero(mask)]
+
+    def step(self, action: str) -> None:
+        space = self.space()
+        self.moves.append(Move(self.to_move() or 0, action))
+        chosen = int(space.start) + self._names(space).index(action) if isinstance(space, spaces.Discrete) else action
+        with self.draws.swapped_in():
+            self.scores = [score + float(paid) for score, paid in zip(self.scores, self.advance(chosen), strict=True)]
+
+    def score(self, seat: int) -> float:
+        return self.scores[seat]
+
+    @property
+    def forfeit_reward(self) -> float:  # type: ignore[override]
+        """A forfeit scores no more than random play's worst, or stalling would pay wherever moves cost."""
+        return min(0.0, self._worst_score - self.scores[self.to_move() or 0])
+
+    def recap(self, seat: int) -> str:
+        own = " ".join(move.action for move in self.moves if move.seat == seat)
+        return f"I played {own or 'nothing'}. Then: {self.observe(seat)}\n{self.fact(seat)}"
+
+    def recap_unfinished(self, seat: int) -> str:
+        return f"{self.recap(seat)} {'I' if self.to_move() == seat else 'They'} ran out of turns."
+
+    def fact(self, seat: int) -> str:
+        return f"I scored {self.score(seat):.3g}."
+
+    def _function(self, name: str) -> Callable[..., Any]:
+        if name not in self._functions:
+            self._functions[name] = load_plugin(name).value
+        return self._functions[name]
+
+    def _names(self, space: Any) -> Sequence[str]:
+        if not isinstance(space, spaces.Discrete):
+            raise InputError(f"its actions are {space!s:.100}, and only discrete ones and text can be played.")
+        if len(self.options.actions) not in (0, space.n):
+            raise InputError(f"env.options.actions: it has {space.n} actions, and each needs a name.")
+        return self.options.actions or _numbers(int(space.start), int(space.n))
+
+
+@cache
+def _numbers(start: int, count: int) -> tuple[str, ...]:
+    return tuple(map(str, range(start, start + count)))
+
+
+@cache
+def _try_out(game: type[Stepped], options: str) -> _Findings:
+    """Play a few episodes at random, and refuse an environment that cannot be played in text."""
+    episode, worst = game(game.Options.model_validate_json(options), _Findings()), 0.0
+    try:
+        with redirect_stdout(sys.stderr):
+            for seed in range(_TRIED_EPISODES):
+                episode.reset(2 * seed)
+                rng = Random(seed)
+                while (seat := episode.to_move()) is not None and len(episode.moves) < _TRIED_TURNS:
+                    episode.observe(seat)
+                    episode.step(Sampler().act(episode, rng, ()))
+                worst = min(worst, *episode.scores)
+    except Exception as error:
+        reason = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+        raise InputError(f"env.name: {game.library_id} cannot be played: {' '.join(reason.split()):.400}") from None
+    return _Findings(worst, getattr(getattr(episode.env, "spec", None), "max_episode_steps", None))
