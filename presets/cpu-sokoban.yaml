@@ -2,12 +2,11 @@
 # short solution, and a solver is its teacher.
 model:
   name: scratch
-  layers: 3
 
 env:
   name: sokoban
-  options: {shortest: 3, longest: 7}
-  max_turns: 8
+  options: {shortest: 3, longest: 6, view: places}
+  max_turns: 6
 
 trial:
   episodes: 3
@@ -16,7 +15,7 @@ trial:
 
 population:
   train: [{name: one_box}]
-  heldout: [{name: two_boxes}]
+  heldout: []
   guests: [{name: slow_solver, kind: solver, options: {moves: 1}}]
 
 warmup:

@@ -29,7 +29,7 @@ credit:
   baseline: matched
 
 train:
-  iterations: 40
+  iterations: 120
   learning_rate: 0.0005
   entropy: 0.1
 

@@ -24,7 +24,7 @@ credit:
   gamma_episode: 0.9        # At the paper's 0.6, asking for the door is credited little more than guessing.
 
 train:
-  iterations: 100
+  iterations: 200
   learning_rate: 0.001
   entropy: 0.05
   pull: 0.03

@@ -36,9 +36,9 @@ credit:
   gamma_episode: 1
 
 train:
-  iterations: 20
+  iterations: 40
   learning_rate: 0.0003
   entropy: 0.05
 
 evaluate:
-  trials: 1024
+  trials: 512

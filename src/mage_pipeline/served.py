@@ -5,6 +5,7 @@ from pathlib import Path
 from threading import Lock
 from typing import Any
 
+import pandas as pd
 from mlflow.models import set_model
 from mlflow.pyfunc.model import PythonModel
 
@@ -18,7 +19,7 @@ class Champion(PythonModel):
     def agent(self) -> Agent:
         return Agent(Path(__file__).parent)
 
-    def predict(self, context: Any, model_input: Any, params: Any = None) -> Any:
+    def predict(self, context: Any, model_input: pd.DataFrame, params: Any = None) -> Any:
         with _one_at_a_time:
             return [self._answer(**turn) for turn in model_input.to_dict("records")]
 

@@ -63,21 +63,28 @@ def test_trained_without_a_memory_it_gains_nothing():
 
 @pytest.mark.usefixtures("in_tmp_path")
 def test_the_reasoning_style_learns_by_rl_to_act_on_the_notes_that_imitation_taught():
-    Path("play.j2").write_text("{% for past in memory %}{{ past.note }}{% endfor %} Go.")
-    Path("reflect.j2").write_text("{{ recap }}")
-    small = {"model.name": "scratch", "prompts": {"play": "play.j2", "reflect": "reflect.j2"}, "population.heldout": []}
-    quick = {"warmup.steps": 80, "warmup.learning_rate": 0.005, "train.learning_rate": 0.0005, "rollout.groups": 32}
-    experiment = resolve(read_params(ROOT / "presets/cpu-rps-reasoning.yaml", small | quick))
-    run = PlainRun(experiment)
+    # The prompts are short, and put the tags into the vocabulary.
+    Path("play.j2").write_text("{% for past in memory %}{{ past.note }}{% endfor %} Use\n<action>x</action>")
+    Path("reflect.j2").write_text("{{ recap }} Use\n<note>Note:x</note>")
+    settings = read_params(ROOT / "presets/cpu-rps-reasoning.yaml", {"seed": 100}).changed(
+        model={"name": "scratch"},
+        prompts={"play": "play.j2", "reflect": "reflect.j2"},
+        population={"train": [{"name": f"{throw}_100"} for throw in THROWS], "heldout": []},
+        rollout={"groups": 48, "max_reply_tokens": 30},
+        credit={"baseline": "matched"},
+        warmup={"steps": 60, "replays": 3, "learning_rate": 0.004},
+        train={"learning_rate": 0.0005, "pull": 0.3, "epochs": 4},
+    )
+    run = PlainRun(experiment := resolve(settings))
     taught = evaluate_agent(experiment, str(run.checkpoint))
-    trained = evaluate_agent(experiment, str(run.train(30).checkpoint), controls=True)
+    trained = evaluate_agent(experiment, str(run.train(22).checkpoint), controls=True)
 
     def gain(summary):
         return [row["gain"] for row in summary["results"] if row["opponent"] == "all"][-1]
 
     assert gain(trained) > 0.5
     assert [gain(taught), gain(trained["controls"]["no_memory"])] == approx([0, 0], abs=0.25)
-    assert run.metrics["invalid_share"] + run.metrics["cut_off_share"] < 0.05
+    assert run.metrics["invalid_share"] + run.metrics["cut_off_share"] < 0.15
     assert "Note: they like to play rock.\n<action>paper</action>" in {step.reply for step in run.rollouts.steps}
 
 

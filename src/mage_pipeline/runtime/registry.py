@@ -1,6 +1,7 @@
 """The league's champion in MLflow's model registry."""
 
 import re
+import warnings
 from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -41,4 +42,6 @@ def _save_wrapper(folder: str) -> None:
     turn = [ColSpec(text, "observation"), *(ColSpec(texts, name) for name in ("actions", "recaps", "notes"))]
     signature = ModelSignature(Schema([*turn]), Schema([ColSpec(text, "action"), ColSpec(texts, "notes")]))
     needed = [f"mage-pipeline=={version('mage-pipeline')}"]
-    save_model(folder, python_model=str(PACKAGE / "served.py"), signature=signature, pip_requirements=needed)
+    with warnings.catch_warnings():  # MLflow would try an example, and the checkpoint is not in the folder yet.
+        warnings.filterwarnings("ignore", ".*input example")
+        save_model(folder, python_model=str(PACKAGE / "served.py"), signature=signature, pip_requirements=needed)

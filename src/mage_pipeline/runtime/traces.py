@@ -1,7 +1,9 @@
 """A sample of an evaluation's trials, as traces in MLflow."""
 
+import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from mage_pipeline.config.games import prefix
@@ -19,12 +21,8 @@ def log_traces(tracker: Tracker, game: str, rollouts: Rollouts) -> None:
 
     numbers = sorted({episode.trial for episode in rollouts.episodes})
     chosen = sorted({numbers[place * len(numbers) // _TRIALS] for place in range(_TRIALS)})
-    run, before = (
-        tracker.client.get_run(tracker.run_id).info,
-        mlflow.get_tracking_uri() if mlflow.is_tracking_uri_set() else None,
-    )
-    mlflow.set_tracking_uri(tracker.client.tracking_uri)  # Spans go to the process's store, and not to a client's.
-    try:
+    run = tracker.client.get_run(tracker.run_id).info
+    with _sending_to(tracker.client.tracking_uri):
         traces = [
             _log_trial(
                 run.experiment_id,
@@ -36,8 +34,20 @@ def log_traces(tracker: Tracker, game: str, rollouts: Rollouts) -> None:
         ]
         mlflow.flush_trace_async_logging()
         tracker.client.link_traces_to_run(traces, tracker.run_id)
+
+
+@contextmanager
+def _sending_to(store: str) -> Iterator[None]:
+    """Spans go to the process's store, and not to a client's. Setting that also sets the environment variable."""
+    from mlflow import set_tracking_uri
+
+    before = os.environ.get("MLFLOW_TRACKING_URI")
+    set_tracking_uri(store)
+    try:
+        yield
     finally:
-        mlflow.set_tracking_uri(before)
+        set_tracking_uri(None)  # type: ignore[arg-type]
+        os.environ.update({"MLFLOW_TRACKING_URI": before} if before else {})
 
 
 def _log_trial(experiment: str, game: str, episodes: Sequence[Episode], steps: Sequence[Step]) -> str:

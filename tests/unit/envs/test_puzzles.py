@@ -1,9 +1,11 @@
 from itertools import pairwise
+from random import Random
 
 import pytest
 from pytest import approx
 from support import make_experiment
 
+from mage_pipeline.envs.games.sokoban import Solver
 from mage_pipeline.envs.games.sokoban_rooms import Room, _search_backwards
 from mage_pipeline.errors import InputError
 
@@ -112,3 +114,19 @@ def test_minesweeper_counts_neighbours_and_shows_only_the_mine_that_was_hit():
         game.step(action)
     assert game.recap(0).splitlines()[1:3] == ["* 2 ? ? ? ?", "1 ? ? ? ? ?"]
     assert (game.to_move(), game.score(0), game.fact(0)) == (None, 0.9, "1,1 is a mine.")
+
+
+@pytest.mark.parametrize("moves", [1, 3])
+def test_sokobans_solver_takes_a_shortest_way_and_its_two_views_agree(moves):
+    games = [make_experiment(env={"name": "sokoban", "options": {"view": view}}).game for view in ("map", "places")]
+    for seed in range(10):
+        drawn, listed = (game.start(seed) for game in games)
+        cells, names = (
+            [row.split() for row in drawn.observe(0).splitlines()],
+            {"#": "wall", ".": "target", "$": "box", "@": "me"},
+        )
+        shown = {f"{names[cells[r][c]]}:{r},{c}" for r in range(1, 5) for c in range(1, 5) if cells[r][c] in names}
+        assert shown <= {*listed.observe(0).split()} and len(listed.observe(0).split()) - len(shown) in (0, 2)
+        while drawn.to_move() is not None:
+            drawn.step(Solver(moves=moves).act(drawn, Random(seed), ()))
+        assert (drawn.succeeded(0), len(drawn.moves)) == (True, drawn.room.solvable[drawn.room.start])

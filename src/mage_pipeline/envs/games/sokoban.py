@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from itertools import product
 from math import ceil
 from random import Random
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
@@ -41,6 +41,8 @@ class Sokoban(Puzzle):
         size: int = Field(6, ge=5, le=8)
         shortest: PositiveInt = 5
         longest: PositiveInt = 21
+        view: Literal["map", "places"] = "map"
+        """`places` lists what is where, such as `box:2,3`, which a model from scratch reads far sooner."""
 
         @model_validator(mode="after")
         def _check_range(self) -> Self:
@@ -83,8 +85,16 @@ class Sokoban(Puzzle):
         return None if self.succeeded(0) or (self.player, self.boxes) not in self.room.solvable else 0
 
     def observe(self, seat: int) -> str:
-        size = self.options.size
-        return "\n".join(" ".join(self._symbol(row * size + column) for column in range(size)) for row in range(size))
+        size, inner = self.options.size, range(1, self.options.size - 1)
+        if self.options.view == "map":
+            return "\n".join(
+                " ".join(self._symbol(row * size + column) for column in range(size)) for row in range(size)
+            )
+        walls = {row * size + column for row, column in product(inner, inner)} - self.room.floor
+        things = {"wall": walls, "target": self.room.targets, "box": self.boxes, "me": {self.player}}
+        return " ".join(
+            f"{name}:{cell // size},{cell % size}" for name, cells in things.items() for cell in sorted(cells)
+        )
 
     def legal_actions(self) -> Sequence[str]:
         return _ACTIONS
