@@ -21,7 +21,7 @@ population:
 warmup:
   teacher: slow_solver
   played_by: student        # Only its own failures give it second attempts to learn from.
-  steps: 100
+  steps: 80
   trials: 64
   minibatches: 4
   replays: 2
@@ -29,15 +29,15 @@ warmup:
   decay: true
 
 rollout:
-  groups: 16
+  groups: 64
   group_size: 4
 
 credit:
   baseline: matched
 
 train:
-  iterations: 10
-  learning_rate: 0.0002
+  iterations: 80
+  learning_rate: 0.0005
 
 evaluate:
-  trials: 1024
+  trials: 4096

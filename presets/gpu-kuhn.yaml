@@ -19,8 +19,8 @@ trial:
   memory: reflection
 
 rollout:
-  groups: 16
-  group_size: 8
+  groups: 32                # A group shares its luck, so few groups make a noisy gradient.
+  group_size: 4
   style: reasoning
   thinking: false           # It still reasons before its tag, in far fewer tokens.
   max_prompt_tokens: 2048
@@ -34,6 +34,9 @@ train:
   iterations: 150
   learning_rate: 0.00001
   kl: 0.01
+  pull: 0.1                 # It keeps every action in play. On a small model, an entropy bonus spoiled the text instead.
+  entropy: 0.0
+  note_entropy: 0.0
   pack_tokens: 8192
 
 evaluate:

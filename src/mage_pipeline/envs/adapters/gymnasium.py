@@ -23,6 +23,7 @@ class Gym(Stepped):
     train_pool = (OpponentConfig(name="tasks"),)
 
     def make(self, arguments: Mapping[str, Any]) -> Any:
+        arguments = {"disable_env_checker": True, **arguments}  # It would check each episode's environment anew.
         env = gymnasium.make(self.library_id, **arguments)
         if self.options.text in (None, RENDER) and "ansi" in env.metadata.get("render_modes", ()):
             env = gymnasium.make(self.library_id, **{**arguments, "render_mode": "ansi"})
