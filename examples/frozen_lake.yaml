@@ -23,7 +23,7 @@ credit:
   baseline: matched
 
 train:
-  iterations: 100
+  iterations: 80
   learning_rate: 0.002
   entropy: 0.02
 

@@ -32,7 +32,7 @@ class Call(NamedTuple):
     result: str = ""
 
 
-def tools_of(game: object) -> dict[str, Callable[..., Any]]:
+def tools_of(game: Any) -> dict[str, Callable[..., Any]]:
     return {name: getattr(game, name) for name in _names(game.__class__)}
 
 
@@ -44,7 +44,7 @@ def _names(game: type) -> list[str]:
 _schemas: dict[Any, str] = {}
 
 
-def describe(function: Callable[..., Any]) -> str:
+def describe(function: Any) -> str:
     """The function's schema as JSON, in the form that chat templates take."""
     if (key := getattr(function, "__func__", function)) not in _schemas:  # Each game has bound methods of its own.
         parameters = TypeAdapter(function).json_schema()
@@ -53,7 +53,7 @@ def describe(function: Callable[..., Any]) -> str:
     return _schemas[key]
 
 
-def run_tool(tools: Mapping[str, Callable[..., Any]], call: Call, seconds: float) -> Call:
+def run_tool(tools: Mapping[str, Any], call: Call, seconds: float) -> Call:
     """The call with its result. Whatever goes wrong becomes a text for the model."""
 
     def run() -> str:

@@ -44,11 +44,9 @@ def select_trials(
     """Trials of the evaluation and of a few iterations, and those that failed anywhere."""
     if not selection.first:
         return []
-    evaluated = {}
-    if evaluation:  # Each of several games has a folder.
-        evaluated = {f"evaluation in {game.name}": game for game in sorted(evaluation.glob("*/"))} or {
-            "evaluation": evaluation
-        }
+    evaluated = {"evaluation": evaluation} if evaluation else {}
+    if evaluation and not (evaluation / EPISODES.file).exists():  # Each of several games has a folder.
+        evaluated = {f"evaluation in {game.name}": game for game in sorted(evaluation.glob("*/"))} or evaluated
     iterations = {f"iteration {int(folder.name)}": folder for folder in reversed(rollouts)}
     sampled = {rollouts[index] for index in _iterations_to_show(history)}
     trials = [

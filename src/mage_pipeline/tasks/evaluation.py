@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from itertools import product
 from typing import Any
 
 from prefect import task
@@ -52,9 +51,8 @@ def compute_bounds(run: Run) -> dict[str, Any]:
 @task(task_run_name="publish the results", **UNCACHED)
 def publish_results(evaluation: EvaluationRun, games: Sequence[tuple[Findings, Shards]]) -> None:
     evaluation.publish([findings for findings, _ in games], (load(played) for _, played in games))
-    sheets = (("", reward_sheet), ("-opponents", extremes_sheet), ("-play", behaviour_sheet))
-    for findings, _ in games:
-        for split, (ending, make) in product(findings.splits, sheets):
+    for findings, split in [(game, split) for game, _ in games for split in game.splits]:
+        for ending, make in (("", reward_sheet), ("-opponents", extremes_sheet), ("-play", behaviour_sheet)):
             if sheet := make(findings, split):
                 key = re.sub("[^a-z0-9]", "-", f"evaluation-{prefix(findings.game)}{split}{ending}".lower())
                 create_table_artifact(sheet.records(), key=key, description=" ".join(sheet.notes))

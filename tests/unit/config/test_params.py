@@ -155,7 +155,7 @@ def doubling(link):
         ("env: {name: hearts}", "OpenSpiel's hearts is for 4, and only its games for 2"),
         ("env: {name: 'openspiel:2048'}", "OpenSpiel's 2048 is for 1"),
         ("env: {name: misere}", "misere needs parameters, in brackets: game"),
-        ("env: {name: FrozenLake-v1}", "Gymnasium's are not supported"),
+        ("env: {name: FrozenLake-v1}", "write gymnasium:FrozenLake-v1"),
         ("{trial: {memory: none}, rollout: {note_form: true}}", "rollout.note_form: with trial.memory 'none'"),
         ("vllm: {options: {hf_token: abc}}", "vllm.options: hf_token would be stored and logged"),
         ("rollout: {groups: 1000000}", "rollout.groups x rollout.group_size x trial.episodes: 24,000,000 episodes"),

@@ -9,5 +9,5 @@ pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
 def test_without_textarena_the_advice_fits_a_project_with_no_makefile(monkeypatch):
     monkeypatch.setattr(registry, "find_spec", lambda _: None)
-    with pytest.raises(InputError, match=r"Gymnasium's are not supported\. If it is TextArena's, .*pip install"):
+    with pytest.raises(InputError, match=r"write gymnasium:FrozenLake-v1\. If it is TextArena's, .*pip install"):
         make_experiment(env={"name": "FrozenLake-v1"})

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 
 class Draws:
@@ -26,6 +27,6 @@ class Draws:
 
 
 def _swap_numpy(generator: Any) -> Any:
-    before = np.random.get_bit_generator()
-    np.random.set_bit_generator(generator)
+    before = get_bit_generator()
+    set_bit_generator(generator)
     return before

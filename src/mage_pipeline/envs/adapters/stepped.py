@@ -111,7 +111,7 @@ class Stepped(Environment):
         if (space := self.space()) is None or isinstance(space, spaces.Text):
             return ()
         names, mask = self._names(space), self.mask()
-        return names if mask is None else [names[index] for index in np.flatnonzero(mask)]
+        return names if mask is None else [names[index] for index in np.flatnonzero(mask).tolist()]
 
     def step(self, action: str) -> None:
         space = self.space()
