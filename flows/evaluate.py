@@ -23,7 +23,7 @@ from mage_pipeline.tasks.evaluation import (
     publish_results,
     score_trials,
 )
-from mage_pipeline.tasks.run import Run, open_run
+from mage_pipeline.tasks.run import Run, name_flow_run, open_run
 
 from .trials import roll_out
 
@@ -57,6 +57,7 @@ def evaluate(
         open_evaluation(params, out, overrides, staged) as evaluation,
         open_run(evaluation.experiment, evaluation.key, evaluation.folder) as run,
     ):
+        name_flow_run(run.experiment.settings, "evaluate")
         prepared, agent = evaluation.prepared, evaluation.agent
         games = [
             evaluate_game(run.of_game(label), agent, prepared and prepared / label) for label in run.experiment.parts

@@ -11,6 +11,7 @@ from mage_pipeline.runtime.launch import launch
 from mage_pipeline.runtime.workers import Workers, open_workers
 from mage_pipeline.runtime.workspace import Workspace
 from mage_pipeline.tasks.league import open_nights, play_match, publish_table, rate_entrants
+from mage_pipeline.tasks.run import name_flow_run
 
 
 def play_missing(night: Night, game: str, workers: Workers) -> int:
@@ -33,6 +34,7 @@ def play_missing(night: Night, game: str, workers: Workers) -> int:
 def league(params: str = "params.yaml", out: str = "outputs", overrides: Overrides = None) -> State[None]:
     """In each game, play the pairings that its ledger lacks, rate the entrants, and crown a champion."""
     experiment, workspace, tables, outcomes = load_experiment(params, out, overrides), Workspace(out), [], []
+    name_flow_run(experiment.settings, "league")
     with open_nights(experiment, workspace) as nights, open_workers(experiment) as workers:
         for game, night in nights.items():
             played = play_missing(night, game, workers)

@@ -9,7 +9,7 @@ from mage_pipeline.runtime.launch import launch
 from mage_pipeline.runtime.training_run import TrainingRun, open_training
 from mage_pipeline.storage.checkpoint import Checkpoint, Weights
 from mage_pipeline.tasks.caching import Shards
-from mage_pipeline.tasks.run import Run, open_run
+from mage_pipeline.tasks.run import Run, name_flow_run, open_run
 from mage_pipeline.tasks.training import (
     Update,
     assign_credit,
@@ -57,6 +57,7 @@ def learn(
 def train(params: str = "params.yaml", out: str = "outputs", overrides: Overrides = None, staged: bool = False) -> None:
     """Train an agent with MAGE, from the newest checkpoint on, and publish DIR/train/checkpoint."""
     with open_training(params, out, overrides, staged) as training:
+        name_flow_run(training.experiment.settings, "train")
         if training.is_finished:
             training.resume()
             return

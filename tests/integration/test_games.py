@@ -11,7 +11,7 @@ from mage_pipeline.rollout.experiment import resolve
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
-LONG = ("connect_four", "prisoners_dilemma", "roshambo", "TicTacToe-v0")
+LONG = ("connect_four", "matrix_game", "prisoners_dilemma", "roshambo", "TicTacToe-v0")
 """These cannot end within three turns, and an unfinished game gives no note to learn from."""
 
 

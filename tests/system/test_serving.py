@@ -92,6 +92,7 @@ def test_deployments_run_with_overrides_and_the_league_posts_its_table(served):
     assert {row["episode"] for row in results} == {0}
     assert not (served.folder / "outputs/train").exists()
     assert (served.folder / "outputs/mlflow.db").exists()
+    assert {run["name"] for run in served.post("flow_runs/filter")} >= {"train rps, tiny-llama, seed 0", "league rps"}
     [table] = served.post("artifacts/latest/filter", artifacts={"key": {"any_": ["league-rps"]}})
     assert [row["entrant"][:9] for row in json.loads(table["data"]) if row["kind"] == "checkpoint"] == ["seed0-it1"]
 

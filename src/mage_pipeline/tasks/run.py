@@ -1,5 +1,6 @@
 """What the tasks of one flow run share: the experiment, an engine, and a folder for their outputs."""
 
+import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from copy import copy
@@ -9,12 +10,14 @@ from prefect.context import FlowRunContext
 from prefect.filesystems import LocalFileSystem
 from prefect.logging.handlers import APILogHandler
 
+from mage_pipeline.config import Settings
 from mage_pipeline.engines import Engine
 from mage_pipeline.log import logger
 from mage_pipeline.rollout.experiment import Experiment
 from mage_pipeline.rollout.matchups import Shard
 from mage_pipeline.runtime.connection import without_flow_tag
 from mage_pipeline.runtime.recipe import Recipe, unpack
+from mage_pipeline.runtime.tracking import run_name
 from mage_pipeline.runtime.workers import Workers, open_workers
 from mage_pipeline.storage.files import digest_of, remove
 from mage_pipeline.storage.tables import FAILURES
@@ -66,6 +69,13 @@ class Run:
         if context := FlowRunContext.get():
             context.run_results.clear()
             context.task_run_assets.clear()
+
+
+def name_flow_run(settings: Settings, kind: str) -> None:
+    """Give the flow run the name that MLflow's has. `@flow` could name it only before the params are read."""
+    context = FlowRunContext.get()
+    assert context and context.flow_run
+    context.client.set_flow_run_name(context.flow_run.id, re.sub("[/%&<>]", "_", run_name(settings, kind)))
 
 
 @contextmanager
