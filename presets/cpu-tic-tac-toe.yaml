@@ -1,4 +1,4 @@
-# Tic-tac-toe by the paper's protocol, for a model from scratch. Tree search is its teacher.
+# Tic-tac-toe by the paper's protocol and against its opponents, for a model from scratch. Tree search is its teacher.
 model:
   name: scratch
 
@@ -10,12 +10,6 @@ trial:
   redeal: false
   stop_on_success: true
   memory: history
-
-population:
-  train:
-    - {name: mcts_100}      # The paper's. It draws anew in each episode, so there is nothing to learn of it.
-    - {name: steady_mcts, weight: 2}
-  heldout: []
 
 warmup:
   teacher: mcts_100
@@ -40,4 +34,4 @@ train:
   entropy: 0.1
 
 evaluate:
-  trials: 1024
+  trials: 512

@@ -5,17 +5,15 @@ from random import Random
 import pyspiel
 import pytest
 from pytest import approx
-from support import make_experiment, play
 
 from mage_pipeline.config import OpponentConfig
 from mage_pipeline.envs import Move
 from mage_pipeline.envs.adapters.openspiel import solve
 from mage_pipeline.envs.games.kuhn_poker import KuhnPoker
 from mage_pipeline.envs.games.rps import RockPaperScissors
-from mage_pipeline.envs.games.tic_tac_toe import Preference, TicTacToe
+from mage_pipeline.envs.games.tic_tac_toe import TicTacToe
 from mage_pipeline.envs.reading import read_choice
 from mage_pipeline.envs.registry import build_opponent, opponent_kinds
-from mage_pipeline.rollout.players import ScriptedPlayer
 
 GAMES = [RockPaperScissors, KuhnPoker, TicTacToe]
 NEED_OPTIONS = ("chat", "switching")
@@ -164,13 +162,3 @@ def test_mcts_beats_random_play():
     scores = [play_out(TicTacToe, ("mcts_1000", "random"), seed)[0].score(0) for seed in range(20)]
     assert min(scores) >= 0
     assert sum(scores) >= 160
-
-
-def test_steady_tree_search_repeats_itself_within_a_trial_and_not_between_them():
-    pool = {"train": [{"name": "steady_mcts"}], "heldout": []}
-    experiment = make_experiment(
-        env={"name": "tic_tac_toe"}, population=pool, trial={"seats": [1]}, rollout={"groups": 8}
-    )
-    episodes = play(experiment, ScriptedPlayer(Preference())).episodes
-    games = {(episode.group, tuple(episode.actions)) for episode in episodes}
-    assert len(games) == 8 and len({moves for _, moves in games}) > 1

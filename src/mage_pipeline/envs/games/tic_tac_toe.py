@@ -4,14 +4,12 @@ from collections.abc import Mapping, Sequence
 from random import Random
 from typing import ClassVar
 
-from pydantic import Field, field_validator
+from pydantic import field_validator
 
 from mage_pipeline.config import OpponentConfig
 from mage_pipeline.envs.adapters.openspiel import Mcts, SpielEnvironment
 from mage_pipeline.envs.base import Move, Opponent, verdict
-from mage_pipeline.envs.composite import Composite
 from mage_pipeline.envs.reading import read_cell
-from mage_pipeline.envs.seeds import derive
 
 _ORDERS = ("402681357", "026841357", "135740268", "048261357", "246081357", "862047531")
 
@@ -30,22 +28,6 @@ class Preference(Opponent):
 
     def act(self, game: "TicTacToe", rng: Random, earlier: Sequence[Sequence[Move]]) -> str:
         return game.action_name(min(game.state.legal_actions(), key=self.order.index))
-
-
-class _SeededMcts(Mcts):
-    seed: int
-
-    def act(self, game: SpielEnvironment, rng: Random, earlier: Sequence[Sequence[Move]]) -> str:
-        return super().act(game, Random(derive(self.seed, *game.state.history())), earlier)
-
-
-class SteadyMcts(Composite):
-    """Tree search that answers a position alike throughout a trial, so that its mistakes can be looked for."""
-
-    simulations: int = Field(100, gt=0, le=1_000_000)
-
-    def pick(self, seed: int, episode: int) -> Opponent:
-        return _SeededMcts(simulations=self.simulations, seed=seed)
 
 
 _PREFERENCES = {f"preference_{n}": Preference(order=tuple(map(int, order))) for n, order in enumerate(_ORDERS, 1)}
@@ -69,7 +51,6 @@ class TicTacToe(SpielEnvironment):
         "mcts": Mcts,
         "mcts_100": Mcts(simulations=100),
         "mcts_1000": Mcts(simulations=1000),
-        "steady_mcts": SteadyMcts,
         "preference": Preference,
         **_PREFERENCES,
     }
