@@ -53,6 +53,7 @@ def prepare(workspace: Workspace) -> None:
     experiment = _frozen(workspace, "evaluate")
     load_pandera()
     for label, part in experiment.parts.items():
+        part.game.prepare_data()
         Rollouts(evaluation_matchups(part)).save(workspace.prepared_trials / label)
     folders = {label or "folder": part.game.prepare_data().name for label, part in experiment.trained_parts.items()}
     write_json(experiment.game.data_root / "current.json", folders)

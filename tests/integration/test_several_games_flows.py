@@ -1,4 +1,4 @@
-"""A run of several games, through the flows."""
+"""A run of several games, through DVC's stages and the flows."""
 
 from pathlib import Path
 
@@ -8,7 +8,9 @@ from support import SMALL, command, write_params
 from flows.evaluate import evaluate
 from flows.league import league
 from flows.train import train
+from mage_pipeline import stages
 from mage_pipeline.report.findings import read_findings
+from mage_pipeline.runtime.workspace import Workspace
 from mage_pipeline.storage.files import read_json
 from mage_pipeline.storage.tables import EPISODES, RESULTS
 
@@ -20,8 +22,13 @@ def test_results_the_report_and_the_league_keep_the_games_apart():
     games = {"rps": {"population": only_random}, "Poker": {"name": "kuhn_poker", "population": only_random}}
     games |= {"doors": {"heldout": True}}
     write_params(SMALL, games=games, train={"iterations": 2}, evaluate={"trials": 8}, league={"trials": 8})
-    for flow in (train, evaluate, league):
-        flow()
+    for stage in (stages.resolve, stages.pin, stages.prepare):
+        stage(out := Workspace("outputs"))
+    for flow in (train, evaluate):
+        flow(f"outputs/resolved/{flow.name}/params.yaml", staged=True)
+    league()
+    stages.resolve(out)
+    stages.report(out)
 
     evaluation = Path("outputs/evaluation")
     found = {findings.game: findings for findings in read_findings(evaluation)}
@@ -39,7 +46,7 @@ def test_results_the_report_and_the_league_keep_the_games_apart():
         [entrant] = Path("league", ledger, "entrants").iterdir()
         assert read_json(entrant / "state.json")["manner"]["texts"]["title"].startswith(title)
 
-    page = Path(command("report").strip()).read_text()
+    page = Path("outputs/report/report.html").read_text()
     for heading in ("Does it adapt in Poker?", "By opponent in doors", "League: rps", "League: kuhn_poker"):
         assert heading in page
     assert '"source":"evaluation in doors"' in page

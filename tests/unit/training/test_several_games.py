@@ -18,6 +18,7 @@ from mage_pipeline.rollout.base_model import base_model
 from mage_pipeline.rollout.experiment import resolve
 from mage_pipeline.rollout.matchups import sample_matchups
 from mage_pipeline.runtime.fingerprint import fingerprint
+from mage_pipeline.runtime.recipe import Recipe, unpack
 from mage_pipeline.storage.checkpoint import Weights
 from mage_pipeline.training.lessons import teach
 
@@ -109,6 +110,16 @@ def test_a_game_that_the_weights_have_met_is_not_held_out():
 def test_a_stages_share_of_the_settings_resolves_to_itself(stage):
     inputs = fingerprint(several(GAMES | {"stag": STAG_HUNT}, validation={"every": 2}), stage)
     assert fingerprint(resolve(with_overrides(inputs.params, None)), stage) == inputs
+
+
+def test_a_worker_rebuilds_every_game_with_the_runs_folders():
+    experiment = resolve(several(GAMES | {"stag": STAG_HUNT}).settings, out="elsewhere")
+    experiment.work.mkdir(parents=True)
+    rebuilt = unpack(Recipe.of(experiment))
+    assert rebuilt.settings == experiment.settings
+    assert {(part.work, part.game.data_root) for part in rebuilt.parts.values()} == {
+        (experiment.work, experiment.game.data_root)
+    }
 
 
 def test_leagues_are_kept_apart_by_game_variant_and_label():
