@@ -36,4 +36,4 @@ train:
   note_entropy: 0.0
 
 evaluate:
-  trials: 256
+  trials: 64                # The untrained control is slow, since its replies all differ.
