@@ -141,10 +141,10 @@ def test_when_the_mlflow_server_is_back_it_gets_each_step_once_and_no_password_w
     assert not [file for file in tmp_path.rglob("*") if file.is_file() and b"not-for-logs" in file.read_bytes()]
 
 
-def test_a_full_disk_stops_the_run_until_there_is_room(project, unbroken):
-    del project.env["PREFECT_API_URL"]  # A private server's database fills up too.
+@pytest.fixture
+def small_disk(project):
+    """Mounts one at `outputs`. It exists only for commands that begin with the words that this yields."""
     (project.folder / "outputs").mkdir()
-    # The small disk exists only for processes that enter this one's mount namespace.
     as_root = [] if os.geteuid() == 0 else ["--map-root-user"]
     mount = "mount -t tmpfs -o size=64m small outputs && echo mounted && exec cat"
     with subprocess.Popen(
@@ -156,12 +156,27 @@ def test_a_full_disk_stops_the_run_until_there_is_room(project, unbroken):
         if not holder.stdout.readline():
             pytest.skip("this system gives no mount namespace")
         user = ["--user", "--preserve-credentials"] if as_root else []
-        enter = ["nsenter", f"--target={holder.pid}", "--mount", "--wd", *user]
-        project.env["PREFECT_CLIENT_MAX_RETRIES"] = "1"
-        with project.start_training(*enter, *TRAIN) as process:
-            project.run(*enter, "sh", "-c", "cat /dev/zero > outputs/filler", status=1)
-            assert failure_of(process).startswith("Error: the disk is full")
-        project.run(*enter, "sh", "-c", "rm outputs/filler && cp -r outputs roomy")
+        yield ["nsenter", f"--target={holder.pid}", "--mount", "--wd", *user]
+
+
+def test_a_full_disk_is_named_though_the_prefect_server_could_not_log_it(project, small_disk):
+    project.run(*small_disk, "sh", "-c", "mkdir outputs/home && cat /dev/zero > outputs/filler", status=1)
+    program = (
+        "from pathlib import Path\n"
+        "from mage_pipeline.errors import exit_on_error\n"
+        "from mage_pipeline.runtime.server import private_server\n"
+        "with exit_on_error(), private_server(Path('outputs/home')): pass"
+    )
+    assert failure_of(project.start(*small_disk, "python", "-c", program)).startswith("Error: the disk is full")
+
+
+def test_a_full_disk_stops_the_run_until_there_is_room(project, unbroken, small_disk):
+    del project.env["PREFECT_API_URL"]  # A private server's database fills up too.
+    project.env["PREFECT_CLIENT_MAX_RETRIES"] = "1"
+    with project.start_training(*small_disk, *TRAIN) as process:
+        project.run(*small_disk, "sh", "-c", "cat /dev/zero > outputs/filler", status=1)
+        assert failure_of(process).startswith("Error: the disk is full")
+    project.run(*small_disk, "sh", "-c", "rm outputs/filler && cp -r outputs roomy")
     (project.folder / "roomy").replace(project.folder / "outputs")
     assert 1 not in iterations_run(project.train_here())
     assert project.checkpoint == unbroken.checkpoint

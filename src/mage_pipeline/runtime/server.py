@@ -7,6 +7,7 @@ import re
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -21,6 +22,7 @@ from mage_pipeline.errors import InputError, MageError
 
 LOG, STAGE_HOME = "server.log", ".prefect"
 _START_SECONDS, _STOP_SECONDS = 300, 10
+_ROOM_BYTES = 16 << 20
 
 
 class _Server(NamedTuple):
@@ -89,6 +91,8 @@ def _spawn(home: Path, port: int | None) -> _Server:
 
 def explain_from_log(home: Path) -> str:
     """Where the server's log is, and its last error. The cause of a server's failure shows nowhere else."""
+    with tempfile.TemporaryFile(dir=home) as probe:  # A full disk cannot be logged, so it must raise its own error.
+        probe.write(bytes(_ROOM_BYTES))
     errors = re.findall(r"(?m)^[\w.]+Error: .*", (home / LOG).read_text(errors="replace"))
     return f"Its log is {home / LOG}" + (f", whose last error is {errors[-1]:.300}" if errors else ".")
 
