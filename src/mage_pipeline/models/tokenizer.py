@@ -136,3 +136,8 @@ def _word_start(text: str, end: int) -> int:
         if not text[end - 1].isspace():
             return end
     return 0
+
+
+def without_thinking(reply: str) -> str:
+    """What follows the model's last thinking, up to any that it left open."""
+    return reply.rpartition(THINK_CLOSE)[2].partition(THINK_OPEN)[0]

@@ -91,9 +91,8 @@ def learning(history: Sequence[Row]) -> Figure:
         if name != f"reward/{opponent}/episode_{episode}" or opponent == ALL:
             continue
         style = {"label": opponent.replace("$", r"\$")}
-        if opponent.rpartition("/")[2].startswith(
-            SNAPSHOT
-        ):  # There may be hundreds, so they share a colour and a label.
+        if opponent.rpartition("/")[2].startswith(SNAPSHOT):
+            # There may be hundreds, so they share a colour and a label.
             listed = "snapshots" in last.get_legend_handles_labels()[1]
             style = {"label": "_nolegend_" if listed else "snapshots", "color": _COLOURS["random"]}
         last.plot(*_series(history, name), linewidth=1)[0].set(**style)

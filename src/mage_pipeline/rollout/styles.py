@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple, Protocol
 
-from mage_pipeline.models.tokenizer import THINK_CLOSE, THINK_OPEN, Spelled, Tokenizer, Tokens
+from mage_pipeline.models.tokenizer import THINK_CLOSE, THINK_OPEN, Spelled, Tokenizer, Tokens, without_thinking
 from mage_pipeline.rollout.prompts import Situation
 from mage_pipeline.rollout.spec import AgentSpec
 from mage_pipeline.rollout.tool_calls import as_conversation, has_tool_format, with_tools
@@ -126,7 +126,7 @@ def style_for(spec: AgentSpec, tokenizer: Tokenizer) -> Style:
 
 def last_tag(reply: str, tag: str) -> str | None:
     """The content of the last complete tag outside the model's thinking."""
-    spoken = reply.rpartition(THINK_CLOSE)[2].partition(THINK_OPEN)[0]
+    spoken = without_thinking(reply)
     found: Sequence[str] = re.findall(rf"<{tag}>((?:(?!<{tag}>).)*?)</{tag}>", spoken, re.IGNORECASE | re.DOTALL)
     return (found[-1].strip() or None) if found else None
 

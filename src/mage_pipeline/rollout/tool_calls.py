@@ -10,7 +10,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from mage_pipeline.envs.tools import Call
-from mage_pipeline.models.tokenizer import THINK_CLOSE, THINK_OPEN, Tokenizer
+from mage_pipeline.models.tokenizer import THINK_CLOSE, THINK_OPEN, Tokenizer, without_thinking
 from mage_pipeline.rollout.prompts import Situation
 
 _START = re.compile(r'\{\s*"(?:name|type|arguments|parameters)"')
@@ -20,7 +20,7 @@ _SPENT = " That was your last call before you act."
 
 def read_call(reply: str) -> Call | None:
     """The first JSON object with a name and arguments outside the model's thinking, whatever markup is around it."""
-    spoken = reply.rpartition(THINK_CLOSE)[2].partition(THINK_OPEN)[0]
+    spoken = without_thinking(reply)
     for start in _START.finditer(spoken):
         with suppress(ValueError, RecursionError):
             found = json.JSONDecoder().raw_decode(spoken, start.start())[0]

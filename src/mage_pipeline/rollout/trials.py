@@ -82,10 +82,7 @@ class Referee:
     """In a batch of several games, how the names of this game's opponents begin."""
 
     def play(self, rollouts: Rollouts, episodes: int, by_opponent: bool = False) -> Rollouts:
-        """Play whole trials, and report those that failed."""
-        rollouts = play_trials(self, rollouts, episodes)
-        review_failures(rollouts, self.game.config, by_opponent)
-        return rollouts
+        return Panel([self]).play(rollouts, episodes, by_opponent)
 
     def play_episode(self, rollouts: Rollouts, episode: int) -> Rollouts:
         """One more episode of each trial that goes on. A trial that fails in it gets a failure and no rows."""
@@ -149,9 +146,10 @@ class Panel(NamedTuple):
 
     referees: Sequence[Referee]
 
-    def play(self, rollouts: Rollouts, episodes: int) -> Rollouts:
+    def play(self, rollouts: Rollouts, episodes: int, by_opponent: bool = False) -> Rollouts:
+        """Play whole trials, and report those that failed."""
         rollouts = play_trials(self, rollouts, episodes)
-        review_failures(rollouts, self.referees[0].game.config)
+        review_failures(rollouts, self.referees[0].game.config, by_opponent)
         return rollouts
 
     def play_episode(self, rollouts: Rollouts, episode: int) -> Rollouts:

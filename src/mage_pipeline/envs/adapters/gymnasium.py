@@ -3,12 +3,13 @@
 import re
 from collections.abc import Mapping, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, ClassVar
 
 import gymnasium
 
 from mage_pipeline.config import OpponentConfig
 from mage_pipeline.envs.adapters.draws import Draws
+from mage_pipeline.envs.adapters.observations import find_mask
 from mage_pipeline.envs.adapters.stepped import RENDER, Stepped
 from mage_pipeline.envs.base import Family
 from mage_pipeline.errors import InputError
@@ -21,14 +22,19 @@ class Gym(Stepped):
     seats, redeal = 1, False
     opponents = {**Stepped.opponents, "tasks": Family}  # noqa: RUF012
     train_pool = (OpponentConfig(name="tasks"),)
+    _render_modes: ClassVar[Sequence[str] | None] = None
+    """Only a made environment can tell, so the first one is asked for all."""
 
     def make(self, arguments: Mapping[str, Any]) -> Any:
         arguments = {"disable_env_checker": True, **arguments}  # It would check each episode's environment anew.
-        env = gymnasium.make(self.library_id, **arguments)
-        if self.options.text in (None, RENDER) and "ansi" in env.metadata.get("render_modes", ()):
-            env = gymnasium.make(self.library_id, **{**arguments, "render_mode": "ansi"})
+        if (modes := self._render_modes) is None:
+            modes = gymnasium.make(self.library_id, **arguments).metadata.get("render_modes", ())
+            type(self)._render_modes = modes
+        if self.options.text in (None, RENDER) and "ansi" in modes:
+            arguments["render_mode"] = "ansi"
         elif self.options.text == RENDER:
             raise InputError("env.options.text: it has no rendering in text.")
+        env = gymnasium.make(self.library_id, **arguments)
         return env if env.spec and env.spec.max_episode_steps else gymnasium.wrappers.TimeLimit(env, _USUAL_LIMIT)
 
     def start(self, seed: int, arguments: Mapping[str, Any]) -> None:
@@ -45,9 +51,7 @@ class Gym(Stepped):
     def _see(self, observation: Any, info: Mapping[str, Any]) -> None:
         renders = self.options.text in (None, RENDER) and getattr(self.env, "render_mode", None) == "ansi"
         self._texts.append(self.describe(observation, renders))
-        self._mask = (observation if isinstance(observation, Mapping) else {}).get(
-            "action_mask", info.get("action_mask")
-        )
+        self._mask = find_mask(observation, info)
         self._converses, self._suffix = isinstance(observation, str) and not renders, info.get("suffix", "")
 
     def space(self) -> Any:

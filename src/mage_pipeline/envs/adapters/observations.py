@@ -37,3 +37,8 @@ def in_words(observation: Any) -> str:
     if array.size > 8 and np.isin(array, (0, 1)).all():
         return "Ones at " + (" ".join(",".join(map(str, place)) for place in np.argwhere(array)) or "no place")
     return " ".join(f"{number:.10g}" for number in array.astype(float).round(3).ravel())
+
+
+def find_mask(observation: Any, info: Mapping[str, Any]) -> Any:
+    """The action mask, which an environment may keep in either place."""
+    return (observation if isinstance(observation, Mapping) else {}).get("action_mask", info.get("action_mask"))

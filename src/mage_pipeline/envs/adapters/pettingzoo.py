@@ -7,6 +7,7 @@ from typing import Any
 
 import pettingzoo
 
+from mage_pipeline.envs.adapters.observations import find_mask
 from mage_pipeline.envs.adapters.stepped import RENDER, Stepped
 from mage_pipeline.errors import InputError
 
@@ -36,7 +37,7 @@ class Zoo(Stepped):
 
     def mask(self) -> Any:
         observation, *_, info = self.env.last()
-        return (observation if isinstance(observation, Mapping) else {}).get("action_mask", info.get("action_mask"))
+        return find_mask(observation, info)
 
     def to_move(self) -> int | None:
         is_over = any(self.env.terminations.values()) or any(self.env.truncations.values())
