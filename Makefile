@@ -25,11 +25,11 @@ run: $(VENV)/installed repository ## Train, evaluate and report, doing only what
 	python -m mage_pipeline.stages resolve && MAGE_MAKE_PID=$$PPID dvc repro && python -m mage_pipeline.stages show && \
 	if [ "$$before" = "$$(cksum dvc.lock)" ]; then printf '\nNothing to do: these results are up to date.\n'; fi
 
-test: lint ## Lint, then run the tests that need no extra
+test: lint ## Lint, then run the tests that are quick and need no extra
 	@$(PYTEST) $(ARGS)
 
-test-all: install-games test ## Also run the tests of Ray, the browser, the games' extras and vLLM
-	@$(PYTEST) -m extra
+test-all: install-games test ## Also run the slowest tests, and those of Ray, the browser, the games' extras and vLLM
+	@$(PYTEST) -m 'extra or slow'
 	@.ci/vllm
 
 lint: install

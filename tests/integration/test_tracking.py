@@ -47,7 +47,7 @@ def test_no_later_run_changes_a_finished_one(monkeypatch):
     def interrupt(*_, **__):
         raise RuntimeError("cancelled")
 
-    write_params(trial={"episodes": 1}, train={"iterations": 2}, evaluate={"trials": 2})
+    write_params(trial={"episodes": 1}, population={"heldout": []}, train={"iterations": 2}, evaluate={"trials": 2})
     train()
     evaluate()
     record = finished()

@@ -11,6 +11,7 @@ from mage_pipeline.config.params import read_yaml
 from mage_pipeline.storage.files import read_json
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("connected")
 def test_dvc_reruns_only_the_cells_that_an_edit_changes(tmp_path, prefect_url):
     project = Project(tmp_path / "project", prefect_url).create()

@@ -126,6 +126,7 @@ def test_a_clone_pulls_the_run_and_an_experiment_continues_it(project, tmp_path,
     assert "Error: 'nonsense' is no folder" in clone.run("mage-pipeline", "compare", "nonsense", status=2)
 
 
+@pytest.mark.slow
 def test_after_kill_9_of_make_dvc_or_the_trainer_the_adapter_is_the_unbroken_runs(tmp_path, first, prefect_url):
     project = Project(tmp_path / "killed", prefect_url).create()
     done = 0

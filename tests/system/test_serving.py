@@ -97,6 +97,7 @@ def test_deployments_run_with_overrides_and_the_league_posts_its_table(served):
     assert [row["entrant"][:9] for row in json.loads(table["data"]) if row["kind"] == "checkpoint"] == ["seed0-it1"]
 
 
+@pytest.mark.slow
 def test_the_schedule_fires_a_league(served):
     served.edit(env={"name": "kuhn_poker"}, league={"cron": "* * * * *", "trials": 8})
     served.run("prefect", "--no-prompt", "deploy", "--name", "league")

@@ -31,7 +31,11 @@ class Game(Sound):
 
 
 @pytest.mark.parametrize(
-    "game", [case(game) for game in (*BUILT_IN, NEGOTIATION, "TicTacToe-v0", "GuessTheNumber-v0", "KuhnPoker-v0")]
+    "game",
+    [
+        pytest.param(game, marks=pytest.mark.slow) if game == "roshambo" else case(game)
+        for game in (*BUILT_IN, NEGOTIATION, "TicTacToe-v0", "GuessTheNumber-v0", "KuhnPoker-v0")
+    ],
 )
 def test_our_games_pass(game):
     seeds = 1 if game in ("alfworld", "roshambo") else 4
