@@ -2,6 +2,7 @@
 # It is told neither the payoffs nor its opponent. It needs no download.
 model:
   name: scratch
+  layers: 4
 
 games:
   generated: {name: matrix_game}
@@ -18,7 +19,7 @@ trial:
 warmup:
   teacher: best_response
   played_by: student        # The teacher's own moves would give the answer away.
-  steps: 150
+  steps: 400
   trials: 256
   minibatches: 4
   replays: 3
