@@ -17,9 +17,9 @@ HEADER = ["player", "population return", "exploitability", "aggregate", "worst b
 def figures(file: Path) -> list[str]:
     """Scores are per 1,000 throws, in the first match of each trial."""
     results: list[dict[str, Any]] = read_record(file).get("results", [])
-    rows = [row for row in results if row["split"] == "heldout" and row["episode"] == 0 and row["opponent"] in BOTS]
+    rows = [row for row in results if row["episode"] == 0 and row["opponent"] in BOTS]
     if len(rows) != len(BOTS):
-        raise InputError(f"{file} has results against {len(rows)} held-out bots, and the benchmark has {len(BOTS)}.")
+        raise InputError(f"{file} has results against {len(rows)} bots, and the benchmark has {len(BOTS)}.")
     worst = min(rows, key=lambda row: row["reward"])
     population, exploitability = LONGEST * sum(row["reward"] for row in rows) / len(rows), -LONGEST * worst["reward"]
     scores = (f"{score:.1f}" for score in (population, exploitability, population - exploitability))

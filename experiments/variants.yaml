@@ -19,8 +19,8 @@ reward_single: {credit.reward: single, credit.baseline: paper}
 reward_final: {credit.reward: final, credit.baseline: paper, credit.gamma_step: 1, credit.gamma_episode: 1}
 one_opponent: {credit.baseline: paper, population.train: [{name: intermediate}]}
 narrow_pool: {credit.baseline: paper, credit.reward: differential,
-              population.train: [{name: two_states, kind: machines, options: {states: 2}, weight: 5},
-                                 {name: one_state, kind: machines, options: {states: 1}}]}
+              population.train: [{name: two_states, kind: machines, options: {states: 2, spare_library: true}, weight: 5},
+                                 {name: one_state, kind: machines, options: {states: 1, spare_library: true}}]}
 mixed_groups: {credit.baseline: paper, sampling.mix_groups: true}
 baseline_episode_anchor: {credit.baseline: episode_anchor}
 baseline_matched: {credit.baseline: matched}

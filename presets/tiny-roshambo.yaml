@@ -7,6 +7,17 @@ env:
   name: roshambo
   options: {training_throws: 192}
 
+population:
+  train:
+    - {name: habits, weight: 8}
+    - {name: predictors, weight: 8}
+    - {name: ensembles, weight: 4}
+    - {name: random}
+    - {name: randbot, weight: 0}      # Those above can play as these four bots, which are therefore not held out.
+    - {name: rockbot, weight: 0}      # The benchmark needs them, and a weight of 0 has them evaluated.
+    - {name: rotatebot, weight: 0}
+    - {name: copybot, weight: 0}
+
 trial:
   episodes: 1
   memory: none

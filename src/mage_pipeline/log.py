@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from functools import cache
 from time import monotonic
 
 logger = logging.getLogger("mage_pipeline")
@@ -30,6 +31,9 @@ def show_progress(work: str, done: int, total: int) -> None:
 
 def warn(line: str) -> None:
     say(f"Warning: {line}", logging.WARNING)
+
+
+warn_once = cache(warn)
 
 
 def printable(text: str) -> str:

@@ -17,6 +17,7 @@ from mage_pipeline.envs.seeds import derive, world_seed
 from mage_pipeline.errors import InputError, blaming, exit_on_error
 from mage_pipeline.log import printable
 from mage_pipeline.rollout.demonstrations import Demonstration, ShownEpisode, add_demonstration, read_demonstrations
+from mage_pipeline.rollout.experiment import Experiment, require_teachable
 from mage_pipeline.rollout.lineup import load_player
 from mage_pipeline.rollout.players import Decision, Player, Turn
 from mage_pipeline.rollout.trials import Referee, head_to_head, play_trials
@@ -50,7 +51,7 @@ def play(
         seed = Random().getrandbits(32) if seed is None else seed
         name = against or Random(seed).choices(pool, [entry.weight for entry in pool])[0].name
         if record:
-            _check_recording(record, game, name, [entry.name for entry in experiment.pool("heldout")])
+            _check_recording(record, experiment, name)
         # What is recorded will be trained on, so it must not be a deal or task that evaluation may draw.
         world = world_seed(seed, evaluation=not record)
         matchup = Matchup(0, 0, "train", name, seat, world, derive(seed), settings.env.name)
@@ -69,13 +70,12 @@ def play(
             _record(record, game, narrator.episodes, seed)
 
 
-def _check_recording(path: Path, game: Game, opponent: str, heldout: Sequence[str]) -> None:
+def _check_recording(path: Path, experiment: Experiment, opponent: str) -> None:
     """Refuse before anyone has played, so that no trial is lost."""
-    if opponent in heldout:
-        raise InputError(f"--record: '{opponent}' is held out, so no trial against it may be taught.")
     with blaming("--record"):
+        require_teachable(experiment, opponent)
         if path.exists():
-            read_demonstrations(path, game, ())
+            read_demonstrations(path, experiment.game)
         elif not os.access(path.parent, os.W_OK):
             raise InputError(f"cannot write to the folder {path.parent}.")
 

@@ -92,12 +92,17 @@ class Environment(ABC):
     """
     can_run_out: ClassVar[bool] = False
     """Whether the limit is a part of the task, so that legal play may run out of turns too."""
+    truncates: ClassVar[bool] = False
+    """Whether legal play that reaches the limit ends the episode as it stands, with no forfeit."""
     forfeit_reward: ClassVar[float] = 0.0
     """The reward for running out of turns. Without a cost, stalling would be a way out of a lost game."""
     reward_scale: ClassVar[float] = 1.0
     """Training multiplies rewards by this. Reports do not."""
     reward_range: ClassVar[tuple[float, float] | None] = None
     """An episode's usual worst and best reward. Intervals allow for both, even where one is too rare to be seen."""
+
+    has_success = True
+    """False where the game has scores alone. No share of successes is then reported."""
 
     max_tool_calls: ClassVar[int] = 4
     """How often a player may call the game's tools before each action."""
@@ -130,6 +135,10 @@ class Environment(ABC):
     def variant_name(self) -> str:
         """A name for options that make it another game, in which the same opponent is new and a league is its own."""
         return ""
+
+    def plays_alike(self, one: Opponent, other: Opponent) -> bool:
+        """Whether meeting one means meeting the other, whatever their classes. It is asked both ways round."""
+        return False
 
     def digest_data(self) -> str | None:
         """For a game with data to `prepare`: a text that changes when the data does. It raises if that is missing."""
@@ -176,7 +185,7 @@ class Environment(ABC):
     def score(self, seat: int) -> float:
         """The sum of the seat's rewards so far."""
 
-    def succeeded(self, seat: int) -> bool:
+    def succeeded(self, seat: int) -> bool | None:
         """Whether the seat won: by default with a higher score than the other's, or if alone, a score above 0."""
         return self.score(seat) > (self.score(1 - seat) if self.seats == 2 else 0)
 

@@ -4,14 +4,15 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import islice, product
+from itertools import chain, islice, product, repeat
+from math import inf
 from random import Random
 from typing import Any, Self
 
-from pydantic import Field, PositiveInt, model_serializer, model_validator
+from pydantic import Field, PositiveInt, StrictInt, model_serializer, model_validator
 
 from mage_pipeline.config import Section
-from mage_pipeline.config.validation import Name, Options, parse
+from mage_pipeline.config.validation import Name, Options, parse, respell
 from mage_pipeline.envs.base import Family, Move, Opponent
 from mage_pipeline.envs.seeds import derive
 from mage_pipeline.errors import InputError
@@ -22,16 +23,24 @@ _TRIED_DRAWS = 100
 class Composite(Opponent):
     @abstractmethod
     def pick(self, seed: int, episode: int) -> Opponent:
-        """Who plays that episode of the trial with that seed."""
+        """Who plays that episode of the trial with that seed. It may be a composite in turn."""
 
     def act(self, game: Any, rng: Random, earlier: Sequence[Sequence[Move]]) -> str:
-        """Acts outside a trial, where no seed lasts from move to move, so each move picks anew."""
-        return self.pick(rng.getrandbits(32), len(earlier)).act(game, rng, earlier)
+        raise TypeError("a composite needs its trial's seed, so ask `playing` who acts for it.")
 
 
 class _Range(Section):
-    between: tuple[float, float] | None = None
+    between: tuple[StrictInt, StrictInt] | tuple[float, float] | None = Field(None, union_mode="left_to_right")
     one_of: tuple[Any, ...] = ()
+
+    @property
+    def is_whole(self) -> bool:
+        return bool(self.between and isinstance(self.between[0], int))
+
+    def draw(self, rng: Random) -> Any:
+        if not self.between:
+            return rng.choice(self.one_of)
+        return rng.randint(*map(int, self.between)) if self.is_whole else rng.uniform(*self.between)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -60,16 +69,31 @@ def _fill(value: Any, choose: Callable[[_Range], Any], at: str) -> Any:
     return value
 
 
+def _typed(pattern: Any, parsed: Any) -> Any:
+    """The pattern with each `between` in whole numbers where its option takes only those, and else in fractions."""
+    if _is_range(pattern):
+        number = int if isinstance(parsed, int) else float
+        return {"between": [*map(number, between)]} if (between := _Range(**pattern).between) else pattern
+    if isinstance(pattern, Mapping) and isinstance(parsed, Mapping):
+        return {key: _typed(item, parsed.get(respell(key, parsed))) for key, item in pattern.items()}
+    if isinstance(pattern, list | tuple) and isinstance(parsed, list):
+        return [*map(_typed, pattern, chain(parsed, repeat(None)))]
+    return pattern
+
+
 def _candidates(pattern: Any, other: Any) -> list[Any]:
     """Values that a pattern can draw, led by those that the `other` pattern can draw too."""
     theirs = _Range(**other) if _is_range(other) else _Range(one_of=(other,))
     if _is_range(pattern) and (between := _Range(**pattern).between):
-        if theirs.between:  # Two ranges that only touch share no draw.
+        if theirs.between:  # Two ranges of fractions that only touch share no draw.
             low, high = max(between[0], theirs.between[0]), min(between[1], theirs.between[1])
+            if theirs.is_whole:
+                return [low if low <= high else between[1]]
             is_point = between[0] == between[1] or theirs.between[0] == theirs.between[1]
             return [(low + high) / 2 if low < high or (low == high and is_point) else sum(between) / 2]
         numbers = (value for value in theirs.one_of if isinstance(value, int | float))
-        return sorted(number for number in numbers if between[0] <= number <= between[1]) or [sum(between) / 2]
+        usual = [*between] if _Range(**pattern).is_whole else [sum(between) / 2]
+        return sorted(number for number in numbers if between[0] <= number <= between[1]) or usual
     if _is_range(pattern):
 
         def is_shared(value: Any) -> bool:
@@ -98,20 +122,16 @@ class Drawn(Composite):
         """Build a family, and check it on the ends of all ranges, every listed value, and some draws."""
         if issubclass(kind, Family):
             raise InputError(f"{at}: a family of tasks takes no ranges. List it once for each value.")
-        family = cls(kind=kind, options=options)
         for turn in range(_TRIED_DRAWS):
-            parse(kind, _fill(options, partial(_in_turn, turn), at), at)
-            usual = family.pick(turn, 0, at).model_dump(mode="json")
-        return cls(kind=kind, options=usual | options)
+            usual = parse(kind, _fill(options, partial(_in_turn, turn), at), at).model_dump(mode="json")
+        family = cls(kind=kind, options=usual | _typed(options, usual))
+        for seed in range(_TRIED_DRAWS):
+            family.pick(seed, 0, at)
+        return family
 
     def pick(self, seed: int, episode: int, at: str = "options") -> Opponent:
         rng = Random(derive(seed, "family"))
-        drawn = _fill(
-            self.options,
-            lambda spread: rng.uniform(*spread.between) if spread.between else rng.choice(spread.one_of),
-            at,
-        )
-        return parse(self.kind, drawn, at)
+        return parse(self.kind, _fill(self.options, lambda spread: spread.draw(rng), at), at)
 
     def members_near(self, options: Mapping[str, Any]) -> Iterator[Opponent]:
         """Some opponents that this family can draw. If `options` describe one of its draws, that is among them."""
@@ -125,8 +145,7 @@ class Drawn(Composite):
 
 
 def _in_turn(turn: int, spread: _Range) -> Any:
-    values = spread.between or spread.one_of
-    return values[turn % len(values)]
+    return float(spread.between[turn % 2]) if spread.between else spread.one_of[turn % len(spread.one_of)]
 
 
 class Strategy(Section):
@@ -147,7 +166,7 @@ class Switching(Composite):
     after: PositiveInt = 1
     _players: tuple[Opponent, ...] = ()
 
-    def parts(self, episodes: int) -> tuple[Opponent, ...]:
+    def parts(self, episodes: float) -> tuple[Opponent, ...]:
         """The strategies that get to play in a trial of that length."""
         return self._players[: 1 + (episodes > self.after)]
 
@@ -161,4 +180,9 @@ class Switching(Composite):
 
 
 def playing(opponent: Opponent, seed: int, episode: int) -> Opponent:
-    return opponent.pick(seed, episode) if isinstance(opponent, Composite) else opponent
+    return playing(opponent.pick(seed, episode), seed, episode) if isinstance(opponent, Composite) else opponent
+
+
+def is_drawn(player: object) -> bool:
+    """Whether it may be another opponent in each trial."""
+    return any(map(is_drawn, player.parts(inf))) if isinstance(player, Switching) else isinstance(player, Composite)

@@ -15,3 +15,8 @@ def world_seed(*place: int | str, evaluation: bool) -> int:
 
 def episode_seed(world: int, episode: int) -> int:
     return world_seed(world, episode, evaluation=bool(world & 1))
+
+
+def suits(seed: int, *task: object) -> bool:
+    """Whether the seed may deal this task. A quarter of all tasks are evaluation's, and training never meets those."""
+    return (derive("task", repr(task)) % 4 == 0) == bool(seed & 1)

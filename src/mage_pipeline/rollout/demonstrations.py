@@ -1,7 +1,6 @@
 """Trials to imitate, as JSON Lines. A line holds only moves, so it serves any prompt, style and kind of memory."""
 
 import json
-from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -41,13 +40,13 @@ class Demonstration(Section):
     episodes: tuple[ShownEpisode, ...] = Field(min_length=1)
 
 
-def read_demonstrations(path: Path, game: Game, heldout: Collection[str]) -> dict[int, Demonstration]:
+def read_demonstrations(path: Path, game: Game) -> dict[int, Demonstration]:
     """The file's demonstrations, by the number of their line."""
     found = {}
     for number, line in enumerate(read_text(path, MAX_BYTES).split("\n"), 1):
         if line.strip():
             with blaming(f"{path}, line {number}"):
-                found[number] = _check(parse(Demonstration, _decode(line)), game, heldout)
+                found[number] = _check(parse(Demonstration, _decode(line)), game)
     return found
 
 
@@ -67,15 +66,13 @@ def _decode(line: str) -> dict[str, Any]:
     return value
 
 
-def _check(shown: Demonstration, game: Game, heldout: Collection[str]) -> Demonstration:
+def _check(shown: Demonstration, game: Game) -> Demonstration:
     if shown.game and full_name(shown.game) != full_name(game.config.name):
         raise InputError(f"game: it is of {shown.game}, and env.name is {game.config.name}.")
     if shown.options is not None and parse(game.environment.Options, shown.options, "options") != game.options:
         raise InputError(f"options: they differ from env.options, which are {json.dumps(game.config.options)}.")
     if shown.seat >= game.environment.seats:
         raise InputError(f"seat: this game has no seat {shown.seat}. Seats count from 0.")
-    if shown.opponent and shown.opponent.lower() in map(str.lower, heldout):
-        raise InputError(f"opponent: '{shown.opponent}' is held out, so no trial against it may be taught.")
     if shown.opponent and game.environment.seats == 1:
         game.opponent(shown.opponent, "opponent")
     return shown

@@ -2,9 +2,8 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import permutations
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +18,7 @@ from mage_pipeline.config.sections import (
     TUNED,
     ChatConfig,
     OpponentConfig,
+    PopulationConfig,
     Settings,
     Traits,
 )
@@ -26,14 +26,14 @@ from mage_pipeline.config.validation import parse, respell
 from mage_pipeline.envs import Environment, Opponent
 from mage_pipeline.envs.best_response import BEST_RESPONSE, BestResponse
 from mage_pipeline.envs.game import Game
-from mage_pipeline.envs.likeness import Likeness
+from mage_pipeline.envs.likeness import Likeness, Player
 from mage_pipeline.envs.pools import game_marks, load_pools, rebuild_met, spell_out
 from mage_pipeline.envs.registry import full_name, load_environment, opponent_kinds
 from mage_pipeline.errors import InputError, blaming
-from mage_pipeline.models.blueprint import Blueprint
 from mage_pipeline.rollout.demonstrations import Demonstration, read_demonstrations
 from mage_pipeline.rollout.prompts import Template, digest_template, load_template
 from mage_pipeline.rollout.spec import AgentSpec
+from mage_pipeline.rollout.start import check_start, resolve_start
 from mage_pipeline.storage.checkpoint import Checkpoint
 from mage_pipeline.storage.files import digest_of, digest_path
 
@@ -78,16 +78,33 @@ class Experiment:
         return joint_pool(self.settings, split) if self.by_game else self.settings.population.pool(split)
 
     def opponents_met(self) -> list[dict[str, Any]]:
-        """A record of each opponent that training or validation plays."""
+        """A record of each opponent that training or validation plays, and of each player that the warm-up shows."""
         splits = ("train", "validation") if self.settings.validates else ("train",)
         return [
             entry.model_dump(mode="json") | marks
-            for part in self.parts.values()
+            for part in self.trained_parts.values()
             for marks in [game_marks(part.game)]
-            for split in splits
-            for entry in part.pool(split)
-            if entry.weight
+            for entry in (*(entry for split in splits for entry in part.pool(split) if entry.weight), *part.shown())
         ]
+
+    def shown(self) -> list[OpponentConfig]:
+        """The teacher and the demonstrations' opponents, as far as the game knows them."""
+        names = {self.settings.warmup.teacher, *(shown.opponent for shown in self.demonstrations.values())}
+        known = {kind: OpponentConfig(name=kind, kind=kind) for kind in opponent_kinds(self.game.environment)}
+        known |= {entry.name: entry for split in PopulationConfig.model_fields for entry in self.pool(split)}
+        return [known[name] for name in sorted({respell(name, known) for name in names if name} & known.keys())]
+
+    def beginning(self) -> dict[str, Any]:
+        """The settings that act only as a run begins, by key. A checkpoint records them."""
+        teacher = self.teacher and self.teacher.model_dump(mode="json", exclude=ChatConfig.limits)
+        warmup = {
+            "demonstrations": self.digests.get("warmup.demonstrations"),
+            "teacher": self.teacher and [self.settings.warmup.teacher, teacher],
+            "steps": self.settings.warmup_steps,
+        }
+        warmup |= self.settings.warmup.model_dump(exclude={*warmup})
+        keys = {f"warmup.{key}": value for key, value in warmup.items() if self.settings.warms_up}
+        return keys | {"learners.members": [*self.members]}
 
 
 def work_folder(out: Path | str) -> Path:
@@ -100,13 +117,19 @@ def load_experiment(params: Path | str, out: Path | str = "outputs", overrides: 
 
 def resolve(given: Settings, out: Path | str = "outputs") -> Experiment:
     check_games(given)
+    stated_lora = given.lora
     given = given.changed(model={"name": respell(given.model.name, BUILT_IN_MODELS)})
-    given, digests = _resolve_start(_resolve_model(given))
+    given, digests = resolve_start(_resolve_model(given))
+    if given.bank.kind == "amem" and Path(given.bank.embedder).is_dir():
+        digests["bank.embedder"] = digest_path(Path(given.bank.embedder))
     parts = {}
     for label, settings in split_games(given).items():
         with blaming_game(label):
             parts[label] = _resolve_part(settings, {**digests}, out, label, not (label and given.games[label].heldout))
-    return _combine(given, _compare_games(parts) if given.games else parts)
+    check_batches(given, sum(len(part.pool(split)) for part in parts.values() for split in ("train", "heldout")))
+    experiment = _combine(given, _compare_games(parts) if given.games else parts)
+    check_start(given, stated_lora, experiment.beginning())
+    return experiment
 
 
 def _combine(whole: Settings, parts: Mapping[str, Experiment]) -> Experiment:
@@ -124,8 +147,12 @@ def _combine(whole: Settings, parts: Mapping[str, Experiment]) -> Experiment:
 def _compare_games(parts: Mapping[str, Experiment]) -> dict[str, Experiment]:
     """Mark the games that are trained on twice, and refuse one label that trains on what another holds out."""
     met = {label: part.opponents_met() for label, part in parts.items()}
-    for (label, part), (other, _) in permutations(parts.items(), 2):
-        for name in without_met(part, rebuild_met(part.game, met[other]))[1]:
+    # Labels of one game mostly share their opponents, so each distinct one is compared once.
+    distinct = {
+        digest_of(entry | {"name": "", "weight": 1}): entry | {"name": label} for label in met for entry in met[label]
+    }
+    for label, part in parts.items():
+        for name, other in twins_of(part, rebuild_met(part.game, distinct.values())).items():
             raise InputError(
                 f"games.{label}: '{name}' is held out, and games.{other} trains on the same game against it."
             )
@@ -162,23 +189,32 @@ def _resolve_part(given: Settings, digests: dict[str, str], out: Path | str, lab
             if not callable(credit_function):
                 raise InputError(f"{settings.credit.function} is not a function.")
     experiment = Experiment(settings, game, spec, chat_spec, members, credit_function, digests, work_folder(out))
-    experiment = _check_heldout(experiment, is_listed=given.population.heldout is not None or not trains)
+    pools = given.population
+    experiment = _check_heldout(experiment, pools.heldout is not None or not trains, pools.validation is not None)
     return _load_demonstrations(_load_teacher(experiment)) if trains else experiment
 
 
-def without_met(
-    experiment: Experiment, met: Iterable[tuple[str, Opponent | ChatConfig]]
-) -> tuple[Experiment, dict[str, str]]:
-    """The experiment without the held-out opponents that overlap any of those `met`, and for each, which it was."""
-    game, met, twins = experiment.game, list(met), {}
-    likeness = Likeness(lambda: game.endings, experiment.settings.evaluation_episodes)
-    for entry in experiment.pool("heldout"):
-        if twin := next((name for name, other in met if likeness.meets(other, game.opponents[entry.name])), None):
-            twins[entry.name] = twin
-    if not twins:
+def twins_of(experiment: Experiment, met: Sequence[tuple[str, Player]]) -> dict[str, str]:
+    """The held-out opponents that overlap any of those `met`, and for each, which it was."""
+    return Likeness(experiment.game, experiment.settings.evaluation_episodes).twins(experiment.pool("heldout"), met)
+
+
+def without_met(experiment: Experiment, met: Sequence[tuple[str, Player]]) -> tuple[Experiment, dict[str, str]]:
+    """The experiment without those held-out opponents, and their twins."""
+    if not (twins := twins_of(experiment, met)):
         return experiment, twins
     unseen = [entry.model_dump() for entry in experiment.pool("heldout") if entry.name not in twins]
     return replace(experiment, settings=experiment.settings.changed(population={"heldout": unseen})), twins
+
+
+def require_teachable(experiment: Experiment, opponent: str) -> None:
+    """Refuse a trial against a held-out opponent, whatever it is called. One that the game does not know passes."""
+    game = experiment.game
+    name = respell(opponent, known := [*game.opponents, *opponent_kinds(game.environment)])
+    if name in known and name not in ("chat", "switching"):
+        for twin in twins_of(experiment, [(name, game.opponent(name, "opponent"))]):
+            alias = f" as '{twin}'" * (twin != name)
+            raise InputError(f"'{opponent}' is held out{alias}, so no trial against it may be taught.")
 
 
 def _resolve_model(settings: Settings) -> Settings:
@@ -193,43 +229,6 @@ def _resolve_model(settings: Settings) -> Settings:
     return settings.changed(model=SCRATCH_SIZES | sizes if is_scratch else {}, train={"method": method})
 
 
-def _resolve_start(settings: Settings) -> tuple[Settings, dict[str, str]]:
-    """Check the weights that the run starts from, if they are not the base model's, and give their digest."""
-    if folder := settings.train.resume_from:
-        with blaming("train.resume_from"):
-            pool = _check_resumable(settings, checkpoint := Checkpoint(Path(folder)))
-        resumed = settings.changed(train={"init_adapter": None})
-        if pool and settings.population.train is None and not settings.games:
-            resumed = resumed.changed(population={"train": pool})
-        return resumed, {"train.resume_from": digest_path(checkpoint.state_file)}
-    if folder := settings.train.init_adapter:
-        with blaming("train.init_adapter"):
-            Checkpoint(Path(folder)).require_adapter()
-        return settings, {"train.init_adapter": Checkpoint(Path(folder)).digest_weights()}
-    return settings, {}
-
-
-def _check_resumable(settings: Settings, checkpoint: Checkpoint) -> list[dict[str, Any]]:
-    """Refuse a checkpoint that these settings cannot continue. Returns its training pool."""
-    state = checkpoint.read_state()
-    if not checkpoint.optimizer.exists():
-        raise InputError(f"{checkpoint} has no optimiser. Name it in train.init_adapter, to start from its weights.")
-    built = Blueprint.of(state.model)._asdict() if state.model.name == SCRATCH else {}
-    for key, theirs, ours in (
-        ("model.name", state.model.name, settings.model.name),
-        *((f"model.{size}", built.get(size), getattr(settings.model, size)) for size in SCRATCH_SIZES),
-        ("train.method", "full" if checkpoint.is_full else "lora", settings.train.method),
-        ("the number of learners.members", len(checkpoint.learners()), len(settings.learners.members)),
-    ):
-        if theirs != ours:
-            raise InputError(f"{key} is {ours} here, and was {theirs} for {checkpoint}.")
-    if settings.train.iterations < state.iteration:
-        raise InputError(
-            f"{checkpoint} is at iteration {state.iteration}. Raise train.iterations, which counts from 0."
-        )
-    return state.pool
-
-
 def _resolve_game(settings: Settings, data_root: Path, label: str, trains: bool) -> tuple[Settings, Game]:
     """Load the game and its opponents, and fill in the defaults that they supply."""
     with blaming("env.name"):
@@ -242,7 +241,8 @@ def _resolve_game(settings: Settings, data_root: Path, label: str, trains: bool)
         raise InputError(f"trial.seats: this game has no seat {seats[-1]}. Seats count from 0.")
     if trains:
         check_combinations(settings, seats)
-    check_batches(settings, len(train + heldout))
+    if settings.trial.stop_on_success and not environment(options).has_success:
+        raise InputError(f"trial.stop_on_success: {settings.env.name} does not say what a success is.")
     redeal = environment.redeal if settings.trial.redeal is None else settings.trial.redeal
     names, league = [*opponents, *opponent_kinds(environment)], settings.league
     settings = settings.changed(
@@ -280,7 +280,7 @@ def _load_teacher(experiment: Experiment) -> Experiment:
             raise InputError(f"warmup.teacher: {game.config.name} is too large for an exact {BEST_RESPONSE}.")
         return replace(experiment, teacher=BestResponse(game.endings))
     teacher = game.opponent(name, "warmup.teacher")
-    for twin in without_met(experiment, [(name, teacher)])[1]:
+    for twin in twins_of(experiment, [(name, teacher)]):
         raise InputError(
             f"warmup.teacher: it plays as '{twin}', which is held out. Take that out of population.heldout."
         )
@@ -297,9 +297,11 @@ def _load_demonstrations(experiment: Experiment) -> Experiment:
     if not (name := experiment.settings.warmup.demonstrations):
         return experiment
     with blaming("warmup.demonstrations"):
-        shown = read_demonstrations(Path(name), experiment.game, [entry.name for entry in experiment.pool("heldout")])
-        if not shown:
+        if not (shown := read_demonstrations(Path(name), experiment.game)):
             raise InputError(f"{name} is empty.")
+        for opponent, number in {own.opponent: number for number, own in reversed(shown.items())}.items():
+            with blaming(f"{name}, line {number}: opponent"):
+                require_teachable(experiment, opponent or "")
     digest = digest_of([demonstration.model_dump(mode="json") for demonstration in shown.values()])
     return replace(experiment, demonstrations=shown, digests={**experiment.digests, "warmup.demonstrations": digest})
 
@@ -324,23 +326,26 @@ def _load_members(settings: Settings, environment: type[Environment]) -> list[Tr
     return loaded
 
 
-def _check_heldout(experiment: Experiment, is_listed: bool) -> Experiment:
+def _check_heldout(experiment: Experiment, is_listed: bool, lists_validation: bool) -> Experiment:
     """Refuse held-out opponents that the weights meet or have met. The game's own list just leaves them out."""
     settings, game = experiment.settings, experiment.game
     starts = (settings.model.name, settings.train.resume_from or settings.train.init_adapter)
     earlier = [opponent for start in starts if start for opponent in Checkpoint(Path(start)).opponents_met()]
+    train, validation = (
+        [(entry.name, game.opponents[entry.name]) for entry in experiment.pool(split)]
+        for split in ("train", "validation")
+    )
     for met, complaint in (
-        (
-            [(entry.name, game.opponents[entry.name]) for entry in experiment.pool("train")],
-            "is also in the training pool",
-        ),
+        (train, "is also in the training pool"),
         (rebuild_met(game, earlier), "was trained on by the weights that this run starts from"),
     ):
         experiment, twins = without_met(experiment, met)
-        for name, twin in twins.items() if is_listed else ():
+        if is_listed and twins:
+            name, twin = next(iter(twins.items()))
             raise InputError(f"population.heldout: '{name}' {complaint}, as '{twin}'.")
-    validation = [(entry.name, game.opponents[entry.name]) for entry in experiment.pool("validation")]
-    for name, twin in without_met(experiment, validation)[1].items():
+    experiment, twins = without_met(experiment, validation)
+    if twins and (is_listed or lists_validation):
+        name, twin = next(iter(twins.items()))
         raise InputError(
             f"population.validation: '{twin}' is also held out, as '{name}'. "
             "A checkpoint that is chosen on an opponent has in effect met it."

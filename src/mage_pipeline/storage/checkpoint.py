@@ -54,9 +54,11 @@ class CheckpointState:
     manner: dict[str, Any] = field(default_factory=dict)
     """The agent's `AgentSpec`, as a record. With several games, `games` holds the texts of each."""
     met: list[dict[str, Any]] = field(default_factory=list)
-    """Every opponent that these weights met in training or validation, in this run or in those that it came from."""
+    """Every opponent that these weights met or were shown, in this run or in those that it came from."""
     origin: list[dict[str, Any]] = field(default_factory=list)
     """Each `init_adapter` and `resume_from` that led to this run, oldest first."""
+    began: dict[str, Any] = field(default_factory=dict)
+    """The warm-up and the learners as they were set at iteration 0. Older checkpoints lack it."""
 
 
 @dataclass(frozen=True)

@@ -49,7 +49,7 @@ class Learner:
         if adapter and adapter.digest_weights() != experiment.digests["train.init_adapter"]:
             raise MageError("train.init_adapter changed during this run. Run it again.")
         met = [] if self.model.name in BUILT_IN_MODELS else Checkpoint(Path(model_folder(self.model))).opponents_met()
-        state = CheckpointState(self.model, 0, [], learner=member, traits=traits, met=met)
+        state = CheckpointState(self.model, 0, [], learner=member, traits=traits, met=met, began=experiment.beginning())
         if adapter:
             origin = [{"init_adapter": settings.train.init_adapter}]
             state = replace(state, met=met + adapter.opponents_met(), origin=origin)

@@ -92,3 +92,25 @@ def test_resolved_settings_keep_ranges_and_strategies(in_tmp_path):
 def test_a_bad_opponent_is_named(sections, message):
     with pytest.raises(InputError, match=message):
         make_experiment(population=sections)
+
+
+def family_of(game, kind, **options):
+    pools = {"train": [{"name": "it", "kind": kind, "options": options}], "heldout": []}
+    return make_experiment(env={"name": game}, population=pools)
+
+
+def test_a_range_draws_whole_numbers_where_its_option_takes_no_others():
+    search = family_of("tic_tac_toe", "mcts", simulations={"between": [5, 8]}).game.opponents["it"]
+    assert {search.pick(seed, 0).simulations for seed in range(60)} == {5, 6, 7, 8}
+    biased = family_of("rps", "biased", p={"between": [0, 1]}).game.opponents["it"]
+    assert len({biased.pick(seed, 0).p for seed in range(60)}) == 60
+    with pytest.raises(InputError, match=r"options\.simulations: .*integer"):
+        family_of("tic_tac_toe", "mcts", simulations={"between": [5.5, 8]})
+
+
+def test_a_range_on_a_generated_opponent_draws_one_machine_for_the_whole_trial():
+    experiment = family_of("prisoners_dilemma", "machines", states={"one_of": [1]}, nice={"between": [0, 0.1]})
+    moves = defaultdict(set)
+    for episode in play(experiment, ScriptedPlayer(Uniform())).episodes:
+        moves[episode.group] |= {*episode.actions[1 - episode.seat :: 2]}
+    assert [len(own) for own in moves.values()] == [1, 1, 1]

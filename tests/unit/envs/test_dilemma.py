@@ -7,6 +7,7 @@ from random import Random
 import pytest
 from support import make_experiment
 
+from mage_pipeline.envs.games.dilemma.behaviour import of_machine, rare_strategies
 from mage_pipeline.envs.games.dilemma.families import Generated, Lookups, Machines, Punishers, Tallies
 from mage_pipeline.envs.games.dilemma.game import PrisonersDilemma
 from mage_pipeline.envs.games.dilemma.library import Axelrod, LibraryPlayer
@@ -111,8 +112,64 @@ def test_a_machine_cannot_go_to_a_state_that_it_lacks():
         dilemma(population={"train": [{"name": "machine", "options": {"states": [["C", 0, 1]]}}], "heldout": []})
 
 
+def test_a_machines_moves_are_those_that_it_plays():
+    rng = Random(0)
+    for seed in range(20):
+        machine, ours = Machines(states=5, opening=2).pick(seed, 0), "".join(rng.choices("CD", k=10))
+        moves = of_machine(machine.states, 10)
+        assert play(ours, machine).moves[1] == "".join(moves[place(ours[:done])] for done in range(10))
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        Machines(states=3),
+        Machines(states=2, opening=3),
+        Machines(states=2, patience=3),
+        Lookups(),
+        Tallies(),
+        Punishers(),
+    ],
+    ids=str,
+)
+def test_a_family_can_draw_its_own_members_and_not_just_any_machine(family):
+    for rounds in (4, 10):
+        assert all(family.can_draw(of_machine(family.pick(seed, 0).states, rounds)) for seed in range(100))
+    strangers = (Machines(states=8, nice=0).pick(seed, 0) for seed in range(50))
+    assert sum(family.can_draw(of_machine(stranger.states, 10)) for stranger in strangers) < 25
+
+
+def test_a_family_that_spares_the_library_draws_again(monkeypatch):
+    plain, sparing = Machines(states=2), Machines(states=2, spare_library=True)
+    first = of_machine(plain.pick(-1, 0).states, 10)
+    monkeypatch.setattr("mage_pipeline.envs.games.dilemma.families.rare_strategies", lambda: {first})
+    assert first not in {of_machine(sparing.pick(-seed, 0).states, 10) for seed in range(1, 200)}
+
+
 @pytest.mark.extra
 class TestLibrary:
+    def test_no_machine_of_training_or_validation_plays_as_a_held_out_strategy(self):
+        experiment = dilemma(validation={"every": 1})
+        rows = (row for entry in experiment.pool("heldout") for row in [read_table()[entry.name]])
+        heldout = {"".join("CD"[int(move)] for move in row[0]) for row in rows if (row == row[0]).all()}
+        assert (len(experiment.pool("heldout")), heldout) == (144, rare_strategies() & heldout)
+        families = [
+            experiment.game.opponents[e.name] for split in ("train", "validation") for e in experiment.pool(split)
+        ]
+        drawn = (family.pick(seed, 0) for family in families if not family.noise for seed in range(5000, 5500))
+        assert not heldout & {of_machine(machine.states, 10) for machine in drawn}
+
+    def test_a_strategy_is_met_by_any_machine_or_family_that_can_play_as_it_does(self):
+        def heldout(*train, **options):
+            return {entry.name for entry in dilemma(options, population={"train": train}).pool("heldout")}
+
+        everyone, grim = {*distinct_strategies()}, {"states": [["C", 0, 1], ["D", 1, 1]]}
+        assert everyone - heldout({"name": "machine", "options": grim}) == {"ForgetfulGrudger"}
+        assert everyone == heldout({"name": "machine", "options": grim | {"noise": 0.1}})
+        assert "FoolMeOnce" not in heldout({"name": "machine", "options": grim | {"states": [["C", 0, 0]]}}, rounds=2)
+        assert "Fortress3" not in heldout({"name": "machines", "options": {"states": {"between": [1, 4]}}})
+        assert "Fortress3" in heldout({"name": "machines", "options": {"states": 4, "spare_library": True}})
+
     def test_the_table_holds_what_the_library_plays(self):
         rng = Random(0)
         for name, defects in read_table().items():
@@ -133,7 +190,7 @@ class TestLibrary:
                 assert ours == "".join(str(theirs) for _, theirs in moves), name
 
     def test_the_yardsticks_of_the_whole_library(self):
-        experiment = dilemma()
+        experiment = dilemma(population={"train": [{"name": "random"}]})
         [seat, _] = Yardsticks(experiment).of_split("heldout")["seats"]
         assert len(experiment.pool("heldout")) == 176
         # These were computed by other code, with other seeds for the strategies that play at random.
@@ -144,7 +201,7 @@ class TestLibrary:
         pool = [
             entry | {"weight": weight} for entry, weight in zip(library("Grudger", "Defector"), (3, 1), strict=True)
         ]
-        [seat, _] = Yardsticks(dilemma({"rounds": 3}, population={"heldout": pool})).of_split("heldout")["seats"]
+        [seat, _] = Yardsticks(dilemma({"rounds": 3}, population={"train": pool})).of_split("train")["seats"]
         assert seat["best_response_by_opponent"] == pytest.approx({"Grudger": 11 / 3, "Defector": 1})
         assert seat["memoryless"] == pytest.approx((3 * 11 + 2) / 4 / 3)  # One cooperation tells the two apart.
         assert (seat["best_member_name"], seat["best_member"]) == ("Grudger", pytest.approx((3 * 9 + 2) / 4 / 3))
@@ -152,7 +209,7 @@ class TestLibrary:
     def test_any_strategy_can_be_named_and_one_that_is_trained_on_is_not_held_out(self):
         experiment = dilemma(population={"train": library("titfortat", "DBS")})
         heldout = {entry.options["strategy"] for entry in experiment.pool("heldout")}
-        assert len(heldout) == 175
+        assert len(heldout) == 174  # With the tabulated seeds, FirstByFeld is tit for tat too.
         assert not any(read_table()[name].tolist() == read_table()["TitForTat"].tolist() for name in heldout)
         with pytest.raises(InputError, match=r"no strategy 'TitForTot'.*TitForTat"):
             dilemma(population={"train": library("TitForTot")})

@@ -69,3 +69,8 @@ def test_the_yardsticks_and_the_teacher_agree_with_trying_every_plan(payoffs):
                 game, seat, opponent, lambda now, met=opponent: BestResponse().answer(now, met, Random(0), ())
             )
             assert taught.score(seat) == max(own)
+
+
+def test_no_generated_game_of_an_evaluation_is_one_of_training():
+    training, evaluation = ({frozenset(generate(2 * n + odd)) for n in range(5000)} for odd in (0, 1))
+    assert len(evaluation) > 4000 and not training & evaluation

@@ -6,13 +6,14 @@ from random import Random
 from statistics import mean
 
 import pytest
-from support import make_experiment
+from support import ROOT, make_experiment
 
 from experiments.roshambo import figures
 from mage_pipeline.envs.games.roshambo.game import Roshambo
 from mage_pipeline.envs.games.roshambo.opponents import BOTS, FAMILIES, BestResponse, Bot, Generated
 from mage_pipeline.envs.games.rps import THROWS
 from mage_pipeline.errors import InputError
+from mage_pipeline.rollout.experiment import load_experiment
 from mage_pipeline.storage.files import FORMAT, write_json
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
@@ -134,14 +135,14 @@ def test_a_bot_is_told_the_throws_from_its_own_side(seat):
     assert game.score(seat) < -0.8
 
 
-def test_all_bots_are_held_out_and_one_that_is_trained_on_is_not():
+def test_the_bots_are_held_out_unless_training_can_play_as_one():
     def held_out(**population):
         return {
             entry.name for entry in make_experiment(env={"name": "roshambo"}, population=population).pool("heldout")
         }
 
-    assert len(held_out()) == 43
-    assert held_out() - held_out(train=[{"name": "mine", "kind": "sunCrazybot"}]) == {"sunCrazybot"}
+    assert {*BOTS} - held_out() == {"randbot", "rockbot", "rotatebot", "copybot"}
+    assert {*BOTS} - held_out(train=[{"name": "mine", "kind": "sunCrazybot"}]) == {"sunCrazybot"}
 
 
 def test_the_benchmarks_figures_come_from_the_bots_alone():
@@ -153,5 +154,29 @@ def test_the_benchmarks_figures_come_from_the_bots_alone():
     write_json(file := Path("summary.json"), {"format": FORMAT, "results": rows})
     assert figures(file)[1:] == ["95.0", "115.0", "-20.0", "boom", "4"]
     write_json(file, {"format": FORMAT, "results": rows[1:]})
-    with pytest.raises(InputError, match="against 42 held-out bots"):
+    with pytest.raises(InputError, match="against 42 bots"):
         figures(file)
+
+
+@pytest.mark.parametrize(
+    ("family", "seed", "bot"),
+    [
+        ("habits", 2655, "rockbot"),
+        ("habits", 1399, "rotatebot"),
+        ("habits", 2567, "copybot"),
+        ("predictors", 2860, "rockbot"),
+    ],
+)
+def test_a_bot_that_counts_as_met_is_one_that_training_draws(family, seed, bot):
+    def throws(opponent):
+        game, theirs = start(throws=150), Random(0)
+        list(match(game, opponent, lambda _: THROWS[theirs.randrange(3)], seat=1))
+        return game.throws
+
+    assert throws(Generated(family=family).pick(seed, 0)) == throws(Bot(name=bot))
+
+
+def test_the_preset_still_meets_every_bot_of_the_benchmark():
+    experiment = load_experiment(ROOT / "presets/tiny-roshambo.yaml")
+    assert {entry.name for split in ("train", "heldout") for entry in experiment.pool(split)} >= {*BOTS}
+    assert not {*BOTS} & {entry["name"] for entry in experiment.opponents_met()}

@@ -10,6 +10,7 @@ from support import SMALL, PlainRun, command, make_experiment, make_policy, poli
 
 from mage_pipeline import Agent
 from mage_pipeline.config.params import with_overrides
+from mage_pipeline.envs.likeness import Likeness
 from mage_pipeline.errors import InputError
 from mage_pipeline.evaluation.evaluate import evaluate_agent, unseen_by
 from mage_pipeline.league.entrants import league_parts
@@ -166,3 +167,20 @@ def test_the_commands_cover_every_game_or_ask_which():
     assert "choose one of the file's games: rps, stag" in command("bounds", status=2)
     assert "opponent known" in command("bounds", "--env", "stag")
     assert "choose A or B" in command("play", "--env", "stag", "--episodes", 1, typed="A\n" * 6)
+
+
+def test_the_limit_on_evaluation_episodes_is_for_all_games_together():
+    games = {f"game{n}": {"name": "rps"} for n in range(3)}
+    with pytest.raises(InputError, match="1,170,000 episodes"):
+        make_experiment(games=games, evaluate={"trials": 10_000})
+
+
+def test_comparing_labels_takes_work_in_proportion_to_their_number(monkeypatch):
+    def comparisons(labels):
+        asked.clear()
+        make_experiment(games={f"game{n}": {"name": "rps"} for n in range(labels)})
+        return len(asked)
+
+    asked = []
+    monkeypatch.setattr(Likeness, "meets", lambda *pair: asked.append(pair))
+    assert comparisons(12) == 4 * comparisons(3)

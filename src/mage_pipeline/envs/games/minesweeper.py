@@ -11,6 +11,7 @@ from pydantic import Field, PositiveInt
 from mage_pipeline.config import OpponentConfig, Section
 from mage_pipeline.envs.base import Family, Opponent, Puzzle
 from mage_pipeline.envs.reading import read_cell
+from mage_pipeline.envs.seeds import suits
 from mage_pipeline.errors import InputError
 
 Cell = tuple[int, int]
@@ -53,11 +54,11 @@ class Minesweeper(Puzzle):
             raise InputError(f"env.options.size: {self.family.mines} mines do not fit on this board.")
         self.clicks: list[str] = []
         self.earned = 0.0
-        while True:  # Until the free first cell does not win at once.
+        while True:  # The free first cell must not win at once.
             first, *mines = rng.sample(self.cells, 1 + self.family.mines)
             self.mines, self.opened = {*mines}, set[Cell]()
             self._open(first)
-            if not self.succeeded(0):
+            if suits(seed, sorted(mines)) and not self.succeeded(0):
                 break
 
     def to_move(self) -> int | None:

@@ -5,13 +5,14 @@ from functools import lru_cache
 from random import Random
 from typing import NamedTuple
 
+from mage_pipeline.envs.seeds import suits
 from mage_pipeline.errors import InputError
 
 Cells = frozenset[int]
 Position = tuple[int, Cells]
 """The player and the boxes."""
 
-_WALL_SHARE, _ATTEMPTS = 0.2, 500
+_WALL_SHARE, _ATTEMPTS = 0.2, 2000
 
 
 class Room(NamedTuple):
@@ -28,6 +29,8 @@ def make_room(seed: int, size: int, boxes: int, shortest: int, longest: int) -> 
     for _ in range(_ATTEMPTS):
         cells = [row * size + column for row in inner for column in inner if rng.random() > _WALL_SHARE]
         floor, targets = frozenset(cells), frozenset(rng.sample(cells, min(boxes, len(cells))))
+        if not suits(seed, cells, sorted(targets)):
+            continue
         solvable = _search_backwards(floor, targets, size)
         starts = [state for state, moves in solvable.items() if shortest <= moves <= longest and not state[1] & targets]
         if starts:

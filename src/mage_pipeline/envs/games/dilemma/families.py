@@ -1,8 +1,9 @@
 """Generated opponents for the dilemma. Each family draws a new finite-state machine for each trial."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache, lru_cache
+from itertools import product
 from random import Random
 from typing import TypeVar
 
@@ -10,18 +11,31 @@ from pydantic import Field
 
 from mage_pipeline.config.validation import Probability
 from mage_pipeline.envs.composite import Composite
+from mage_pipeline.envs.games.dilemma.behaviour import Moves, branches, fewest_states, of_machine, rare_strategies
 from mage_pipeline.envs.games.dilemma.machines import Machine
+from mage_pipeline.envs.games.dilemma.table import ROUNDS
 from mage_pipeline.envs.seeds import derive
 
 _State = TypeVar("_State", bound=Hashable)
 _States = list[tuple[str, int, int]]
+_TALLY_SETTINGS = range(1, 5), range(3), range(1, 5), (0, 4, 12), (0, 4, 12)
+_PUNISHER_SETTINGS = (0, 0, 1, 2), range(1, 6), range(3)
 
 
 class Generated(Composite):
     noise: Probability = 0.0
+    spare_library: bool = False
+    """Draw again where a machine plays as one of the Axelrod library's rare strategies, so that those stay unmet."""
 
     @abstractmethod
     def draw(self, rng: Random) -> _States: ...
+
+    @abstractmethod
+    def can_draw(self, moves: Moves) -> bool:
+        """Whether one of its machines may make these moves, noise aside. In doubt, it says so."""
+
+    def spares(self, moves: Moves) -> bool:
+        return self.spare_library and not self.noise and moves in rare_strategies()
 
     def pick(self, seed: int, episode: int) -> Machine:
         return _pick(self, seed)
@@ -29,7 +43,10 @@ class Generated(Composite):
 
 @lru_cache(maxsize=4096)  # It is asked for at every move.
 def _pick(family: Generated, seed: int) -> Machine:
-    return Machine(states=family.draw(Random(derive(seed, "machine"))), noise=family.noise)
+    rng = Random(derive(seed, "machine"))
+    while True:
+        if not family.spares(of_machine(states := family.draw(rng), ROUNDS)):
+            return Machine(states=states, noise=family.noise)
 
 
 class Machines(Generated):
@@ -58,6 +75,18 @@ class Machines(Generated):
 
         return states + [(move, target(0 if is_nice and move == "C" else 0.4), target(temper)) for move in moves]
 
+    def can_draw(self, moves: Moves) -> bool:
+        openings, patiences = (range(min(most, 1), most + 1) for most in (self.opening, self.patience))
+        return any(self._fits(moves, opening, patience) for opening, patience in product(openings, patiences))
+
+    def _fits(self, moves: Moves, opening: int, patience: int) -> bool:
+        if not (moves and (opening or patience)):
+            return fewest_states(moves) <= self.states and not (self.patience and moves.startswith("C"))
+        unprovoked, provoked = branches(moves)
+        if opening:
+            return unprovoked == provoked and self._fits(provoked, opening - 1, patience)
+        return moves[0] == "C" and moves.startswith(unprovoked) and self._fits(provoked, 0, patience - 1)
+
 
 class Lookups(Generated):
     """A random table says what it plays after the last rounds. Most answer a defection in kind, but not always."""
@@ -76,30 +105,55 @@ class Lookups(Generated):
 
         return _unfold(tuple[str, ...](), move, lambda recent, theirs: (*recent, move(recent) + theirs)[-self.rounds :])
 
+    def can_draw(self, moves: Moves) -> bool:
+        recents, table = [""], dict[str, str]()
+        for history, move in enumerate(moves):
+            if table.setdefault(recent := recents[history], move) != move:
+                return False
+            recents += [(recent + move + theirs)[-2 * self.rounds :] for theirs in "CD"]
+        return True
+
 
 class Tallies(Generated):
     """A grudge rises with each defection and falls with each cooperation. It defects while that is high."""
 
     def draw(self, rng: Random) -> _States:
-        rise, fall, limit = rng.randint(1, 4), rng.randint(0, 2), rng.randint(1, 4)
-        lowest, highest = -rng.choice((0, 4, 12)), limit + rng.choice((0, 4, 12))
-        return _unfold(
-            limit if rng.random() < 0.15 else 0,
-            lambda grudge: "D" if grudge >= limit else "C",
-            lambda grudge, theirs: min(grudge + rise, highest) if theirs == "D" else max(grudge - fall, lowest),
-        )
+        rise, fall, limit, credit, excess = map(rng.choice, _TALLY_SETTINGS)
+        return _tally(rise, fall, limit, credit, excess, starts_high=rng.random() < 0.15)
+
+    def can_draw(self, moves: Moves) -> bool:
+        return moves in _every_member(_tally, (*_TALLY_SETTINGS, (False, True)), len(moves).bit_length())
+
+
+def _tally(rise: int, fall: int, limit: int, credit: int, excess: int, starts_high: bool) -> _States:
+    return _unfold(
+        limit if starts_high else 0,
+        lambda grudge: "D" if grudge >= limit else "C",
+        lambda grudge, theirs: min(grudge + rise, limit + excess) if theirs == "D" else max(grudge - fall, -credit),
+    )
 
 
 class Punishers(Generated):
     """It lets a few defections in a row pass, then defects for some rounds, and makes up for some more."""
 
     def draw(self, rng: Random) -> _States:
-        patience, sentence = rng.choice((0, 0, 1, 2)), "D" * rng.randint(1, 5) + "C" * rng.randint(0, 2)
-        moves = "C" * (patience + 1) + sentence
-        return [
-            (move, 0 if state <= patience else (state + 1) % len(moves), (state + 1) % len(moves))
-            for state, move in enumerate(moves)
-        ]
+        return _punisher(*map(rng.choice, _PUNISHER_SETTINGS))
+
+    def can_draw(self, moves: Moves) -> bool:
+        return moves in _every_member(_punisher, _PUNISHER_SETTINGS, len(moves).bit_length())
+
+
+def _punisher(patience: int, sentence: int, amends: int) -> _States:
+    moves = "C" * (patience + 1) + "D" * sentence + "C" * amends
+    return [
+        (move, 0 if state <= patience else (state + 1) % len(moves), (state + 1) % len(moves))
+        for state, move in enumerate(moves)
+    ]
+
+
+@cache
+def _every_member(build: Callable[..., _States], settings: tuple[Sequence[int], ...], rounds: int) -> set[Moves]:
+    return {of_machine(build(*chosen), rounds) for chosen in product(*settings)}
 
 
 def _unfold(start: _State, move: Callable[[_State], str], after: Callable[[_State, str], _State]) -> _States:

@@ -5,18 +5,20 @@ from typing import ClassVar
 
 from mage_pipeline.config import OpponentConfig
 from mage_pipeline.envs.base import Opponent
-from mage_pipeline.envs.games.dilemma.families import Lookups, Machines, Punishers, Tallies
+from mage_pipeline.envs.games.dilemma.behaviour import Moves, of_machine, of_strategy
+from mage_pipeline.envs.games.dilemma.families import Generated, Lookups, Machines, Punishers, Tallies
 from mage_pipeline.envs.games.dilemma.library import Axelrod
 from mage_pipeline.envs.games.dilemma.machines import BestResponse, Machine
 from mage_pipeline.envs.games.dilemma.rules import Dilemma
-from mage_pipeline.envs.games.dilemma.table import distinct_strategies
+from mage_pipeline.envs.games.dilemma.table import ROUNDS, distinct_strategies
 
 _NOISY = ((1, 0.3), (2, 0.1), (4, 0.1))
 """The sizes of the training machines that err, with their rates of error."""
+_TRIED_MEMBERS = 200
 
 
 def _entry(name: str, kind: str, weight: float = 1, **options: object) -> OpponentConfig:
-    return OpponentConfig(name=name, kind=kind, options=options, weight=weight)
+    return OpponentConfig(name=name, kind=kind, options=options | {"spare_library": True}, weight=weight)
 
 
 class PrisonersDilemma(Dilemma):
@@ -47,3 +49,21 @@ class PrisonersDilemma(Dilemma):
     heldout_pool = tuple(
         OpponentConfig(name=name, kind="axelrod", options={"strategy": name}) for name in distinct_strategies()
     )
+
+    def plays_alike(self, one: Opponent, other: Opponent) -> bool:
+        """They make the same moves after every history of up to ten rounds, or a family can draw one that does."""
+        if getattr(one, "noise", 0) != getattr(other, "noise", 0):
+            return False
+        if isinstance(other, Generated):
+            members = (other.pick(seed, 0) for seed in range(_TRIED_MEMBERS))
+            return isinstance(one, Generated) and any(self.plays_alike(one, member) for member in members)
+        moves = self._moves_of(other)
+        if isinstance(one, Generated):
+            return len(moves) == 1 and not one.spares(*moves) and one.can_draw(*moves)
+        return bool(moves) and moves == self._moves_of(one)
+
+    def _moves_of(self, opponent: Opponent) -> frozenset[Moves]:
+        rounds = min(self.options.rounds, ROUNDS)
+        if isinstance(opponent, Machine):
+            return frozenset([of_machine(opponent.states, rounds)])
+        return of_strategy(opponent.strategy, rounds) if isinstance(opponent, Axelrod) else frozenset()

@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 from functools import cache
-from importlib import import_module
 from random import Random
-from typing import Any, Self
+from typing import Any
 
 from pydantic import field_validator
 
@@ -33,11 +32,6 @@ class Axelrod(Opponent):
             raise ValueError(f"the Axelrod library has no strategy '{name}'. {suggest(name, strategies())}")
         return name
 
-    def overlaps(self, other: Self) -> bool:
-        """Many strategies have other names, but the same moves."""
-        table, names = read_table(), (self.strategy, other.strategy)
-        return self == other or ({*names} <= table.keys() and len({table[name].tobytes() for name in names}) == 1)
-
     def act(self, game: Dilemma, rng: Random, earlier: Sequence[Sequence[Move]]) -> str:
         if game.mover not in game.states:
             game.states[game.mover] = LibraryPlayer(self.strategy, derive(game.seed, game.mover))
@@ -48,8 +42,9 @@ class LibraryPlayer:
     """One strategy in one episode."""
 
     def __init__(self, strategy: str, seed: int) -> None:
-        self._library = import_module("axelrod")
-        self._player, self._other = strategies()[strategy](), self._library.Player()
+        import axelrod
+
+        self._player, self._other, self._action = strategies()[strategy](), axelrod.Player(), axelrod.Action
         self.is_random: bool = self._player.classifier["stochastic"]
         if self.is_random:
             self._player.set_seed(seed % 2**32)
@@ -57,7 +52,7 @@ class LibraryPlayer:
     def reply(self, own: str, theirs: str) -> str:
         """Its next move. Many strategies keep count, so each round must be asked for once."""
         for moves in list(zip(own, theirs, strict=True))[len(self._other.history) :]:
-            play, coplay = map(self._library.Action.from_char, moves)
+            play, coplay = map(self._action.from_char, moves)
             self._player.update_history(play, coplay)
             self._other.update_history(coplay, play)
         return str(self._player.strategy(self._other).name)
@@ -65,4 +60,6 @@ class LibraryPlayer:
 
 @cache
 def strategies() -> dict[str, Any]:
-    return {strategy.__name__: strategy for strategy in import_module("axelrod").all_strategies}
+    import axelrod
+
+    return {strategy.__name__: strategy for strategy in axelrod.all_strategies}

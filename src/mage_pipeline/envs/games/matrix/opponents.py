@@ -27,6 +27,11 @@ class Reactive(Opponent):
     def chances(self, payoffs: Payoffs) -> Chances:
         """How it plays with those payoffs of its own."""
 
+    def habit(self, payoffs: Payoffs) -> Chances:
+        """Its chances, without those after an action that it never takes."""
+        chances = first, after_aa, after_ab, after_ba, after_bb = self.chances(payoffs)
+        return (first,) if first == after_aa == after_ab == 1 or first == after_ba == after_bb == 0 else chances
+
     def act(self, game: Matrix, rng: Random, earlier: Sequence[Sequence[Move]]) -> str:
         chance = self.chances(game.payoffs[game.mover])[STATES.index(_state(game))]
         return "A" if rng.random() < chance else "B"

@@ -4,6 +4,8 @@ from functools import cache
 from itertools import product
 from random import Random
 
+from mage_pipeline.envs.seeds import suits
+
 ACTIONS = "AB"
 OUTCOMES = ("AA", "AB", "BA", "BB")
 """A round from one player's side: its own action, and then the other's."""
@@ -35,5 +37,8 @@ def unlike_classics() -> list[Payoffs]:
 
 
 def generate(seed: int) -> tuple[Payoffs, Payoffs]:
-    first, second = Random(seed).choices(unlike_classics(), k=2)
-    return first, second
+    rng = Random(seed)
+    while True:
+        first, second = rng.choices(unlike_classics(), k=2)
+        if suits(seed, sorted((first, second))):
+            return first, second

@@ -6,12 +6,18 @@ from typing import ClassVar
 from pydantic import Field, PositiveInt
 
 from mage_pipeline.config import OpponentConfig, Section
-from mage_pipeline.envs.base import Environment, Opponent, verdict
+from mage_pipeline.envs.base import Environment, Opponent, Uniform, verdict
 from mage_pipeline.envs.games.roshambo.opponents import BOTS, FAMILIES, LONGEST, BestResponse, Bot, Generated, Mind
 from mage_pipeline.envs.games.roshambo.strategies import payoff
 from mage_pipeline.envs.games.rps import THROWS
 
 _LETTERS = "RPS"
+MET_BOTS: dict[Opponent, tuple[str, ...]] = {
+    Uniform(): ("randbot",),
+    Generated(family="habits"): ("rockbot", "rotatebot", "copybot"),
+    Generated(family="predictors"): ("rockbot",),
+}
+"""The bots that each kind has been shown to play as, throw for throw."""
 
 
 class Roshambo(Environment):
@@ -47,6 +53,9 @@ class Roshambo(Environment):
     )
     validation_pool = tuple(OpponentConfig(name=name) for name in FAMILIES)
     heldout_pool = tuple(OpponentConfig(name=name) for name in BOTS)
+
+    def plays_alike(self, one: Opponent, other: Opponent) -> bool:
+        return isinstance(other, Bot) and any(one == kind and other.name in MET_BOTS[kind] for kind in MET_BOTS)
 
     def reset(self, seed: int) -> None:
         is_training = seed % 2 == 0
