@@ -22,7 +22,7 @@ export MLFLOW_DISABLE_TELEMETRY ?= true
 
 run: $(VENV)/installed repository ## Train, evaluate and report, doing only what is out of date
 	@before=$$(cksum dvc.lock 2>/dev/null); \
-	python -m mage_pipeline.stages resolve && MAGE_MAKE_PID=$$PPID dvc repro && python -m mage_pipeline.stages show && \
+	MAGE_MAKE_PID=$$PPID dvc repro && python -m mage_pipeline.stages show && \
 	if [ "$$before" = "$$(cksum dvc.lock)" ]; then printf '\nNothing to do: these results are up to date.\n'; fi
 
 test: lint ## Lint, then run the tests that are quick and need no extra
@@ -56,6 +56,9 @@ install-gpu: ## Switch this venv to CUDA's torch, with vLLM
 	@touch "$(VENV)/gpu"
 
 install-games: $(VENV)/games ## Add the games that need an extra, and other libraries' games
+
+install-%: $(VENV)/installed ## Add one extra, as in `make install-axelrod`
+	$(PIP) install --constraint $(REQUIREMENTS) --editable '.[$*]'
 
 $(VENV)/games: $(VENV)/installed
 	$(PIP) install --constraint $(REQUIREMENTS) --editable '.[games]'

@@ -1,11 +1,12 @@
 # `resolve` freezes each stage's share of params.yaml, with the digests of its code, prompts and plug-ins.
 # The other stages depend on those files alone, so each one reruns only when its own inputs change.
-# Its `watched` outputs link to the files behind the params, so that an edit to one of those runs it again.
+# It always runs, since DVC cannot know which files and libraries the params name.
 # Folders of results `persist`, since DVC would otherwise empty them first, with any file of the user's in them.
 # `exec` makes a flow DVC's own child, which lets it notice when DVC is killed.
 stages:
   resolve:
     cmd: python -m mage_pipeline.stages resolve
+    always_changed: true
     params:
       - params.yaml:
     outs:
@@ -13,9 +14,6 @@ stages:
       - outputs/resolved/train
       - outputs/resolved/evaluate
       - outputs/resolved/report
-      - outputs/watched/package: &watched {cache: false, persist: true}
-      - outputs/watched/files: *watched
-      - outputs/watched/league.json: *watched
 
   pin:
     cmd: python -m mage_pipeline.stages pin

@@ -4,7 +4,7 @@ model:
   device: cuda
 
 env:
-  name: alfworld            # After `make install-games` and `alfworld-download`.
+  name: alfworld            # After `make install-alfworld` and `alfworld-download`.
   options:
     data: ~/.cache/alfworld
 

@@ -4,7 +4,7 @@ model:
   device: cuda
 
 env:
-  name: webshop             # After `make install-games`. docs/environments.md says where the data comes from.
+  name: webshop             # After `make install-webshop`. docs/environments.md says where the data comes from.
   options:
     data: data/webshop
 

@@ -1,5 +1,5 @@
 # A model from scratch learns to read its opponent in the prisoner's dilemma. It trains against generated machines, and
-# is judged on the Axelrod library, which needs `make install-games`.
+# is judged on the Axelrod library, which needs `make install-axelrod`.
 model:
   name: scratch
 

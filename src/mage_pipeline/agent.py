@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from pydantic import NonNegativeInt
@@ -97,7 +98,10 @@ class Agent:
             model={"device": device}, rollout={"engine": "transformers"}, evaluate={"temperature": temperature}
         )
         self._sampling, self._explore, self._seed = choose_sampling(settings, evaluating=True), explore, seed
-        self._player = load_model_player(spec, AutoEngine(settings), Weights(state.model, stored), self._sampling)
+        # It plays from a copy, since training may replace the folder at any time.
+        self._folder = TemporaryDirectory(prefix="mage-agent-")
+        stored.copy_agent(own := Checkpoint(Path(self._folder.name)), state)
+        self._player = load_model_player(spec, AutoEngine(settings), Weights(state.model, own), self._sampling)
         self._memory = Memory(spec)
         self._tried: Counter[tuple[str, str]] = Counter()
         self._series, self._turn, self._retry = 0, 0, False

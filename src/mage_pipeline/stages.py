@@ -1,9 +1,11 @@
 """The small DVC stages around the two flows. Every project's dvc.yaml calls them, so their names must stay."""
 
 import os
+import shlex
 import sys
 from pathlib import Path
 
+from mage_pipeline.config.installation import SHIPPED
 from mage_pipeline.errors import InputError, exit_on_error
 from mage_pipeline.league.entrants import league_parts
 from mage_pipeline.league.ledger import Ledger
@@ -11,23 +13,24 @@ from mage_pipeline.models.source import pin_model
 from mage_pipeline.process import load_pandera, take_over
 from mage_pipeline.rollout.experiment import Experiment, load_experiment
 from mage_pipeline.rollout.matchups import evaluation_matchups
-from mage_pipeline.runtime import watch
 from mage_pipeline.runtime.fingerprint import fingerprint
 from mage_pipeline.runtime.tracking import DATABASE, describe_store, relocate_artifacts
 from mage_pipeline.runtime.workspace import RUN_RECORD, Workspace
-from mage_pipeline.storage.files import copy_file, noting_inputs, read_json, remove, write_json
+from mage_pipeline.storage.files import copy_file, read_json, read_text, write_json
 from mage_pipeline.storage.rollouts import Rollouts
 
-_PARAMS = "params.yaml"
+_PARAMS, _PIPELINE = "params.yaml", Path("dvc.yaml")
 _STAGES = ("pin", "train", "evaluate", "report")
 _PAGE, _LEAGUE = "report.html", "league.json"
 
 
 def resolve(workspace: Workspace) -> None:
     """Freeze each stage's inputs. Later stages read these and never params.yaml, which may be edited meanwhile."""
-    with noting_inputs() as files:
-        experiment = load_experiment(_PARAMS)
-        inputs = {stage: fingerprint(experiment, stage) for stage in _STAGES}
+    if _PIPELINE.is_file() and "outputs/watched" in read_text(_PIPELINE):
+        command = shlex.join(["cp", str(SHIPPED / _PIPELINE), str(_PIPELINE)])
+        raise InputError(f"{_PIPELINE} is from an earlier release, and would miss some edits. Replace it: {command}")
+    experiment = load_experiment(_PARAMS)
+    inputs = {stage: fingerprint(experiment, stage) for stage in _STAGES}
     workspace.protect_inputs(experiment)
     workspace.require_own("train", "evaluate", "report", recorded=False)
     for stage in _STAGES:
@@ -36,7 +39,6 @@ def resolve(workspace: Workspace) -> None:
         copy_file(shown, workspace.resolved("train") / "demonstrations.jsonl")
     ledgers = [*map(Ledger, league_parts(experiment).values())]
     write_json(workspace.resolved("report") / _LEAGUE, [*filter(None, map(Ledger.read_table, ledgers))])
-    watch.watch(files - {Path(_PARAMS)}, [ledger.table for ledger in ledgers])
     workspace.adopt_published(experiment.settings.env.timeout)
     relocate(workspace)
 
@@ -84,7 +86,6 @@ def show(workspace: Workspace) -> None:
     print(f"  Adapter  {workspace.train / 'checkpoint'}, of iteration {record['trained']['iteration']}")
     print(f"  MLflow   run {record['mlflow_run']}, {describe_store(workspace.out)}")
     if not _is_current(workspace):
-        remove(watch.FOLDER)  # DVC then resolves again, even if it did not see the edit itself.
         print(
             "\nThe settings or their files were edited during this run. These results are for the old ones: run again."
         )

@@ -42,6 +42,8 @@ def test_an_edit_to_the_package_reaches_the_stages_that_use_it():
         ("storage/tables.py", "X = 1\n"): ["train", "evaluate", "report"],
         ("envs/games/rps.py", "X = 1\n"): ["train", "evaluate"],
         ("envs/games/sokoban.py", "X = 1\n"): [],
+        ("report/progress.py", "X = 1\n"): [],
+        ("report/wording.py", "X = 1\n"): ["evaluate", "report"],
         ("report/page.css", "b {}\n"): ["report"],
     }
     printed = subprocess.check_output(

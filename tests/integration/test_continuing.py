@@ -9,6 +9,7 @@ from support import SMALL, STORED, command, merged, write_params
 from flows.evaluate import evaluate
 from flows.train import train
 from mage_pipeline.errors import MageError
+from mage_pipeline.runtime import training_run
 from mage_pipeline.storage.checkpoint import Checkpoint
 from mage_pipeline.storage.files import digest_path, read_json
 
@@ -71,6 +72,14 @@ def test_a_checkpoint_of_format_1_continues_with_its_optimiser_pool_and_iteratio
     assert (steps_taken(STORED / "checkpoint"), steps_taken(CHECKPOINT)) == ({1}, {2})
 
 
+def test_a_revision_that_a_continued_run_could_not_use_is_refused(monkeypatch):
+    other = Checkpoint(STORED / "checkpoint").read_state().model._replace(revision="newer")
+    monkeypatch.setattr(training_run, "pin_model", lambda _: other)
+    write_params(BASE, model={"revision": "newer"}, train={"resume_from": str(STORED / "checkpoint")})
+    with pytest.raises(MageError, match=r"model\.revision: .* Leave this key out"):
+        train()
+
+
 SLOW_GAME = """
 import time
 from pathlib import Path
@@ -79,7 +88,7 @@ from mage_pipeline.envs.games.rps import RockPaperScissors
 class Game(RockPaperScissors):
     def reset(self, seed):
         super().reset(seed)
-        if Path("slow").exists() and seed % 2 == int(Path("slow").read_text()) and seed > 2:
+        if seed > 100 and Path("slow").exists() and seed % 2 == int(Path("slow").read_text()):  # Not in a test play.
             Path("slow").unlink()
             time.sleep(600)
 """

@@ -5,11 +5,12 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support import SMALL, command, make_experiment, merged, write_params
+from support import SMALL, PlainRun, command, make_experiment, merged, write_params
 
 from flows.evaluate import evaluate
 from flows.train import train
 from mage_pipeline.errors import InputError, MageError
+from mage_pipeline.rollout.trials import Referee
 from mage_pipeline.storage.files import claim, read_json
 
 pytestmark = pytest.mark.usefixtures("connected")
@@ -30,6 +31,17 @@ def test_the_command_evaluates_like_the_flow_and_the_base_model_is_played_once_f
     assert list(controls) == ["random", "base", "warmup", "no_memory", "swapped"]
     assert printed.pop("controls") == controls
     assert printed == read_json(Path("outputs/evaluation/summary.json"))
+
+
+def test_a_checkpoint_that_is_trained_again_while_it_plays_gets_no_result(monkeypatch):
+    def play_episode(*given, real=Referee.play_episode):
+        shutil.copytree("run/1", "run/0", dirs_exist_ok=True)
+        return real(*given)
+
+    write_params(SMALLER)
+    PlainRun(make_experiment()).train()
+    monkeypatch.setattr(Referee, "play_episode", play_episode)
+    assert "was replaced while it played" in command("eval", "--agent", "run/0", status=1)
 
 
 def test_evaluating_too_early_or_sharing_a_folder_gets_a_message():

@@ -1,5 +1,7 @@
 """DVC's stages in this process, in the order in which `dvc repro` runs them."""
 
+import shlex
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -71,3 +73,13 @@ def test_the_prepare_stage_builds_a_games_index():
     stages.resolve(OUT)
     stages.prepare(OUT)
     assert len(list(Path().glob("outputs/prepared/data/*/index"))) == 1
+
+
+def test_a_dvc_yaml_that_watches_links_is_told_the_one_step_to_take():
+    write_params()
+    Path("dvc.yaml").write_text("stages: {resolve: {outs: [outputs/watched/package]}}")
+    with pytest.raises(MageError, match="earlier release") as refusal:
+        stages.resolve(OUT)
+    subprocess.run(shlex.split(str(refusal.value).partition("Replace it: ")[2]), check=True)
+    stages.resolve(OUT)
+    assert "always_changed: true" in Path("dvc.yaml").read_text()

@@ -85,6 +85,12 @@ def test_a_run_installs_no_tools_and_seeks_a_torch_without_cuda_first_in_pips_ow
     assert make("install") == "-m pip install --requirement requirements.txt\n"
 
 
+def test_one_games_extra_is_installed_alone():
+    checkout(refused="none")
+    make("install")
+    assert make("install-axelrod") == "-m pip install --constraint requirements.txt --editable .[axelrod]\n"
+
+
 def test_a_failed_gpu_install_or_a_moved_venv_is_mended_by_the_next_install():
     checkout(refused="*gpu*")
     assert make("install-gpu") == "-m pip install --constraint requirements-gpu.txt --editable .[vllm]\n"

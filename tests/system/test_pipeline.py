@@ -52,8 +52,8 @@ def test_a_run_shows_progress_results_and_where_things_are(first):
     assert str(first.folder) not in (first.folder / "dvc.lock").read_text()
 
 
-def test_after_a_run_dvc_is_clean_and_bad_params_lose_nothing(project, first):
-    assert first.outdated() == project.outdated() == []
+def test_after_a_run_only_resolve_is_due_and_bad_params_lose_nothing(project, first):
+    assert first.outdated() == project.outdated() == ["resolve"]
     project.edit(train={"learning_rte": 1})
     assert "Did you mean 'learning_rate'?" in project.run("dvc", "repro", status=255)
     assert project.checkpoint == first.checkpoint
@@ -61,34 +61,34 @@ def test_after_a_run_dvc_is_clean_and_bad_params_lose_nothing(project, first):
     assert "Nothing to do" in project.run()
 
 
-def test_dvc_notices_an_edit_to_params_a_prompt_a_game_or_the_code(project):
-    def noticed(name, addition):
-        project.run("dvc", "repro", "resolve")
+def test_dvc_notices_an_edit_to_a_prompt_a_games_data_or_the_code(project):
+    def retrains(name, addition):
         project.run("dvc", "commit", "--force", "train")
-        before = project.outdated()
         with (project.folder / name).open("a") as file:
             file.write(addition)
-        return "resolve" not in before and "resolve" in project.outdated()
+        project.run("dvc", "repro", "resolve")
+        return "train" in project.outdated()
 
     for name in ("src", "flows"):
         shutil.copytree(ROOT / name, project.folder / name)
     project.env["PYTHONPATH"] = str(project.folder / "src")
-    (project.folder / "prizes.py").write_text("")
-    (project.folder / "game.py").write_text("import prizes\nfrom mage_pipeline.envs.games.rps import *\n")
+    (project.folder / "prizes.txt").write_text("")
+    (project.folder / "game.py").write_text("open('prizes.txt')\nfrom mage_pipeline.envs.games.rps import *\n")
     project.edit(env={"name": "game.py:RockPaperScissors"})
-    assert "resolve" in project.outdated()
-    assert noticed("play.j2", " now")
-    assert noticed("prizes.py", "BEST = 2")
-    assert noticed("src/mage_pipeline/training/loss.py", "ROUNDING = 0")
-    assert "train" not in project.outdated()
-    project.run("dvc", "repro", "resolve")
-    assert "train" in project.outdated()
+    assert retrains("play.j2", " now")
+    assert retrains("prizes.txt", "2")
+    assert retrains("src/mage_pipeline/training/loss.py", "ROUNDING = 0")
+    assert not retrains("src/mage_pipeline/report/idling.py", "WORDING = 0")
+
+    (project.folder / "game.py").unlink()
+    project.edit()
+    assert stages_run(project.run("dvc", "repro", "resolve")) == ["resolve"]
 
 
 def test_an_evaluation_setting_does_not_retrain(project):
     project.edit(evaluate={"trials": 6}, population={"heldout": [{"name": "counter"}]})
     assert stages_run(project.run("dvc", "repro", "train")) == ["resolve", "prepare"]
-    assert project.outdated() == ["evaluate"]
+    assert project.outdated() == ["resolve", "evaluate"]
 
 
 def test_a_league_night_reruns_the_report_alone(project):

@@ -8,6 +8,8 @@ from support import STORED, THROWS, PlainRun, make_experiment, play_series
 from mage_pipeline import Agent
 from mage_pipeline.errors import InputError
 from mage_pipeline.rollout.speakers import ModelPlayer
+from mage_pipeline.rollout.styles import Direct
+from mage_pipeline.storage.files import copy_folder
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
@@ -70,3 +72,28 @@ def test_a_checkpoint_without_prompts_plays_with_those_of_a_params_file():
     with pytest.raises(InputError, match="params"):
         Agent(STORED / "checkpoint")
     assert Agent(STORED / "checkpoint", params=STORED / "params.yaml").act("", THROWS) in THROWS
+
+
+def test_it_plays_on_as_before_when_its_folder_is_trained_again():
+    first, second = (PlainRun(make_experiment(seed=n, model={"name": "scratch"}), str(n)).checkpoint for n in (0, 1))
+    expected, agent = play_series(Agent(first.folder), "rock", 12), Agent(first.folder)
+    assert play_series(Agent(second.folder), "rock", 12) != expected
+    copy_folder(second.folder, first.folder)
+    assert play_series(agent, "rock", 12) == expected
+
+
+def test_a_move_reads_no_more_of_a_long_series_than_of_one_that_just_fills_the_prompt(monkeypatch):
+    def characters_read(episodes):
+        agent.forget()
+        for _ in range(episodes):
+            agent.end_episode("I played rock, they played paper. I lost.")
+        lengths.clear()
+        agent.act("", THROWS)
+        return sum(lengths)
+
+    experiment = make_experiment(trial={"memory": "history"}, rollout={"max_prompt_tokens": 400})
+    agent, lengths, real = Agent(PlainRun(experiment).checkpoint.folder), [], Direct.frame
+    monkeypatch.setattr(
+        Direct, "frame", lambda style, text, *more: lengths.append(len(text)) or real(style, text, *more)
+    )
+    assert characters_read(2000) == characters_read(100)

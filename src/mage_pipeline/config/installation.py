@@ -16,14 +16,18 @@ def cache_file(name: str) -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "mage-pipeline", name)  # noqa: PTH111
 
 
+def is_installed(file: Path) -> bool:
+    return bool({"site-packages", "dist-packages"} & {*file.parts})
+
+
 def require_extra(extra: str, *modules: str) -> None:
     for module in modules:
         if not find_spec(module):
             raise InputError(f"this game needs the package {module}: {how_to_install(extra)}.")
 
 
-def how_to_install(extra: str, target: str = "install-games") -> str:
+def how_to_install(extra: str, target: str = "") -> str:
     """Advice that names the Makefile's `target` in a checkout, and pip in a project made by `init`."""
     if Path.cwd() == SHIPPED:
-        return f"run `make {target}`"
+        return f"run `make {target or f'install-{extra}'}`"
     return f"install this package again with its extra, as in `pip install './mage-pipeline[{extra}]'`"

@@ -8,7 +8,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from mage_pipeline.config.installation import PACKAGE
+from mage_pipeline.config.installation import PACKAGE, is_installed
 from mage_pipeline.config.sources import Code, module_files, trace
 from mage_pipeline.errors import InputError, suggest
 from mage_pipeline.storage.files import digest_of, read_text
@@ -29,18 +29,21 @@ def load_plugin(reference: str) -> Plugin:
     where, _, name = reference.rpartition(":")
     if not where or not name:
         raise InputError(f"'{reference}' should look like path/to/file.py:name or module:name.")
+    module, digest = load_module(where)
+    if not hasattr(module, name):
+        public = (other for other in vars(module) if not other.startswith("_"))
+        raise InputError(f"{where} defines no '{name}'. {suggest(name, public)}")
+    return Plugin(getattr(module, name), digest)
+
+
+def load_module(where: str) -> Plugin:
     try:
         module, code = _run_file(Path(where)) if where.endswith(".py") else _import_module(where)
     except InputError:
         raise
     except Exception as error:
         raise InputError(f"cannot load {where}: {type(error).__name__}: {error}") from error
-    if not hasattr(module, name):
-        public = (other for other in vars(module) if not other.startswith("_"))
-        raise InputError(f"{where} defines no '{name}'. {suggest(name, public)}")
-    # The versions of the libraries behind our own games would tie a run to one machine's packages.
-    libraries = [] if where.startswith("mage_pipeline.") else sorted(code.libraries - _INTERFACE)
-    return Plugin(getattr(module, name), digest_of(code.digest, [*map(_versions, libraries)]))
+    return Plugin(module, digest_of(code.digest, [*map(_versions, sorted(code.libraries - _INTERFACE))]))
 
 
 def _run_file(path: Path) -> tuple[ModuleType, Code]:
@@ -74,7 +77,7 @@ def _trace_afresh(roots: list[Path], package: str) -> Code:
     def follows(top: str, file: Path) -> bool:
         if file.is_relative_to(PACKAGE):  # The rest of it is in the digest of each stage's code.
             return file.is_relative_to(PACKAGE / "envs")
-        return top == package or not {"site-packages", "dist-packages"} & {*file.parts}
+        return top == package or not is_installed(file)
 
     code = trace(roots, follows)
     own = {file: digest for file, digest in code.files.items() if not file.is_relative_to(PACKAGE)}
@@ -91,6 +94,6 @@ def _trace_afresh(roots: list[Path], package: str) -> Code:
 @cache
 def _versions(library: str) -> list[str]:
     try:
-        return [version(library)]
+        return [version("open-spiel" if library == "pyspiel" else library)]
     except ModuleNotFoundError:  # It is distributed under another name, which takes longer to find.
         return sorted(map(version, packages_distributions().get(library, ())))

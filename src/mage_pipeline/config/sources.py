@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from mage_pipeline import process
 from mage_pipeline.config.installation import PACKAGE, cache_file
-from mage_pipeline.storage.files import digest_of, digest_path, note_input, write_text
+from mage_pipeline.storage.files import digest_of, digest_path, write_text
 
 _RULES = Path(__file__).read_bytes()
 """This file's text, on which every digest depends."""
@@ -85,7 +85,6 @@ def _files_along(parts: tuple[str, ...], folders: Iterable[Path]) -> Iterator[Pa
 
 
 def _read(file: Path) -> _Source:
-    note_input(file)
     text, is_ours = file.read_bytes(), file.is_relative_to(PACKAGE)
     try:
         return _recall(file, text) if is_ours and process.is_ours else _parse(text, is_ours)

@@ -11,6 +11,7 @@ from typing import Any
 
 from mage_pipeline.envs import Environment, Family, Move, Opponent
 from mage_pipeline.envs.base import ENDLESS, MOST_METRICS, read_metrics
+from mage_pipeline.envs.composite import playing
 from mage_pipeline.envs.game import Game
 from mage_pipeline.envs.guard import Guard
 from mage_pipeline.envs.registry import random_player
@@ -80,7 +81,7 @@ class Case:
             turns[seat] += 1
             _require(seat in range(game.seats), f"to_move() gave {seat!r}, which is no seat.")
             if seat != own_seat and isinstance(script, Opponent) and not isinstance(script, Family):
-                action: str | None = script.act(game, rng, [])
+                action: str | None = playing(script, self.seed, 0).act(game, rng, [])
             elif game.legal_actions() or "random" in game.opponents:
                 action = random_player(type(game)).act(game, rng, [])
             else:
@@ -98,10 +99,11 @@ def _require(holds: bool, complaint: str) -> None:
         raise Broken(complaint)
 
 
-def _view(game: Environment) -> tuple[Any, ...]:
+def view(game: Environment) -> tuple[Any, ...]:
     seats = range(game.seats)
     is_over = game.to_move() is None
-    shown = [(game.recap(seat), read_metrics(game, seat)) for seat in seats] if is_over else list(game.legal_actions())
+    endings = ((game.recap(seat), game.fact(seat), game.succeeded(seat), read_metrics(game, seat)) for seat in seats)
+    shown = list(endings) if is_over else list(game.legal_actions())
     return game.to_move(), shown, [(game.observe(seat), game.anchor(seat), game.score(seat)) for seat in seats]
 
 
@@ -113,23 +115,23 @@ def _texts(rng: Random, game: Environment) -> list[str]:
 
 
 def same_seed_same_game(case: Case) -> None:
-    alone = [_view(game) for game in [case.start()] for _ in case.walk(game)]
+    alone = [view(game) for game in [case.start()] for _ in case.walk(game)]
     # In a batch, other games start and move in between.
     game, other = case.start(), replace(case, seed=case.seed + 2)
     beside, seen = other.walk(other.start()), []
     for _ in case.walk(game):
         next(beside, None)
-        seen.append(_view(game))
+        seen.append(view(game))
     _require(seen == alone, "the same seed and moves gave another game. Draw from Random(seed), and share no state.")
 
 
 def replays_start_alike(case: Case) -> None:
     game = case.start()
-    first = _view(game)
+    first = view(game)
     list(case.walk(game))
-    _require(_view(case.start()) == first, "a new game with the same seed started otherwise after one was played.")
+    _require(view(case.start()) == first, "a new game with the same seed started otherwise after one was played.")
     game.reset(case.seed)
-    _require(_view(game) == first, "reset() left something of the last episode behind.")
+    _require(view(game) == first, "reset() left something of the last episode behind.")
 
 
 def listed_actions_are_legal(case: Case) -> None:
@@ -183,7 +185,7 @@ def random_text_never_crashes_it(case: Case) -> None:
             if (action := game.read_action(text)) is not None:
                 _require(isinstance(action, str), f"read_action({text!r:.80}) gave {action!r}.")
                 (tried := case.after(moves)).step(action)
-                _view(tried)
+                view(tried)
 
 
 def tools_answer_and_change_nothing(case: Case) -> None:
@@ -192,7 +194,7 @@ def tools_answer_and_change_nothing(case: Case) -> None:
         for name, function in (
             (tools := tools_of(game)).items() if game.to_move() is not None and len(moves) < 20 else ()
         ):
-            schema, before = json.loads(describe(function))["function"], _view(game)
+            schema, before = json.loads(describe(function))["function"], view(game)
             _require(schema["description"], f"the tool {name} has no docstring to tell the model what it does.")
             kinds = schema["parameters"].get("properties", {})
             for argument, kind in kinds.items():
@@ -201,7 +203,7 @@ def tools_answer_and_change_nothing(case: Case) -> None:
             first, second = (run_tool(tools, call, game.tool_timeout).result for _ in range(2))
             case.guard.renew()
             _require(not first.startswith("Error: no result"), f"{name} took too long with {call.arguments:.200}.")
-            _require(_view(game) == before, f"{name} changed the game. A trial is replayed from its actions alone.")
+            _require(view(game) == before, f"{name} changed the game. A trial is replayed from its actions alone.")
             _require(first == second, f"{name} gave two results for {call.arguments:.200}.")
 
 

@@ -10,7 +10,7 @@ from mage_pipeline.engines import Engine
 from mage_pipeline.engines.auto import AutoEngine
 from mage_pipeline.envs.pools import rebuild_met
 from mage_pipeline.envs.registry import opponent_kinds
-from mage_pipeline.errors import InputError, suggest
+from mage_pipeline.errors import InputError, MageError, suggest
 from mage_pipeline.evaluation.controls import MEMORY_CONTROLS, choose_controls, lend_memories
 from mage_pipeline.evaluation.exact.exploitability import exploitability
 from mage_pipeline.evaluation.results import score
@@ -57,8 +57,12 @@ def evaluate_agent(experiment: Experiment, name: str, controls: bool = False) ->
     """Evaluate in this process. If asked for, what controls.json holds comes under the key `controls`."""
     agent = find_contestant(experiment, name, "--agent")
     parts = unseen_by(agent, experiment).parts
+    checkpoint = agent.checkpoint if isinstance(agent, Weights) else None
+    before = checkpoint and checkpoint.peek()
     with closing(AutoEngine(experiment.settings)) as engine:
         games = {label: _evaluate_game(part, engine, agent, controls) for label, part in parts.items()}
+    if checkpoint and checkpoint.peek() != before:
+        raise MageError(f"{checkpoint} was replaced while it played. Evaluate it again.")
     return {"format": FORMAT, "games": games} if experiment.by_game else games[""]
 
 

@@ -8,6 +8,7 @@ from mage_pipeline.config.installation import PACKAGE, SHIPPED
 from mage_pipeline.config.params import flatten
 from mage_pipeline.config.sections import ChatConfig, LeagueConfig, RayConfig, VllmConfig
 from mage_pipeline.config.sources import trace
+from mage_pipeline.envs.probe import probe
 from mage_pipeline.models.source import local_revision
 from mage_pipeline.rollout.experiment import Experiment
 from mage_pipeline.storage.checkpoint import ModelSource
@@ -108,7 +109,15 @@ def fingerprint(experiment: Experiment, stage: str) -> Fingerprint:
     unused = _UNUSED[stage] | (_FOR_VALIDATION if stage == "train" and not settings.validates else {})
     in_games = dict.fromkeys(unused.get("env", ()), True) | {"population": unused.get("population", set())}
     params = share.settings.model_dump(mode="json", exclude=unused | {"games": {"__all__": in_games}})
-    return Fingerprint(params, {**share.digests, "code": digest_code(*flows)})
+    splits = ("train", "validation", "heldout") if stage == "train" and settings.validates else ("train", "heldout")
+    played = probe(
+        (part.game, [entry for split in splits for entry in part.pool(split)]) for part in share.parts.values()
+    )
+    # Training only prints through `report`, while an evaluation's files are written there.
+    code = digest_code(*flows, without=PACKAGE / "report" if stage == "train" else None)
+    return Fingerprint(
+        params, {**share.digests, "code": code} | ({"the game's files or play": played} if played else {})
+    )
 
 
 def _share(experiment: Experiment, stage: str) -> Experiment:
@@ -117,8 +126,8 @@ def _share(experiment: Experiment, stage: str) -> Experiment:
     if experiment.game.data_digest:
         digests["the game's data"] = experiment.game.data_digest
     if stage == "train":
-        teachers = [guest.model_dump() for guest in experiment.pool("guests") if guest.name == settings.warmup.teacher]
-        settings = settings.changed(population={"heldout": [], "guests": teachers})
+        shown = [guest.model_dump() for guest in experiment.pool("guests") if guest in experiment.shown()]
+        settings = settings.changed(population={"heldout": [], "guests": shown})
         splits = ["train", "validation"] if settings.validates else ["train"]
     else:
         settings = settings.changed(population={"guests": []})
@@ -129,6 +138,6 @@ def _share(experiment: Experiment, stage: str) -> Experiment:
     return replace(experiment, settings=settings, digests=digests)
 
 
-def digest_code(*roots: Path) -> str:
-    """A digest of those files, and of all in this package that they import, directly or not."""
-    return trace(roots, follows=lambda top, _: top == "mage_pipeline").digest
+def digest_code(*roots: Path, without: Path | None = None) -> str:
+    """A digest of those files, and of all in this package that they import, directly or not, `without` one folder."""
+    return trace(roots, follows=lambda top, file: top == "mage_pipeline" and file.parent != without).digest

@@ -19,7 +19,6 @@ from mage_pipeline.storage.files import (
     is_intact,
     read_json,
     read_record,
-    remove,
     remove_drafts,
     write_json,
     write_text,
@@ -52,7 +51,6 @@ class Workspace:
         """Stop unless the loaded inputs have the resolved digests, under which DVC will file the stage's outputs."""
         resolved = read_json(self.resolved(stage) / "digests.json")
         if changed := [name for name, digest in inputs.digests.items() if resolved.get(name) != digest]:
-            remove(self.resolved(stage))  # DVC then resolves again, even if it did not see the change itself.
             raise MageError(f"{', '.join(changed)} changed during this run. Run it again; finished work is kept.")
 
     def is_resolved(self, stage: str, inputs: Fingerprint) -> bool:

@@ -8,7 +8,6 @@ import shutil
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -22,21 +21,6 @@ FORMAT = 1
 _SEAL = ".digest"
 _LARGE = 4 << 20
 _digests: dict[tuple[int, ...], str] = {}
-_inputs: ContextVar[set[Path]] = ContextVar("inputs")
-
-
-@contextmanager
-def noting_inputs() -> Iterator[set[Path]]:
-    """Yields a set that collects the files which are read or digested meanwhile."""
-    token = _inputs.set(set())
-    try:
-        yield _inputs.get()
-    finally:
-        _inputs.reset(token)
-
-
-def note_input(file: Path) -> None:
-    _inputs.get(set()).add(file)
 
 
 def check_format(found: object, path: Path) -> None:
@@ -56,7 +40,6 @@ def digest_path(path: Path) -> str:
     if path.is_dir():
         children = (child for child in path.iterdir() if not child.name.startswith((".", "__pycache__")))
         return digest_of({child.name: digest_path(child) for child in children})
-    note_input(path)
     with path.open("rb") as file:
         status = os.fstat(file.fileno())
         digest = _digests.get(_identity(status)) or hashlib.file_digest(file, "sha256").hexdigest()[:20]
@@ -159,7 +142,6 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def read_text(path: Path, limit: int | None = None) -> str:
-    note_input(path)
     try:
         if limit and path.stat().st_size > limit:
             raise InputError(f"{path} is larger than the limit of {limit >> 10} KiB.")

@@ -21,7 +21,6 @@ from mage_pipeline.report.page import require_own_page, write_report
 from mage_pipeline.report.standings import standings, warnings_of
 from mage_pipeline.report.text import print_sheet
 from mage_pipeline.rollout.experiment import Experiment
-from mage_pipeline.runtime import watch
 from mage_pipeline.runtime.connection import without_flow_tag
 from mage_pipeline.runtime.recipe import Recipe, unpack
 from mage_pipeline.runtime.registry import crown
@@ -77,7 +76,6 @@ def publish_table(night: Night, workspace: Workspace, tables: Sequence[dict[str,
     create_table_artifact(sheet.records(), key=key, description=" ".join(notes))
     write_report(workspace.league_report, leagues=tables)
     say(f"The report is {workspace.league_report}.")
-    watch.notice_league()
     failures = []
     # If one of the two is down, the other still gets the night.
     for mirror in (lambda: _version(night), lambda: _register(night, workspace, table, played)):

@@ -7,6 +7,7 @@ import pytest
 from support import ROOT, make_experiment
 
 from mage_pipeline.config.sources import trace
+from mage_pipeline.runtime.fingerprint import fingerprint
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
@@ -96,3 +97,57 @@ def test_each_flow_depends_on_what_it_imports_and_on_no_more():
     assert (
         not {"report/plot.py", "cli/play.py", "agent.py", "envs/games/sokoban.py", "runtime/evaluation_run.py"} & train
     )
+
+
+READS = {
+    "a file, in a helper's import": ({"helper.py": "PRIZE = open('prize.txt').read()"}, "float(helper.PRIZE)"),
+    "a line that no test play reaches": ({"helper.py": "open('prize.txt').read()"}, "1"),
+    "one file of many": (
+        {f"levels/{n}.txt": "0" for n in range(99)},
+        "float(open(f'levels/{random.randrange(90)}.txt').read())",
+    ),
+    "the environment": ({}, "float(os.environ['PRIZE'])"),
+}
+
+
+def probed(stage="train"):
+    return fingerprint(make_experiment(env={"name": "game.py:Game"}), stage).digests
+
+
+@pytest.mark.parametrize("source", READS)
+def test_what_a_game_reads_is_part_of_it(source, monkeypatch):
+    def digests(prize):
+        write({"prize.txt": prize, "levels/98.txt": prize})
+        monkeypatch.setenv("PRIZE", prize)
+        return probed()
+
+    files, prize = READS[source]
+    write(
+        {"helper.py": "", "game.py": GAME.format(imports=f"import os, random, helper\nprize = lambda: {prize}")} | files
+    )
+    assert digests("1") != digests("2")
+
+
+def test_a_tools_description_is_part_of_a_game():
+    def digests(words):
+        method = f'    @tool\n    def peek(self):\n        """{words}"""\n'
+        write({"game.py": GAME.format(imports="from mage_pipeline.envs import tool\nprize = int") + method})
+        return probed("evaluate")
+
+    assert digests("Look.") != digests("Look closely.")
+
+
+@pytest.mark.parametrize(
+    "prize",
+    [
+        "hash('a set of texts')",
+        "random.random()",
+        "random.SystemRandom().random()",
+        "print(1, file=open('log', 'a')) or 1",
+    ],
+)
+def test_a_game_that_varies_by_chance_or_writes_files_keeps_its_digest(prize):
+    write({"game.py": GAME.format(imports=f"import random\nprize = lambda: {prize}")})
+    first = probed()
+    write({"notes.txt": "No game reads this."})
+    assert probed() == first
