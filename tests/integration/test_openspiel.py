@@ -4,7 +4,7 @@ from collections import defaultdict
 from random import Random
 
 import pytest
-from support import command, make_experiment
+from support import command, make_experiment, play
 
 from mage_pipeline.envs.registry import opponent_kinds
 from mage_pipeline.evaluation.intervals import mean_of
@@ -47,3 +47,10 @@ def test_a_sound_solver_beats_random_play(name, solver):
         Rollouts(matchups), 1
     )
     assert mean_of([episode.reward for episode in rollouts.episodes]).interval().low > 0.2
+
+
+@pytest.mark.parametrize(("name", "has_success"), [("matrix_pd", False), ("matrix_rps", True)])
+def test_a_general_sum_game_has_no_success(name, has_success):
+    experiment = make_experiment(env={"name": name})
+    played = play(experiment, ScriptedPlayer(experiment.game.opponent("random", "")))
+    assert {episode.success is not None for episode in played.episodes} == {has_success}

@@ -2,13 +2,14 @@
 
 import os
 import re
+import warnings
 from importlib.metadata import entry_points, version
 from importlib.util import find_spec
 from pathlib import Path
 
 from mage_pipeline.config import OpponentConfig
 from mage_pipeline.config.installation import how_to_install, require_extra
-from mage_pipeline.config.plugins import load_plugin
+from mage_pipeline.config.plugins import load_module, load_plugin
 from mage_pipeline.config.sections import ChatConfig
 from mage_pipeline.config.validation import parse
 from mage_pipeline.envs.base import Environment, Opponent, Uniform
@@ -85,19 +86,27 @@ def _load_arena(name: str) -> tuple[type[Environment], str]:
 
 
 def _load_stepped(library: str, name: str) -> tuple[type[Environment], str]:
+    extra = "gymnasium" if library == "gem" else library
+    require_extra(extra, extra)
+    if library == "gem":
+        if not find_spec("gem"):
+            raise InputError(
+                "this game needs GEM: run `pip install reasoning-gym==0.1.23`, and `pip install --no-deps gem-llm`."
+            )
+        from mage_pipeline.envs.adapters.gymnasium import gem_environment
+
+        return gem_environment(name), f"gem {version('gem-llm')}"
+    where, _, name = name.rpartition(":")
+    with warnings.catch_warnings(action="ignore"):  # A file that is run again registers its environments again.
+        module, digest = load_module(where) if where else (None, "")
+    digest = f"{library} {version(library)} {digest}".strip()
     if library == "pettingzoo":
-        require_extra(library, library)
         from mage_pipeline.envs.adapters.pettingzoo import zoo_environment
 
-        return zoo_environment(name), f"pettingzoo {version(library)}"
-    require_extra("gymnasium", "gymnasium")
-    if library == "gem" and not find_spec("gem"):
-        raise InputError(
-            "this game needs GEM: run `pip install reasoning-gym==0.1.23`, and `pip install --no-deps gem-llm`."
-        )
+        return zoo_environment(name, module), digest
     from mage_pipeline.envs.adapters.gymnasium import gym_environment
 
-    return gym_environment(library, name), f"{library} {version('gem-llm' if library == 'gem' else library)}"
+    return gym_environment(name, module), digest
 
 
 def _load_spiel(name: str) -> tuple[type[Environment], str]:

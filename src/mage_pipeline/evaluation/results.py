@@ -57,7 +57,8 @@ class Outcomes:
 
         self.rewards = table([float(episode.reward) for episode in played])
         """The rewards as [episode, trial]."""
-        self.wins = table([episode.success for episode in played])
+        self.wins = table([bool(episode.success) for episode in played])
+        self._has_success = any(episode.success is not None for episode in played)
         self._draws = table([episode.drawn for episode in played])
         self._forfeits = table([episode.out_of_turns is not None for episode in played])
         # What the opponents earned also shows how far the game's rewards reach.
@@ -123,6 +124,7 @@ class Outcomes:
             "loss": ~self.wins & ~self._draws,
             "pass_at_k": np.logical_or.accumulate(self.wins),
         }
+        shares = shares if self._has_success else {}
         table = np.concatenate([self.rewards, self.rewards - self.rewards[0], self._forfeits, *shares.values()])
         spans = [self.span] * episodes + [(0, 0)] + [span_of_difference(self.span)] * (episodes - 1)
         spans += [_SHARE] * (len(table) - len(spans))

@@ -36,7 +36,9 @@ def with_margin(row: Row, name: str) -> str:
 
 
 def with_range(row: Row, name: str) -> str:
-    """A share with both ends of its interval."""
+    """A share with both ends of its interval. It is empty if the game has no such share."""
+    if row[name] is None:
+        return ""
     return f"{row[name]:.2f} ({row[f'{name}_low']:.2f}-{row[f'{name}_high']:.2f})"
 
 

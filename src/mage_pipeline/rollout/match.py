@@ -44,7 +44,7 @@ class Seat:
 
 class _Ending(NamedTuple):
     reward: float
-    success: bool
+    success: bool | None
     recap: str
     fact: str
     metrics: dict[str, float] | None = None
@@ -107,8 +107,8 @@ class Match:
     def _advance(self, retry: bool) -> None:
         to_move = self.game.to_move()
         if to_move is None or self._has_run_out(self.seats[to_move]):
-            self._out_of_turns = to_move
-            self._endings = [self._ending(seat, to_move) for seat in range(len(self.seats))]
+            self._out_of_turns = None if to_move is None or self._is_truncated(to_move) else to_move
+            self._endings = [self._ending(seat, self._out_of_turns) for seat in range(len(self.seats))]
             return
         self.to_move, seat = to_move, self.seats[to_move]
         actions = tuple(map(_text, self.game.legal_actions()))
@@ -130,14 +130,19 @@ class Match:
             raise InputError(f"env.max_turns: the game had not ended after {ENDLESS:,} turns. Give it a limit.")
         return seat.invalid_in_a_row == _MOST_INVALID
 
+    def _is_truncated(self, seat: int) -> bool:
+        return self.game.truncates and sum(move.seat == seat for move in self.moves) == self.seats[seat].turns
+
     def _ending(self, seat: int, out_of_turns: int | None) -> _Ending:
         game, score = self.game, self._score(seat)
         if out_of_turns is None:
             recap, fact = _text(game.recap(seat)), _text(game.fact(seat))
-            return _Ending(score, bool(game.succeeded(seat)), recap, fact, read_metrics(game, seat) or None)
+            success = bool(game.succeeded(seat)) if game.has_success else None
+            return _Ending(score, success, recap, fact, read_metrics(game, seat) or None)
         score += game.forfeit_reward * (1 if out_of_turns == seat else -1)
         fact = game.fact(seat) if isinstance(game, Puzzle) else ""
-        return _Ending(score, out_of_turns != seat, _text(game.recap_unfinished(seat)), _text(fact))
+        success = out_of_turns != seat if game.has_success else None
+        return _Ending(score, success, _text(game.recap_unfinished(seat)), _text(fact))
 
     def _score(self, seat: int) -> float:
         if not isfinite(score := float(self.game.score(seat))):

@@ -44,7 +44,8 @@ class Episode:
     seat: Count
     episode: Count
     reward: float
-    success: bool
+    success: bool | None
+    """None where the game does not say what a success is."""
     recap: str
     fact: str
     movers: Sequence[int]
@@ -166,8 +167,8 @@ class Result:
     reward: float
     reward_low: float
     reward_high: float
-    success: Share
-    pass_at_k: Share
+    success: Share | None = None
+    pass_at_k: Share | None = None
     seat: Count | None = None
     """The agent's seat, or None for all seats together."""
     success_low: Share | None = None

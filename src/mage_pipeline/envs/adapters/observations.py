@@ -39,6 +39,10 @@ def in_words(observation: Any) -> str:
     return " ".join(f"{number:.10g}" for number in array.astype(float).round(3).ravel())
 
 
-def find_mask(observation: Any, info: Mapping[str, Any]) -> Any:
-    """The action mask, which an environment may keep in either place."""
-    return (observation if isinstance(observation, Mapping) else {}).get("action_mask", info.get("action_mask"))
+def find_mask(env: Any, observation: Any, info: Mapping[str, Any]) -> Any:
+    """The action mask: in the observation, in the info, or from the method that Stable-Baselines3 asks for."""
+    mask = (observation if isinstance(observation, Mapping) else {}).get("action_mask", info.get("action_mask"))
+    while mask is None and env is not None:
+        mask = env.action_masks() if hasattr(env, "action_masks") else None
+        env = getattr(env, "env", None)  # What a wrapper wraps.
+    return mask

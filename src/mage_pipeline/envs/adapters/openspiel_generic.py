@@ -71,7 +71,7 @@ class AnySpiel(SpielEnvironment):
             seen = re.sub(r"(?m)^\d+\n", "", seen)
         return f"I am player {seat}.\n{seen.rstrip()}"
 
-    def succeeded(self, seat: int) -> bool:
+    def succeeded(self, seat: int) -> bool | None:
         """Players who share one score succeed together, by reaching the best."""
         game = self.state.get_game()
         shared = game.get_type().utility == pyspiel.GameType.Utility.IDENTICAL
@@ -134,6 +134,7 @@ def spiel_environment(name: str) -> type[AnySpiel]:
         "rules": f"The game is {title} {_RULES.get(short, '')}".strip(),
         "max_turns": game.max_game_length(),
         "forfeit_reward": game.min_utility(),
+        "has_success": kind.utility != kind.Utility.GENERAL_SUM,
         "opponents": {"first": Extreme(), "last": Extreme(last=True), **solvers},
         "train_pool": [OpponentConfig(name=player, weight=weight) for player, weight in train.items()],
         "heldout_pool": [OpponentConfig(name=player) for player in heldout],

@@ -5,6 +5,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import redirect_stdout
 from functools import cache
+from itertools import accumulate, islice, takewhile
 from random import Random
 from typing import Any, ClassVar, NamedTuple
 
@@ -21,7 +22,9 @@ from mage_pipeline.envs.base import Environment, Move, Opponent
 from mage_pipeline.errors import InputError
 
 RENDER, OBSERVATION = "render", "observation"
-_TRIED_EPISODES, _TRIED_TURNS = 4, 200
+_TRIED_EPISODES, _TRIED_TURNS = 4, 1000
+_MOST_CHARACTERS = 1500
+"""Of a longer episode, the newest turns are told. A record that fits no prompt would be lost whole."""
 
 
 class Sampler(Opponent):
@@ -34,6 +37,7 @@ class Sampler(Opponent):
 class _Findings(NamedTuple):
     worst_score: float = 0.0
     max_turns: int | None = None
+    has_success: bool = False
 
 
 class Stepped(Environment):
@@ -55,7 +59,7 @@ class Stepped(Environment):
             return names
 
     library_id: ClassVar[str]
-    can_run_out = True
+    can_run_out = truncates = True
     note_opener = "Note:"
     opponents: ClassVar[Mapping[str, type[Opponent] | Opponent]] = {"random": Sampler}
     _functions: ClassVar[dict[str, Callable[..., Any]]] = {}
@@ -63,7 +67,8 @@ class Stepped(Environment):
 
     def __init__(self, options: Any = None, findings: _Findings | None = None) -> None:
         super().__init__(options)
-        self._worst_score, self.max_turns = findings or _try_out(type(self), self.options.model_dump_json())
+        findings = findings or _try_out(type(self), self.options.model_dump_json())
+        self._worst_score, self.max_turns, self.has_success = findings
 
     def digest_data(self) -> str | None:
         """It loads the user's functions anew, so that an edit counts."""
@@ -89,6 +94,10 @@ class Stepped(Environment):
     def mask(self) -> Any:
         """Which of its actions are legal, or None if all are."""
 
+    @abstractmethod
+    def succeeded(self, seat: int) -> bool | None:
+        """Whether the seat has succeeded by the rule of the game's authors, or None if that rule is not known."""
+
     def sample_text(self, seed: int) -> str:
         self.space().seed(seed)
         return str(self.space().sample()).strip() or "pass"
@@ -96,6 +105,8 @@ class Stepped(Environment):
     def reset(self, seed: int) -> None:
         self.env: Any = None
         self.scores, self.moves, self.draws = [0.0] * self.seats, list[Move](), Draws(seed)
+        self.trails: list[list[str]] = [[] for _ in range(self.seats)]
+        """What each seat has seen and played, in order."""
         with self.draws.swapped_in():
             drawn = self._function(self.options.draw)(seed) if self.options.draw else {}
             self.start(seed % 2**31, self.options.arguments | drawn)
@@ -107,6 +118,17 @@ class Stepped(Environment):
             return in_words(observation)
         return str(self._function(self.options.text)(self.env, observation))
 
+    def see(self, seat: int, observation: Any, renders: bool) -> None:
+        self.trails[seat].append(self.describe(observation, renders).strip("\n"))
+        self._converses = isinstance(observation, str) and not renders
+
+    def story(self, seat: int) -> str:
+        """The seat's episode so far. A conversation is never cut, since its start holds the rules."""
+        trail = self.trails[seat]
+        lengths = accumulate(len(line) + 1 for line in islice(reversed(trail), 1, None))
+        kept = 1 + len([*takewhile(lambda length: self._converses or length <= _MOST_CHARACTERS, lengths)])
+        return "\n".join(["(Earlier turns are left out.)"] * (kept < len(trail)) + trail[-kept:])
+
     def legal_actions(self) -> Sequence[str]:
         if (space := self.space()) is None or isinstance(space, spaces.Text):
             return ()
@@ -115,7 +137,8 @@ class Stepped(Environment):
 
     def step(self, action: str) -> None:
         space = self.space()
-        self.moves.append(Move(self.to_move() or 0, action))
+        self.moves.append(Move(seat := self.to_move() or 0, action))
+        self.trails[seat].append(f"I: {action}")
         chosen = int(space.start) + self._names(space).index(action) if isinstance(space, spaces.Discrete) else action
         with self.draws.swapped_in():
             self.scores = [score + float(paid) for score, paid in zip(self.scores, self.advance(chosen), strict=True)]
@@ -125,12 +148,11 @@ class Stepped(Environment):
 
     @property
     def forfeit_reward(self) -> float:  # type: ignore[override]
-        """A forfeit scores no more than random play's worst, or stalling would pay wherever moves cost."""
-        return min(0.0, self._worst_score - self.scores[self.to_move() or 0])
+        """A forfeit loses as much as random play's worst, or stalling would pay where moves cost. Gains are kept."""
+        return min(0.0, self._worst_score - min(0.0, self.scores[self.to_move() or 0]))
 
     def recap(self, seat: int) -> str:
-        own = " ".join(move.action for move in self.moves if move.seat == seat)
-        return f"I played {own or 'nothing'}. Then: {self.observe(seat)}\n{self.fact(seat)}"
+        return f"{self.story(seat)}\n{self.fact(seat)}"
 
     def recap_unfinished(self, seat: int) -> str:
         return f"{self.recap(seat)} {'I' if self.to_move() == seat else 'They'} ran out of turns."
@@ -160,6 +182,7 @@ def _numbers(start: int, count: int) -> tuple[str, ...]:
 def _try_out(game: type[Stepped], options: str) -> _Findings:
     """Play a few episodes at random, and refuse an environment that cannot be played in text."""
     episode, worst = game(game.Options.model_validate_json(options), _Findings()), 0.0
+    has_success = False
     try:
         with redirect_stdout(sys.stderr):
             for seed in range(_TRIED_EPISODES):
@@ -169,7 +192,8 @@ def _try_out(game: type[Stepped], options: str) -> _Findings:
                     episode.observe(seat)
                     episode.step(Sampler().act(episode, rng, ()))
                 worst = min(worst, *episode.scores)
+                has_success |= episode.succeeded(0) is not None
     except Exception as error:
         reason = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
         raise InputError(f"env.name: {game.library_id} cannot be played: {' '.join(reason.split()):.400}") from None
-    return _Findings(worst, getattr(getattr(episode.env, "spec", None), "max_episode_steps", None))
+    return _Findings(worst, getattr(getattr(episode.env, "spec", None), "max_episode_steps", None), has_success)

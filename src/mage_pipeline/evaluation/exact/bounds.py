@@ -62,13 +62,17 @@ class Yardsticks:
         uniform = _normalised(solver, np.ones(len(solver.choices)))
         known = {name: self._solver({name: 1}, seat).best(episodes) for name in pool}
         remembers = any(self._opponent(name).remembers for name in pool)
-        return {
+        figures = {
             "seat": seat,
             "uniform": solver.follow(uniform, episodes),
             "memoryless": _best_mixture(solver, episodes) if remembers else solver.best(1),
             "adaptive": solver.best(episodes),
             "best_response": fmean(known.values(), list(pool.values())),
             "best_response_by_opponent": known,
+        }
+        if not self.endings[0].game.has_success:
+            return figures
+        return figures | {
             "uniform_pass_at_k": [solver.pass_at_k(uniform, k + 1) for k in range(episodes)],
             "winnable": self._solver(pool, seat, replayed=True).winnable(),
         }

@@ -57,7 +57,7 @@ class Solver:
             self._steps[row, column, after] = dealt * ending.likelihood(opponent, seat, case.last)
 
         self._paths = [ending.choices(seat) for ending in endings]
-        self._wins = np.array([ending.game.succeeded(seat) for ending in endings])
+        self._wins = np.array([bool(ending.game.succeeded(seat)) for ending in endings])
         self._earnings = self._steps.sum(2) * [[ending.game.score(seat)] for ending in endings]
         self._views: dict[tuple[_Path, str], list[int]] = defaultdict(list)
         """The endings that the agent cannot tell apart."""
