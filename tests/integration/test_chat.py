@@ -36,7 +36,7 @@ class Handler(BaseHTTPRequestHandler):
             self.end_headers()
             self.wfile.write(json.dumps({"error": refusal[1]}).encode())
             return
-        answer = {"choices": [{"message": {"content": self.server.say(body)}, "finish_reason": "stop"}]}
+        answer = {"choices": [{"message": {"content": self.server.say(body)}, "finish_reason": self.server.ending}]}
         answer = (
             {"error": f"bad {self.headers['Authorization']}"} if fault else answer | {"usage": {"total_tokens": 10}}
         )
@@ -54,7 +54,7 @@ class Endpoint(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.requests, self.fault = [], lambda number: None
-        self.refuse = lambda body: None
+        self.refuse, self.ending = lambda body: None, "stop"
         self.say = lambda body: f"Hmm. <action>{('rock', 'paper', 'scissors')[body.get('seed', 0) % 3]}</action>"
 
     def options(self, **more):
@@ -108,6 +108,12 @@ def test_an_evaluated_model_writes_notes_and_is_shown_them(endpoint):
     results = evaluate_agent(make_experiment(population=population, evaluate={"trials": 4}), "guest")["results"]
     assert [(row["opponent"], row["reward"]) for row in results[:3]] == [("all", 0), ("all", 1), ("all", 1)]
     assert len(results) == 6
+
+
+@pytest.mark.parametrize(("thought", "forfeits"), [("Perhaps", True), ("Hmm.</think>", False)])
+def test_a_reply_that_is_cut_off_may_be_all_thought(endpoint, thought, forfeits):
+    endpoint.say, endpoint.ending = lambda body: f"{thought} <action>rock</action>, or else", "length"
+    assert {episode.out_of_turns is not None for episode in episodes_against(endpoint)} == {forfeits}
 
 
 @pytest.mark.parametrize("fault", [429, 503, 200, "hang up"])

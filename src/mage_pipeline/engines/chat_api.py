@@ -2,14 +2,13 @@
 
 import json
 import re
-from functools import cache
 from typing import Any
 
 import openai
 
 from mage_pipeline.config.sections import ChatConfig
 from mage_pipeline.engines.http import Endpoint, Outage, Refusal
-from mage_pipeline.log import warn
+from mage_pipeline.log import warn_once
 
 _PATH = "chat/completions"
 _REPLACEMENTS = {"max_tokens": "max_completion_tokens", "temperature": None, "seed": None}
@@ -56,7 +55,7 @@ class ChatApi(Endpoint):
             if status in (400, 422) and _UNSUPPORTED.search(text) and (field := _blamed(fields, error.param or text)):
                 self._rejected.add(field)
                 instead = f"{_REPLACEMENTS[field]} is sent in its place" if _REPLACEMENTS[field] else "it is left out"
-                _warn_once(f"the endpoint of '{self._name}' rejects {field}, so {instead}.")
+                warn_once(f"the endpoint of '{self._name}' rejects {field}, so {instead}.")
                 return self.complete(body)
             if "insufficient_quota" in (error.code, error.type):
                 advice = "Add credit, and run again: its replies are kept."
@@ -73,7 +72,7 @@ class ChatApi(Endpoint):
             choice = answer["choices"][0]
             ending = choice.get("finish_reason")
             if ending == "content_filter":
-                _warn_once(f"the endpoint of '{self._name}' has filtered a prompt or reply. Each costs it a turn.")
+                warn_once(f"the endpoint of '{self._name}' has filtered a prompt or reply. Each costs it a turn.")
                 return "", False
             content = choice["message"].get("content") or ""
             parts = [content] if isinstance(content, str) else [p["text"] for p in content if p["type"] == "text"]
@@ -86,6 +85,3 @@ class ChatApi(Endpoint):
 
 def _blamed(fields: dict[str, Any], complaint: str) -> str | None:
     return next((name for name in _REPLACEMENTS if name in fields and re.search(rf"\b{name}\b", complaint)), None)
-
-
-_warn_once = cache(warn)

@@ -68,8 +68,9 @@ class TransformersEngine(Engine):
         drafts = [Draft(request) for request in requests]
         while live := unfinished(drafts):
             if not self.policy.packs:
-                for pack in split_into_packs([draft.sequence for draft in live], self.pack_tokens, shared=False):
-                    self._advance_rows([live[index] for index in pack], sampling)
+                for rows in self._alike(live):
+                    for pack in split_into_packs([draft.sequence for draft in rows], self.pack_tokens, shared=False):
+                        self._advance_rows([rows[index] for index in pack], sampling)
             elif not self._advance_tree(live, sampling, self.cache_tokens):
                 self._advance_afresh(live, sampling)
         return [draft.completion() for draft in drafts]
@@ -98,6 +99,13 @@ class TransformersEngine(Engine):
         for pack in split_into_packs(sequences, self.cache_tokens, room=max(draft.room for draft in drafts)):
             self._caches.clear()
             self._advance_tree([drafts[index] for index in pack], sampling)
+
+    def _alike(self, drafts: list[Draft]) -> list[list[Draft]]:
+        """The drafts that may share a pass. For a model that padding would affect, only those of one length."""
+        groups = defaultdict(list)
+        for draft in drafts:
+            groups[0 if self.policy.ignores_padding else len(draft.sequence)].append(draft)
+        return [*groups.values()]
 
     def _advance_rows(self, drafts: list[Draft], sampling: Sampling) -> None:
         """Decode padded rows, for a model that takes no tree. transformers keeps the cache, and we make the draws."""

@@ -50,6 +50,17 @@ def has_bare_head(model: Any) -> bool:
     return torch.equal(head(states), model(input_ids=tokens).logits)
 
 
+@torch.no_grad()
+def ignores_padding(model: Any) -> bool:
+    """Whether masked tokens before a prompt leave no trace. In some recurrent families, they enter the state."""
+    mask = torch.tensor([[0, 0, 1]], device=model.device)
+    first, second = (
+        model.eval()(input_ids=torch.tensor([[pad, pad, 1]], device=model.device), attention_mask=mask).logits[0, -1]
+        for pad in (2, 3)
+    )
+    return torch.allclose(first, second, atol=1e-5)
+
+
 def fix_rotary_tables(model: Any) -> None:
     """Keep one rotary table. transformers would choose by the batch's longest row, so rows would affect each other."""
     for module in model.modules():

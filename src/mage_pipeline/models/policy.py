@@ -19,7 +19,13 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from mage_pipeline.config.sections import LoraConfig
 from mage_pipeline.errors import InputError
 from mage_pipeline.models import attention, cpu
-from mage_pipeline.models.families import adapter_targets, fix_rotary_tables, has_bare_head, untie_adapted_embeddings
+from mage_pipeline.models.families import (
+    adapter_targets,
+    fix_rotary_tables,
+    has_bare_head,
+    ignores_padding,
+    untie_adapted_embeddings,
+)
 from mage_pipeline.models.tokenizer import Tokenizer
 from mage_pipeline.storage.checkpoint import Checkpoint, ModelSource
 from mage_pipeline.storage.files import read_json, write_json
@@ -37,6 +43,7 @@ class Policy:
         self.has_bare_head = has_bare_head(model)
         self.packs = model.config.model_type in _TREE_ARCHITECTURES and self.has_bare_head
         """Whether a prefix tree can stand in for plain rows."""
+        self.ignores_padding = self.packs or ignores_padding(model)
         self.model = self._base = self._adopt(model).requires_grad_(False)
         self._lora: Any = None
         self.digest: str | None = None

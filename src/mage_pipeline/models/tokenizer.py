@@ -9,9 +9,9 @@ from typing import Any
 from jinja2 import TemplateError
 
 from mage_pipeline.errors import InputError
+from mage_pipeline.models.thinking import MARKERS, THINK_CLOSE, THINK_OPEN, respell_thinking
 
 Tokens = tuple[int, ...]
-THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 Spelled = tuple[str, Sequence[int]]
 """A prompt's text and its tokens."""
 
@@ -37,10 +37,14 @@ class Tokenizer:
         self._encode, self._spell = lru_cache(1024)(self._encode_uncached), lru_cache(1024)(self._spell_uncached)
         self.encode = lru_cache(4096)(self._continue)
         self._lead = self._encode(_LEAD)
-        added = backend.added_tokens_decoder.items()
-        self._hidden = self.ends | {
-            index for index, token in added if token.special and token.content not in (THINK_OPEN, THINK_CLOSE)
-        }
+        added = backend.added_tokens_decoder
+        control = {index: token.content for index, token in added.items() if token.special}
+        markers = [*MARKERS, *MARKERS.values()]
+        self._marks = {index: text for index, text in control.items() if any(text in marker for marker in markers)}
+        """The control tokens that mark thinking, or are a part of such a mark."""
+        self._hidden = self.ends | (control.keys() - self._marks.keys())
+        own = (MARKERS[opener] for token in added.values() for opener in MARKERS if opener.startswith(token.content))
+        self.think_close: str = next(own, THINK_CLOSE)
 
     def plain_prompt(self, text: str, earlier: Spelled | None = None) -> tuple[str, Tokens]:
         """The text and its tokens. What it shares with an `earlier` prompt is not tokenised again."""
@@ -107,7 +111,12 @@ class Tokenizer:
 
     def decode(self, tokens: Sequence[int]) -> str:
         """Decode a reply without its control tokens, which a note would otherwise carry into later prompts."""
-        return self._spell(tuple(token for token in tokens if token not in self._hidden))
+        text = self._spell(tuple(token for token in tokens if token not in self._hidden))
+        if marks := {self._marks[token] for token in tokens if token in self._marks} - {THINK_OPEN, THINK_CLOSE}:
+            text = respell_thinking(text)
+            for mark in sorted(marks):
+                text = text.replace(mark, "")
+        return text
 
     def _encode_uncached(self, text: str, special: bool = False) -> Tokens:
         return tuple(self.backend.encode(text, add_special_tokens=special, verbose=False))
@@ -136,8 +145,3 @@ def _word_start(text: str, end: int) -> int:
         if not text[end - 1].isspace():
             return end
     return 0
-
-
-def without_thinking(reply: str) -> str:
-    """What follows the model's last thinking, up to any that it left open."""
-    return reply.rpartition(THINK_CLOSE)[2].partition(THINK_OPEN)[0]

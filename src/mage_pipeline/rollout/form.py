@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from mage_pipeline.engines import Completion
 from mage_pipeline.engines.later import wait
 from mage_pipeline.envs.seeds import derive
-from mage_pipeline.models.tokenizer import THINK_CLOSE, THINK_OPEN
+from mage_pipeline.models.thinking import THINK_CLOSE, THINK_OPEN, respell_thinking
 from mage_pipeline.rollout.prompts import Situation
 from mage_pipeline.rollout.styles import Prompt
 from mage_pipeline.storage.tables import Reply
@@ -38,7 +38,7 @@ def fill_fields(
 ) -> list[Form]:
     sheets, spec, tokenizer = [Form(writer, prompt) for prompt in prompts], writer.spec, writer.tokenizer
     if spec.style == "reasoning" and spec.thinking:
-        close = tokenizer.encode(THINK_CLOSE)
+        close = tokenizer.encode(tokenizer.think_close)
         stop = tokenizer.ends | {*close} if len(close) == 1 else tokenizer.ends
         thoughts = writer.sample([sheet.prompt for sheet in sheets], seeds, stop, spec.max_reply_tokens)
         for sheet, thought in zip(sheets, thoughts, strict=True):
@@ -62,8 +62,9 @@ class Form:
 
     def think(self, completion: Completion) -> None:
         self._take(completion, answer="")
-        if self.prompt.text.rfind(THINK_OPEN) > self.prompt.text.rfind(THINK_CLOSE):
-            self._write(THINK_CLOSE)
+        text = respell_thinking(self.prompt.text)
+        if text.rfind(THINK_OPEN) > text.rfind(THINK_CLOSE):
+            self._write(self.writer.tokenizer.think_close)
 
     def open_field(self, label: str, choices: Sequence[str], limit: int) -> Prompt:
         self._write(f"{label}:" if self.prompt.text.endswith("\n") else f"\n{label}:")

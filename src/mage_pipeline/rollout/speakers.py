@@ -1,6 +1,7 @@
 """Players that are language models: one that an engine samples token by token, and one behind a chat API."""
 
 from abc import abstractmethod
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -10,6 +11,7 @@ from mage_pipeline.engines import Completion, Engine, Request, Sampling
 from mage_pipeline.engines.chat import ChatModel, ChatReply
 from mage_pipeline.engines.later import Later, then, wait
 from mage_pipeline.errors import InputError
+from mage_pipeline.models.thinking import closer_for
 from mage_pipeline.models.tokenizer import Tokenizer
 from mage_pipeline.rollout.amem import LinkedNotes
 from mage_pipeline.rollout.bank import Bank
@@ -20,7 +22,10 @@ from mage_pipeline.rollout.spec import AgentSpec
 from mage_pipeline.rollout.styles import TAGS, Prompt, find_fork, last_tag, style_for
 from mage_pipeline.rollout.tool_calls import as_text, read_call, with_tools
 from mage_pipeline.storage.checkpoint import Weights
-from mage_pipeline.storage.tables import Phase, Reply, Status
+from mage_pipeline.storage.tables import Phase, Reply, Status, Stop
+
+_FEW = 16
+"""So many remembered episodes are tried at once."""
 
 
 class Ask(NamedTuple):
@@ -41,10 +46,18 @@ class Speaker(Player):
         return [then(reply, partial(self.decide, turn.situation)) for turn, reply in zip(turns, replies, strict=True)]
 
     def decide(self, situation: Situation, reply: Reply) -> Decision:
-        """The reply's action, or else its call of a tool, which is as valid an answer."""
-        if reply.answer is None and situation.may_call and (call := read_call(reply.reply)):
-            return Decision(None, replace(reply, answer=as_text(call), status="ok"), call)
-        return Decision(reply.answer, reply)
+        """The reply's call of a tool, or else its action. An action beside a call rests on a made-up result."""
+        call = read_call(reply.reply, self.began_thinking(reply.prompt, reply.stop)) if situation.tools else None
+        if not call or (reply.answer is not None and call[:2] in (made[:2] for made in situation.calls)):
+            return Decision(reply.answer, reply)
+        if situation.may_call:
+            return Decision(None, replace(reply, answer=as_text(call), status="ok", fork=None), call)
+        status: Status = "illegal" if reply.status == "ok" else reply.status
+        return Decision(None, replace(reply, answer=None, status=status, fork=None))
+
+    def began_thinking(self, prompt: str, stop: Stop) -> bool:
+        """Whether a reply began within a thought that the chat template had opened."""
+        return bool(closer_for(prompt))
 
     def write_notes(self, situations: Sequence[Situation], seeds: Sequence[int]) -> list[list[Reply]]:
         """Each note is one reply. A chat API cannot be constrained, so it is only asked to follow the form."""
@@ -131,15 +144,22 @@ class ModelPlayer(Speaker):
         room = room if choices else min(room, context - min(self.spec.max_reply_tokens, context // 2))
         cases = self.bank.recall(situation) if self.bank and phase == "play" else ()
         earlier = (last.prompt, last.prompt_ids) if last else None
-        for trimmed in range(len(cases) + len(situation.memory) + 1):
-            forgotten = max(0, trimmed - len(cases))
-            shown = situation._replace(cases=cases[: max(0, len(cases) - trimmed)], memory=situation.memory[forgotten:])
+        memory, most = situation.memory, len(cases) + len(situation.memory)
+
+        def showing(kept: int) -> Prompt:
+            shown = situation._replace(cases=cases[: max(0, kept - len(memory))], memory=memory[-kept:] if kept else ())
             text, tokens = self.style.frame(self.spec.templates[phase].render(shown), shown, earlier)
-            if len(tokens) <= room:
-                break
-        if not tokens:
+            return Prompt(text, tokens, most - kept, choices, fits=len(tokens) <= room)
+
+        # The search begins with the newest, so that its cost follows the prompt's length and not the memory's.
+        prompt = showing(kept := min(most, _FEW))
+        while prompt.fits and kept < most:
+            prompt = showing(kept := min(most, 2 * kept))
+        if not prompt.fits:
+            prompt = showing(bisect_left(range(1, kept), True, key=lambda count: not showing(count).fits))
+        if not prompt.tokens:
             raise InputError(f"the prompt {self.spec.templates[phase].path} is empty in episode {situation.episode}.")
-        return Prompt(text, tokens, trimmed, choices, fits=len(tokens) <= room)
+        return prompt
 
 
 class ChatPlayer(Speaker):
@@ -151,13 +171,17 @@ class ChatPlayer(Speaker):
     def rest(self) -> None:
         self.model.forget()
 
+    def began_thinking(self, prompt: str, stop: Stop) -> bool:
+        """The endpoint's template may open a thought unseen, so a reply that is cut off must have closed one."""
+        return stop == "length"
+
     def submit(self, phase: Phase, asks: Sequence[Ask]) -> list[Reply | Later[Reply]]:
         prompts = ((ask, with_tools(self.spec.templates[phase].render(ask.situation), ask.situation)) for ask in asks)
         return [then(self.model.ask(text, ask.seed), partial(self._read, phase, ask, text)) for ask, text in prompts]
 
     def _read(self, phase: Phase, ask: Ask, prompt: str, reply: ChatReply) -> Reply:
-        said = last_tag(reply.text, TAGS[phase])
         completion = Completion((), (), "length" if reply.cut_off else "stop")
+        said = last_tag(reply.text, TAGS[phase], self.began_thinking(prompt, completion.stop))
         answer = None if said is None else ask.accept(said)
         return _reply(Prompt(prompt), self.model.settings.temperature, reply.text, completion, answer)
 

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple, Protocol
 
-from mage_pipeline.models.tokenizer import THINK_CLOSE, THINK_OPEN, Spelled, Tokenizer, Tokens, without_thinking
+from mage_pipeline.models.thinking import THINK_CLOSE, THINK_OPEN, closer_for, respell_thinking, spoken
+from mage_pipeline.models.tokenizer import Spelled, Tokenizer, Tokens
 from mage_pipeline.rollout.prompts import Situation
 from mage_pipeline.rollout.spec import AgentSpec
 from mage_pipeline.rollout.tool_calls import as_conversation, has_tool_format, with_tools
@@ -86,11 +87,11 @@ class Reasoning:
         return self.tokenizer.ends
 
     def read(self, phase: Phase, prompt: str, reply: str) -> str | None:
-        return last_tag(THINK_OPEN * _opens_thinking(prompt) + reply, TAGS[phase])
+        return last_tag(reply, TAGS[phase], bool(closer_for(prompt)))
 
     def write(self, phase: Phase, prompt: Prompt, answer: str, thought: str = "") -> Tokens:
-        thought = thought.replace(THINK_OPEN, "").replace(THINK_CLOSE, "").strip()
-        lines = (thought, THINK_CLOSE * _opens_thinking(prompt.text), f"<{TAGS[phase]}>{answer}</{TAGS[phase]}>")
+        thought = respell_thinking(thought).replace(THINK_OPEN, "").replace(THINK_CLOSE, "").strip()
+        lines = (thought, closer_for(prompt.text), f"<{TAGS[phase]}>{answer}</{TAGS[phase]}>")
         return (*self.tokenizer.encode("\n".join(filter(None, lines))), self.tokenizer.end)
 
 
@@ -114,20 +115,15 @@ def _branch_point(tokenizer: Tokenizer, actions: tuple[str, ...]) -> tuple[Token
     return (), ()
 
 
-def _opens_thinking(prompt: str) -> bool:
-    """Some chat formats open the thinking for the model."""
-    return prompt.rstrip().endswith(THINK_OPEN)
-
-
 def style_for(spec: AgentSpec, tokenizer: Tokenizer) -> Style:
     opener = spec.templates["reflect"].texts["note_opener"]
     return Direct(tokenizer, opener) if spec.style == "direct" else Reasoning(tokenizer, spec.thinking)
 
 
-def last_tag(reply: str, tag: str) -> str | None:
-    """The content of the last complete tag outside the model's thinking."""
-    spoken = without_thinking(reply)
-    found: Sequence[str] = re.findall(rf"<{tag}>((?:(?!<{tag}>).)*?)</{tag}>", spoken, re.IGNORECASE | re.DOTALL)
+def last_tag(reply: str, tag: str, is_thinking: bool = False) -> str | None:
+    """The content of the last complete tag outside the model's thinking, in which the reply may begin."""
+    said = spoken(reply, is_thinking)
+    found: Sequence[str] = re.findall(rf"<{tag}>((?:(?!<{tag}>).)*?)</{tag}>", said, re.IGNORECASE | re.DOTALL)
     return (found[-1].strip() or None) if found else None
 
 

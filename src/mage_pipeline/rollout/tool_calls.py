@@ -9,31 +9,33 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from mage_pipeline.envs.tools import Call
-from mage_pipeline.models.tokenizer import THINK_CLOSE, THINK_OPEN, Tokenizer, without_thinking
+from mage_pipeline.envs.tools import Call, as_json
+from mage_pipeline.models.thinking import THINK_CLOSE, THINK_OPEN, respell_thinking, spoken
+from mage_pipeline.models.tokenizer import Tokenizer
 from mage_pipeline.rollout.prompts import Situation
 
 _START = re.compile(r'\{\s*"(?:name|type|arguments|parameters)"')
 _MARKUP = re.compile(r"(<[^<>]*>|\[[A-Z_]*\]?|```\w*|\s)*$")
+_ACTION = re.compile("<action>.*?</action>", re.IGNORECASE | re.DOTALL)
 _SPENT = " That was your last call before you act."
 
 
-def read_call(reply: str) -> Call | None:
-    """The first JSON object with a name and arguments outside the model's thinking, whatever markup is around it."""
-    spoken = without_thinking(reply)
-    for start in _START.finditer(spoken):
+def read_call(reply: str, is_thinking: bool = False) -> Call | None:
+    """The first JSON object with a name and arguments outside the thinking and the action, in whatever markup."""
+    said = _ACTION.sub("", spoken(reply, is_thinking))
+    for start in _START.finditer(said):
         with suppress(ValueError, RecursionError):
-            found = json.JSONDecoder().raw_decode(spoken, start.start())[0]
+            found = json.JSONDecoder().raw_decode(said, start.start())[0]
             if isinstance(found.get("name"), str) and isinstance(
                 arguments := found.get("arguments", found.get("parameters")), dict
             ):
-                before = spoken[: start.start()]
-                return Call(found["name"], json.dumps(arguments), before[:-40] + _MARKUP.sub("", before[-40:]))
+                before = said[: start.start()]
+                return Call(found["name"], as_json(arguments), before[:-40] + _MARKUP.sub("", before[-40:]))
     return None
 
 
 def as_text(call: Call) -> str:
-    return f'{{"name": {json.dumps(call.name)}, "arguments": {call.arguments}}}'
+    return f'{{"name": {as_json(call.name)}, "arguments": {call.arguments}}}'
 
 
 def with_tools(message: str, situation: Situation) -> str:
@@ -81,6 +83,6 @@ def has_tool_format(tokenizer: Tokenizer) -> bool:
     situation = Situation(0, calls=(Call("called", '{"number": 1}', "", "Is this told?"),))
     with suppress(TemplateError, TypeError, ValueError):
         text = tokenizer.conversation(as_conversation("Play.", situation), [schema], thinking=True)
-        call = read_call(text.partition("Play.")[2].replace(THINK_OPEN, "").replace(THINK_CLOSE, ""))
+        call = read_call(respell_thinking(text).partition("Play.")[2].replace(THINK_OPEN, "").replace(THINK_CLOSE, ""))
         return "Is this shown?" in text and "Is this told?" in text and bool(call and call.name == "called")
     return False

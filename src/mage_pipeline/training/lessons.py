@@ -13,6 +13,7 @@ from mage_pipeline.envs import Informed, Opponent
 from mage_pipeline.envs.composite import playing
 from mage_pipeline.envs.seeds import derive, world_seed
 from mage_pipeline.errors import InputError
+from mage_pipeline.log import warn_once
 from mage_pipeline.rollout.demonstrations import Demonstration
 from mage_pipeline.rollout.experiment import Experiment
 from mage_pipeline.rollout.lineup import against_pool, load_player
@@ -52,7 +53,10 @@ def _teach_game(experiment: Experiment, student: ModelPlayer, matchups: Sequence
     pupil, last = _Pupil(student, teacher, actor, settings.warmup.thoughts), settings.trial.episodes - 1
     lesson = _Lesson(against_pool(experiment, pupil), pupil, settings.warmup.facts)
     rollouts = lesson.reflect(play_trials(lesson, Rollouts(matchups), last), last) if last else Rollouts(matchups)
-    return (lesson.play_episode(rollouts, last) if teacher else rollouts).steps
+    rollouts = lesson.play_episode(rollouts, last) if teacher else rollouts
+    for reason in pupil.left_out:
+        warn_once(f"some of the warm-up's lessons are left out, since {reason}")
+    return rollouts.steps
 
 
 def replay(experiment: Experiment, student: ModelPlayer, shown: Demonstration) -> Sequence[Step]:
@@ -64,6 +68,8 @@ def replay(experiment: Experiment, student: ModelPlayer, shown: Demonstration) -
     notes = [episode.note for episode in shown.episodes]
     lesson = _Lesson(Referee(game, pupil, lambda _: script), pupil, experiment.settings.warmup.facts, notes)
     rollouts = play_trials(lesson, Rollouts([Matchup(0, 0, "train", opponent, shown.seat, seed, 0)]), len(notes))
+    if pupil.left_out:
+        raise InputError(f"{len(pupil.left_out)} of its moves and notes cannot be taught, since {pupil.left_out[0]}")
     for number, moves in enumerate(script.moves, 1):
         if (move := next(moves, None)) is not None:
             raise InputError(f"episode {number} is over before the move {move!r:.80}.")
@@ -76,6 +82,8 @@ class _Pupil(Player):
     def __init__(self, student: ModelPlayer, teacher: Player | None, actor: Player, recalls: bool) -> None:
         self.student, self.teacher, self._actor, self.spec = student, teacher, actor, student.spec
         self._recalls = recalls
+        self.left_out: list[str] = []
+        """For each lesson that could not be taught, why."""
 
     def rest(self) -> None:
         for player in filter(None, (self._actor, self.teacher)):
@@ -93,11 +101,11 @@ class _Pupil(Player):
                 prompt = Prompt(own.prompt, tuple(own.prompt_ids), own.trimmed, choices, own.stop != "overflow")
             else:
                 prompt = self.student.prompt("play", turn.situation, turn.last)
-            can_be_said = not prompt.choices or answer in turn.situation.actions
+            if answer and prompt.choices and answer not in turn.situation.actions:
+                self.left_out.append("the `direct` style can say only the actions that the game lists.")
+                answer = None
             thought = self.thought("play", turn.situation, said)
-            yield Decision(
-                action, self.reply("play", prompt, answer, thought) if answer and can_be_said else None, call
-            )
+            yield Decision(action, self.reply("play", prompt, answer, thought) if answer else None, call)
 
     def thought(self, phase: Phase, situation: Situation, said: Reply | None) -> str:
         """What the teacher `said` before its tag. Or else the newest thing learned, which is true and names no move."""
@@ -112,8 +120,10 @@ class _Pupil(Player):
         tokens = student.style.write(phase, prompt, answer, thought)
         if thought and len(tokens) > student.spec.max_reply_tokens:  # It would learn to be cut off before its answer.
             tokens = student.style.write(phase, prompt, answer)
-        fits = prompt.fits and len(prompt.tokens) + len(tokens) <= student.tokenizer.context
-        return student.reply(prompt, Completion(tokens, (), "stop"), answer) if fits else None
+        if prompt.fits and len(prompt.tokens) + len(tokens) <= student.tokenizer.context:
+            return student.reply(prompt, Completion(tokens, (), "stop"), answer)
+        self.left_out.append("their prompts do not fit. Raise rollout.max_prompt_tokens, within the model's context.")
+        return None
 
 
 class _Lesson:

@@ -64,6 +64,16 @@ def test_draws_follow_the_distribution_that_transformers_would_cut(top_k, top_p)
     )
 
 
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [("rwkv", {"attention_hidden_size": 64}), ("recurrent_gemma", {"block_types": ["recurrent", "attention"]})],
+)
+def test_a_longer_neighbour_changes_nothing_for_a_recurrent_model(family, config):
+    policy, requests = make_policy(family, adapter=False, **config), [Request(prompt, 0, 6) for prompt in PROMPTS]
+    assert generate(policy, requests)[0].logprobs == approx(generate(policy, requests[:1])[0].logprobs, abs=1e-4)
+    assert make_policy("gemma2").ignores_padding
+
+
 def test_a_shared_prompt_is_computed_once():
     policy, seen = make_policy(), []
     policy.model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].numel()))

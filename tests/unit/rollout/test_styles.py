@@ -1,7 +1,9 @@
 import pytest
 from support import TOKENIZER
 
-from mage_pipeline.rollout.styles import Direct, Reasoning, last_tag
+from mage_pipeline.models import tiny
+from mage_pipeline.models.tokenizer import Tokenizer
+from mage_pipeline.rollout.styles import Direct, Prompt, Reasoning, last_tag
 
 
 @pytest.mark.parametrize(
@@ -30,3 +32,29 @@ def test_thinking_that_the_chat_format_opened_must_be_closed():
 def test_an_action_that_begins_another_can_be_chosen():
     short, long = Direct(TOKENIZER, "").choices(("bet", "bet big"))
     assert long[: len(short)] != short
+
+
+@pytest.mark.parametrize(
+    ("opener", "closer", "control"),
+    [
+        ("[THINK]", "[/THINK]", ["[THINK]", "[/THINK]"]),
+        ("<|channel>thought\n", "<channel|>", ["<|channel>", "<channel|>"]),
+        (
+            "<|channel|>analysis<|message|>",
+            "<|end|><|start|>assistant<|channel|>final<|message|>",
+            ["<|start|>", "<|end|>", "<|channel|>", "<|message|>"],
+        ),
+        ("<seed:think>", "</seed:think>", []),
+    ],
+)
+def test_other_families_thinking_is_read_and_taught_in_their_own_marks(opener, closer, control):
+    def read(prompt, reply):
+        return style.read("play", prompt, tokenizer.decode(backend.encode(reply)))
+
+    (backend := tiny.build_tokenizer()).add_special_tokens({"additional_special_tokens": control})
+    style = Reasoning(tokenizer := Tokenizer(backend), thinking=True)
+    draft, final = "Perhaps <action>rock</action>, or", "<action>paper</action>"
+    assert (read("", opener + draft), read(opener, draft), read("", opener + draft + closer)) == (None, None, None)
+    assert read("", opener + draft + closer + final) == read(opener, draft + closer + final) == "paper"
+    assert not any(token in tokenizer.decode(backend.encode(opener + closer)) for token in control)
+    assert closer in backend.decode(style.write("play", Prompt(opener), "rock", "Hm."))

@@ -1,5 +1,6 @@
 """A game's tools."""
 
+import asyncio
 import json
 import time
 from copy import copy
@@ -11,7 +12,7 @@ from typer.testing import CliRunner
 
 from mage_pipeline import Agent
 from mage_pipeline.cli import app
-from mage_pipeline.envs.tools import Call, run_tool
+from mage_pipeline.envs.tools import Call, describe, run_tool
 from mage_pipeline.models.tokenizer import Tokenizer
 from mage_pipeline.rollout.tool_calls import has_tool_format, read_call
 
@@ -68,6 +69,48 @@ def test_a_call_past_the_limit_is_an_invalid_reply():
     assert episode.out_of_turns == 0
 
 
+def test_an_action_beside_a_call_is_a_guess_and_is_not_played():
+    guess = f"{CALL}\nIt gave dark.\n<action>dark</action>"
+    steps, episode = steps_of(lambda prompt: "<action>cake</action>" if "which gave" in prompt else guess)
+    assert (episode.actions, steps[0].fork) == (["cake"], None)
+    patterns = iter(["ca.e", "ca.e", "da..", "da..", "la..", "la.."])  # Two trials are asked in turn.
+    steps, episode = steps_of(lambda _: guess.replace("ca.e", next(patterns)))
+    assert (episode.actions, steps[-1].status) == ([], "illegal")
+
+
+def test_a_reply_may_quote_the_call_that_it_has_made():
+    _, episode = steps_of(lambda prompt: CALL + "<action>cake</action>" * ("which gave" in prompt))
+    assert episode.actions == ["cake"]
+
+
+def test_a_call_within_a_thought_that_the_template_opened_is_not_made():
+    template = "{{ messages[0].content }}<think>\n"
+    assert [step.answer for step in steps_of(lambda _: CALL, template)[0]] == [None]
+    assert steps_of(lambda _: f"Hm.</think>{CALL}", template)[0][0].answer.startswith('{"name": "find_words"')
+
+
+def test_words_in_any_script_reach_the_model_as_they_are():
+    def words(stem: str):
+        """Nennt die Wörter."""
+        return {"found": [stem, "東京\u00a0\u200d"]}
+
+    call = read_call('{"name": "words", "arguments": {"stem": "Größe \\ud800"}}')
+    assert run_tool({"words": words}, call, 1).result == '{"found": ["Größe ?", "東京\u00a0\u200d"]}'
+    assert "Wörter" in describe(words)
+
+
+def test_an_async_tool_is_awaited_within_its_time_and_from_a_running_loop():
+    async def nap(seconds: float):
+        await asyncio.sleep(seconds)
+        return "rested"
+
+    async def host(seconds, limit):
+        return run_tool({"nap": nap}, Call("nap", json.dumps({"seconds": seconds})), limit).result
+
+    assert asyncio.run(host(0, limit=0)) == "rested"
+    assert asyncio.run(host(600, limit=0.1)) == "Error: no result within 0.1 seconds."
+
+
 @pytest.mark.parametrize(
     "reply",
     [
@@ -93,7 +136,7 @@ def wait(seconds: float):
         ("wait", {"seconds": -1}, "Error: ValueError: sleep length must be non-negative"),
         ("wait", {}, "Error: seconds: Missing required argument."),
         ("reset", {}, "Error: the tools are wait."),
-        ("wait", {"seconds": 0}, "x" * 2000),
+        ("wait", {"seconds": 0}, "x" * 2000 + " [Cut here: 7,999 more characters are left out.]"),
     ],
     ids=range(5),
 )

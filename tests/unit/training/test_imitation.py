@@ -6,6 +6,7 @@ from support import SMALL, TOKENIZER, PlainRun, command, make_experiment, make_p
 
 from mage_pipeline.errors import InputError
 from mage_pipeline.evaluation.evaluate import evaluate_agent
+from mage_pipeline.log import warn_once
 from mage_pipeline.rollout.styles import Prompt, Reasoning
 from mage_pipeline.runtime.fingerprint import fingerprint
 from mage_pipeline.training.imitation import demonstrated, warm_up
@@ -207,3 +208,17 @@ def test_minibatches_replays_and_decay_set_the_optimisers_steps(monkeypatch):
     losses = list(warm_up(experiment, experiment.spec, make_policy()))
     assert rates == pytest.approx([rate for rate in (0.02, 0.015, 0.01, 0.005) for _ in range(6)])
     assert losses[-1] < losses[0] / 1.5
+
+
+def test_a_lesson_that_does_not_fit_is_refused_in_a_demonstration_and_warned_of_from_a_teacher(capsys):
+    long = {
+        "env": {"name": "prisoners_dilemma", "options": {"rounds": 40}},
+        "population": {"heldout": []},
+        "trial": {"episodes": 1},
+        "rollout": {"max_prompt_tokens": 100},
+    }
+    with pytest.raises(InputError, match=r"line 1: \d+ of its moves .* Raise rollout\.max_prompt_tokens"):
+        shown({"episodes": [["defect", "cooperate"] * 40]}, **long)
+    warn_once.cache_clear()
+    assert 0 < len(taught(**long, warmup={"teacher": "random", "trials": 1})) < 40
+    assert capsys.readouterr().err.count("lessons are left out") == 1
