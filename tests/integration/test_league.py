@@ -12,7 +12,7 @@ from mlflow import MlflowClient
 from mlflow.artifacts import download_artifacts
 from prefect import get_client
 from prefect.artifacts import Artifact
-from support import SMALL, command, merged, write_params
+from support import SMALL, PlainRun, command, merged, write_params
 
 from flows.league import league
 from flows.train import train
@@ -39,6 +39,29 @@ class Faulty(Opponent):
 
 class Game(RockPaperScissors):
     opponents = RockPaperScissors.opponents | {"faulty": Faulty}
+"""
+STALL = """
+from mage_pipeline.config import OpponentConfig
+from mage_pipeline.envs import Environment, Opponent
+
+class Bidder(Opponent):
+    bid: str
+    def act(self, game, rng, earlier): return self.bid
+
+class Seller(Opponent):
+    def act(self, game, rng, earlier): return "no" if game.said == ["low"] else "yes"
+
+class Stall(Environment):
+    rules = title = "Stall."
+    agent_seats, opponents, train_pool = (0,), {"bidder": Bidder, "seller": Seller}, [OpponentConfig(name="seller")]
+    def reset(self, seed): self.said = []
+    def to_move(self): return (0, 1, None)[len(self.said)]
+    def legal_actions(self): return ("yes", "no") if self.said else ("low", "fair", "high")
+    def step(self, action): self.said.append(action)
+    def observe(self, seat): return " ".join(self.said)
+    recap = observe
+    def score(self, seat):
+        return {"low": (3, 1), "fair": (2, 6), "high": (1, 9)}[self.said[0]][seat] if "yes" in self.said else 0
 """
 
 
@@ -89,6 +112,24 @@ def test_stronger_search_ranks_higher_in_tic_tac_toe(night):
     first, second = payoffs["mcts_1000", "random"]["by_seat"]
     assert first > second > 0
     assert payoffs["random", "mcts_1000"]["by_seat"] == [-second, -first]
+
+
+def test_with_two_roles_nobody_changes_sides_and_a_rating_is_what_the_role_earns(night):
+    def publish(name, **sections):
+        write_params(BASE, env=env, **sections)
+        entrants.publish(experiment := load_experiment("params.yaml"), PlainRun(experiment, name).checkpoint, name)
+
+    Path("stall.py").write_text(STALL)
+    env = {"name": "stall.py:Stall"}
+    publish("buyer")
+    publish("seller", seed=1, trial={"seats": [1]}, population={"train": [{"name": "random"}]})
+    guests = [{"name": bid, "kind": "bidder", "options": {"bid": bid}} for bid in ("low", "fair", "high")]
+    table = night("stall", env=env, population={"guests": guests})
+    rows = table["by_name"]
+    assert (table["state"].name, rows["seller"]["opponent"], rows["seller"]["rating"]) == ("Completed", True, None)
+    assert [rows[bid]["rating"] - rows["low"]["rating"] for bid in ("fair", "high")] == pytest.approx([2, 1])
+    assert sorted(name[:5] for name, row in rows.items() if row["retired"]) == ["seed1"]
+    assert [len(pair - {"seller"}) for pair in table["played"]] == [1] * 5
 
 
 def test_only_missing_pairings_are_played(night, enter):

@@ -6,6 +6,7 @@ import shutil
 import signal
 import socket
 import subprocess
+from contextlib import chdir
 from pathlib import Path
 
 import httpx
@@ -173,6 +174,19 @@ def test_a_copied_or_moved_project_keeps_to_its_own_folder(relocate):
         folder = client("new").get_model_version_download_uri("mage-rps", version).removeprefix("file://")
         assert Path(folder, "file.txt").read_text() == entrant
     assert all(client("new").list_artifacts(run.info.run_id) for run in client("new").search_runs(["1"]))
+
+
+@pytest.mark.parametrize("store", ["project/outputs", "team"])
+def test_another_experiment_in_the_store_keeps_its_artifacts_where_they_are(store, in_tmp_path, monkeypatch):
+    crown(store, "first")
+    unmounted = (in_tmp_path / "disk/mlartifacts").as_uri()
+    run = client(store).create_run(other := client(store).create_experiment("theirs", unmounted)).info
+    Path("project").mkdir(exist_ok=True)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{in_tmp_path / store}/mlflow.db")
+    with chdir("project"):
+        crown("outputs", "second")
+    assert client(store).get_experiment(other).artifact_location == unmounted
+    assert client(store).get_run(run.run_id).info.artifact_uri == run.artifact_uri
 
 
 def test_a_deleted_experiment_gets_the_two_ways_out():

@@ -1,5 +1,6 @@
 """Who plays in the league. A checkpoint enters with its own prompts, memory and reply style."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
@@ -34,6 +35,10 @@ class Entrant:
     published: str = ""
     run: str = ""
     iteration: int = 0
+    seats: Sequence[int] = (0, 1)
+    """The seats that a checkpoint was trained in."""
+    opponent: str = ""
+    """Where the agent has one seat, the name of the pool's opponent that this entrant puts into the other."""
 
 
 def league_parts(experiment: Experiment) -> dict[str, Experiment]:
@@ -51,7 +56,7 @@ def publish(experiment: Experiment, checkpoint: Checkpoint, run: str) -> None:
     with replacing(ledger.open_inbox() / digest) as draft:
         checkpoint.copy_agent(Checkpoint(draft), state)
         name = f"seed{settings.seed}-it{state.iteration}-{digest[:6]}"
-        record = {"name": name, "run": run, "published": datetime.now(UTC).isoformat()}
+        record = {"name": name, "run": run, "published": datetime.now(UTC).isoformat(), "seats": experiment.game.seats}
         write_json(draft / RECORD, {"format": FORMAT, **record})
     _trim_inbox(ledger, run, settings.league.max_checkpoints)
 
@@ -87,7 +92,8 @@ def checkpoints(ledger: Ledger) -> list[Entrant]:
 def _read(folder: Path) -> Entrant:
     try:
         record, iteration = read_record(folder / RECORD), Checkpoint(folder).peek()["iteration"]
-        return Entrant(folder.name, record["name"], "checkpoint", folder, record["published"], record["run"], iteration)
+        entrant = Entrant(folder.name, record["name"], "checkpoint", folder, record["published"], record["run"])
+        return replace(entrant, iteration=iteration, seats=record.get("seats", entrant.seats))
     except (InputError, KeyError):  # Seating it will fail, and say why.
         return Entrant(folder.name, folder.name, "checkpoint", folder)
 
@@ -98,15 +104,24 @@ def _folders(parent: Path) -> list[Path]:
 
 def regulars(experiment: Experiment) -> list[Entrant]:
     """The scripts and chat models, anchor first. Held-out opponents stay out unless named, to choose no champion."""
-    league = experiment.settings.league
-    usual = [entry.name for entry in (*experiment.pool("train"), *experiment.pool("guests"))]
-    entrants = []
-    for name in dict.fromkeys([league.anchor, *(usual if league.players is None else league.players)]):
-        player = experiment.game.opponent(name, "league.players")
-        is_chat = isinstance(player, ChatConfig)
-        options = player.model_dump(mode="json", exclude=ChatConfig.limits if is_chat else None)
-        memory = [experiment.spec.memory] if is_chat else []
-        entrants.append(
-            Entrant(digest_of(name, type(player).__name__, options, *memory), name, "chat" if is_chat else "script")
-        )
+    league, guests = experiment.settings.league, [entry.name for entry in experiment.pool("guests")]
+    usual = [*(entry.name for entry in experiment.pool("train")), *guests]
+    names, anchor = dict.fromkeys(usual if league.players is None else league.players), league.anchor
+    if len(experiment.game.seats) == 2:
+        return [_regular(experiment, name) for name in {anchor: None} | names]
+    # With two roles, the anchor and the guests take the agent's, and the others are there to be played against.
+    entrants = [_regular(experiment, name) for name in dict.fromkeys([anchor, *filter(guests.__contains__, names)])]
+    if not (opponents := [name for name in names if name not in guests]):
+        raise InputError("league.players: the agent plays one seat, so name an opponent for the other.")
+    for name in opponents:
+        entrant, label = _regular(experiment, name), f"{name} as opponent" if name == anchor else name
+        entrants.append(replace(entrant, id=digest_of(entrant.id, "opponent"), name=label, opponent=name))
     return entrants
+
+
+def _regular(experiment: Experiment, name: str) -> Entrant:
+    player = experiment.game.opponent(name, "league.players")
+    is_chat = isinstance(player, ChatConfig)
+    options = player.model_dump(mode="json", exclude=ChatConfig.limits if is_chat else None)
+    memory = [experiment.spec.memory] if is_chat else []
+    return Entrant(digest_of(name, type(player).__name__, options, *memory), name, "chat" if is_chat else "script")

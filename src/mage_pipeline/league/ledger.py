@@ -1,5 +1,6 @@
 """Where a game's league keeps its entrants, matches and champion."""
 
+import os
 import re
 from collections.abc import Iterable
 from contextlib import suppress
@@ -35,7 +36,7 @@ class Ledger:
         game = experiment.game
         self._identity = " ".join(filter(None, (full_name(game.config.name), game.variant, game.label * game.has_twin)))
         self.game = _choose_name(experiment, self._identity)
-        self.folder = Path(experiment.settings.league.folder, self.game)
+        self.folder = _root(experiment) / self.game
         self.inbox = self.folder.parent / "inbox" / self.game
         """Training writes only here, outside what DVC versions, so that no checkout can take a new entrant away."""
         self.entrants, self.table = self.folder / "entrants", self.folder / "table.json"
@@ -84,9 +85,15 @@ class Ledger:
         return read_record(self.table) if self.table.exists() else None
 
 
+def _root(experiment: Experiment) -> Path:
+    """A queued DVC experiment runs in a copy of the project that is then discarded, so it uses the project's league."""
+    project, folder = Path(os.environ.get("DVC_ROOT", "")), Path(experiment.settings.league.folder)
+    return project / folder if Path.cwd().is_relative_to(project.resolve() / ".dvc") else folder
+
+
 def _choose_name(experiment: Experiment, identity: str) -> str:
     """The game's short name, or a longer one where another game has that."""
-    root, words = Path(experiment.settings.league.folder), re.sub(r"\W+", "_", identity).strip("_").lower()[-100:]
+    root, words = _root(experiment), re.sub(r"\W+", "_", identity).strip("_").lower()[-100:]
     short = identity if identity in BUILT_IN else re.sub(r"\W", "_", experiment.game.environment.__name__).lower()
     is_plain = identity == full_name(experiment.game.config.name)
     names = [*[short] * is_plain, words, f"{words}_{digest_of(identity)[:8]}"]

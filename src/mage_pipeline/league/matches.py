@@ -1,7 +1,8 @@
-"""A match: whole trials between two entrants, with each deal played from both seats."""
+"""A match: whole trials between two entrants, with each deal played from each of the agent's seats."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import product
 
 from mage_pipeline.engines import Engine
 from mage_pipeline.engines.later import Later
@@ -37,17 +38,17 @@ def digest_rules(experiment: Experiment) -> str:
     """A digest of the rules of a match. Matches count only under the rules that they were played by."""
     settings = experiment.settings
     own_game = None if settings.env.name.lower() in BUILT_IN else experiment.game.digest
-    return digest_of(settings.model_dump(mode="json", include=_RULES), settings.evaluation_episodes, own_game)
+    role = experiment.game.seats if len(experiment.game.seats) == 1 else ()
+    return digest_of(settings.model_dump(mode="json", include=_RULES), settings.evaluation_episodes, own_game, *role)
 
 
 def play_match(experiment: Experiment, engine: Engine, first: Entrant, second: Entrant) -> list[LeagueGame]:
     # Each pairing has seeds of its own, so that the ratings may treat matches as independent.
     settings, place = experiment.settings, ("league", digest_rules(experiment), first.id, second.id)
     matchups = [
-        Matchup(deal, 2 * deal + seat, "train", second.name, seat, world, derive(*place, deal, seat), settings.env.name)
-        for deal in range(settings.league.trials)
+        Matchup(deal, trial, "train", second.name, seat, world, derive(*place, deal, seat), settings.env.name)
+        for trial, (deal, seat) in enumerate(product(range(settings.league.trials), experiment.game.seats))
         for world in [world_seed(*place, deal, evaluation=True)]
-        for seat in (0, 1)
     ]
     own, other = (_EntrantPlayer(experiment, engine, entrant) for entrant in (first, second))
     referee = Referee(experiment.game, own, lambda _: other, opponent_seed=head_to_head)
@@ -60,7 +61,7 @@ def play_match(experiment: Experiment, engine: Engine, first: Entrant, second: E
         culprit = first if error.last.culprit == matchups[error.last.trial].seat else second
         raise BrokenEntrant(culprit.id, error.last.traceback[-500:]) from None
     review_failures(rollouts, settings.env)
-    lost = {failure.trial // 2 for failure in rollouts.failures}  # A deal counts in both seats or in none.
+    lost = {matchups[failure.trial].group for failure in rollouts.failures}  # A deal counts in both seats or in none.
     return [
         LeagueGame(row.group, row.seat, row.episode, row.reward, row.other_reward or 0.0, row.movers, row.actions)
         for row in rollouts.episodes
@@ -80,7 +81,7 @@ class _EntrantPlayer(Player):
                 spec, sampling = AgentSpec.from_record(state.manner), choose_sampling(experiment.settings, True)
                 self._player: Player = load_model_player(spec, engine, Weights(state.model, checkpoint), sampling)
             else:
-                self._player = load_player(experiment, engine, entrant.name)
+                self._player = load_player(experiment, engine, entrant.opponent or entrant.name)
         self.spec, self.observes = self._player.spec, self._player.observes
 
     def act(self, turns: Sequence[Turn]) -> Iterator[Decision | Later[Decision]]:

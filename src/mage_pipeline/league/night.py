@@ -1,14 +1,15 @@
 """One night of the league: who plays, what is missing, and what follows from the results."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime
-from itertools import combinations
+from itertools import combinations, product
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mage_pipeline.config import Settings
+from mage_pipeline.envs.probe import probe
 from mage_pipeline.errors import InputError
 from mage_pipeline.evaluation.intervals import Estimate, Span, mean_of, span_of, span_of_difference, weighted_sum
 from mage_pipeline.evaluation.results import Values
@@ -18,7 +19,7 @@ from mage_pipeline.league.ledger import Ledger, Verdict
 from mage_pipeline.league.matches import digest_rules
 from mage_pipeline.league.ratings import ROUNDING, Ratings, judge
 from mage_pipeline.rollout.experiment import Experiment
-from mage_pipeline.storage.files import FORMAT, read_record, remove, write_json
+from mage_pipeline.storage.files import FORMAT, digest_of, read_record, remove, write_json
 from mage_pipeline.storage.tables import LEAGUE_GAMES, LeagueGame
 
 
@@ -43,6 +44,9 @@ class Pairing(NamedTuple):
 class Night:
     def __init__(self, experiment: Experiment, ledger: Ledger) -> None:
         self.experiment, self.ledger, self.rules = experiment, ledger, digest_rules(experiment)
+        if played := probe([(experiment.game, experiment.pool("train"))]):
+            self.rules = digest_of(self.rules, played)
+        self._seats = experiment.game.seats
         entrants.admit(ledger)
         regulars, self.checkpoints = entrants.regulars(experiment), entrants.checkpoints(ledger)
         self.anchor, self.entrants = regulars[0], {entrant.id: entrant for entrant in (*regulars, *self.checkpoints)}
@@ -51,7 +55,8 @@ class Night:
             raise InputError(
                 f"the champion's folder {ledger.entrants / self.champion} is gone. Restore it: dvc checkout."
             )
-        older = self.checkpoints[experiment.settings.league.max_checkpoints :]
+        in_role = [entrant for entrant in self.checkpoints if {*entrant.seats} & {*self._seats}]
+        older = in_role[experiment.settings.league.max_checkpoints :]
         finals = {
             entrant.run: entrant.id
             for entrant in sorted(self.checkpoints, key=lambda entrant: entrant.iteration)
@@ -60,7 +65,8 @@ class Night:
         unjudged = {*finals.values()} - {verdict.challenger for verdict in ledger.verdicts()}
         self._overdue = {entrant.id for entrant in older} & unjudged
         """The last checkpoints of runs that newer ones have passed. Each gets its challenge before it retires."""
-        self.retired = {entrant.id for entrant in older} - {self.champion, *self._overdue}
+        idle = (entrant.id for entrant in self.checkpoints if entrant in older or entrant not in in_role)
+        self.retired = {*idle} - {self.champion, *self._overdue}
         self.broken: dict[str, str] = {}
         """What went wrong tonight, by the entrant's id."""
 
@@ -79,9 +85,7 @@ class Night:
         }
         stated = self.experiment.settings.env.reward_range or ()
         spans = {pair: span_of([*both.flat, *stated]) for pair, both in rewards.items()}
-        gaps = {pair: _by_deal(own - other, span_of_difference(spans[pair])) for pair, (own, other) in rewards.items()}
-        margins = {pair: weighted_sum([(0.5, difference)]) for pair, difference in gaps.items()}
-        ratings = Ratings(margins, self.anchor.id)
+        ratings = self._rate(rewards, spans)
         self._judge_challengers(ratings)
         if self.champion and self.champion not in self.broken:
             self.ledger.copy_champion(self.ledger.entrants / self.champion)
@@ -104,8 +108,21 @@ class Night:
         write_json(self.ledger.table, table)
         return table
 
+    def _rate(self, rewards: Mapping[tuple[str, str], Values], spans: Mapping[tuple[str, str], Span]) -> Ratings:
+        """A rating is what an entrant earns from the same field as the others, whatever its opponents earn."""
+        if len(self._seats) == 1:
+            return Ratings({pair: _by_deal(own, spans[pair]) for pair, (own, _) in rewards.items()}, self.anchor.id)
+        gaps = {pair: _by_deal(own - other, span_of_difference(spans[pair])) for pair, (own, other) in rewards.items()}
+        margins = {pair: weighted_sum([(0.5, difference)]) for pair, difference in gaps.items()}
+        totals = {round(total, 9) for both in rewards.values() for total in both.sum(0).flat}
+        shared = {pair: _by_deal(both.mean(0), spans[pair]) for pair, both in rewards.items() if len(totals) > 1}
+        return Ratings(margins, self.anchor.id, shared)
+
     def _pairings(self) -> Iterator[Pairing]:
-        for first, second in combinations(sorted(self.entrants), 2):
+        ids = sorted(self.entrants)
+        opponents = [entrant for entrant in ids if self.entrants[entrant].opponent]
+        pairs = product(sorted({*ids} - {*opponents}), opponents) if opponents else combinations(ids, 2)
+        for first, second in pairs:
             yield Pairing(self.entrants[first], self.entrants[second], self.ledger.match(self.rules, first, second))
 
     def _judge_challengers(self, ratings: Ratings) -> None:
@@ -133,11 +150,12 @@ class Night:
         return {"name": self.checkpoints[0].name, **lead.named("lead")} if lead.high < -ROUNDING else None
 
     def _row(self, entrant: Entrant, ratings: Ratings) -> dict[str, Any]:
-        rating = ratings.of(entrant.id).named("rating") if entrant.id in ratings else {}
+        rating = ratings.of(entrant.id).named("rating") if entrant.id in ratings and not entrant.opponent else {}
         return {
             "id": entrant.id,
             "name": entrant.name,
             "kind": entrant.kind,
+            "opponent": bool(entrant.opponent),
             "retired": entrant.id in self.retired,
             "broken": self.broken.get(entrant.id),
             **dict.fromkeys(("rating", "rating_low", "rating_high")),
@@ -145,12 +163,14 @@ class Night:
         }
 
     def _payoff(self, player: str, opponent: str, rewards: Values, span: Span) -> dict[str, Any]:
+        seats = [1 - self._seats[0]] if self.entrants[player].opponent else self._seats
+        by_seat = dict(zip(seats, rewards.mean(0).tolist(), strict=True))
         return {
             "player": self.entrants[player].name,
             "opponent": self.entrants[opponent].name,
             **_by_deal(rewards, span).interval().named("reward"),
             "deals": len(rewards),
-            "by_seat": rewards.mean(0).tolist(),
+            "by_seat": [by_seat.get(seat) for seat in (0, 1)],
         }
 
     def _with_names(self, verdict: Verdict) -> dict[str, Any]:
@@ -170,4 +190,6 @@ def _last_rewards(file: Path) -> Values:
     games = LEAGUE_GAMES.read(file)
     last = max(game.episode for game in games)
     ordered = sorted((game for game in games if game.episode == last), key=lambda game: (game.deal, game.seat))
-    return np.array([(game.reward, game.other_reward) for game in ordered]).T.reshape(2, -1, 2)
+    return np.array([(game.reward, game.other_reward) for game in ordered]).T.reshape(
+        2, -1, len({game.seat for game in games})
+    )

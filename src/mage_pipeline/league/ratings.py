@@ -15,19 +15,30 @@ ROUNDING = 1e-9
 
 
 class Ratings:
-    def __init__(self, margins: Mapping[tuple[str, str], Estimate], anchor: str) -> None:
-        """`margins` says by how much the first of each pair beat the second."""
+    def __init__(
+        self,
+        margins: Mapping[tuple[str, str], Estimate],
+        anchor: str,
+        shared: Mapping[tuple[str, str], Estimate] | None = None,
+    ) -> None:
+        """`margins` says by how much the first of each pair beat the second.
+
+        Where both can gain, `shared` is the mean of each pair's rewards, and a rating includes a player's part in it.
+        """
         pairs, players = sorted(margins), sorted({anchor, *(player for pair in margins for player in pair)})
         design = np.array(
             [[(player == first) - (player == second) for player in players] for first, second in pairs], float
         )
         design = design.reshape(len(pairs), len(players))
         groups = dict(zip(players, connected_components(design.T @ design != 0)[1], strict=True))
-        self.anchor, self._margins = anchor, [margins[pair] for pair in pairs]
+        self.anchor, self._estimates, weights = anchor, [margins[pair] for pair in pairs], pinv(design)
+        if shared:
+            self._estimates += [shared[pair] for pair in pairs]
+            weights = np.hstack([weights, pinv(np.abs(design))])
         self._weights = {
-            player: row for player, row in zip(players, pinv(design), strict=True) if groups[player] == groups[anchor]
+            player: row for player, row in zip(players, weights, strict=True) if groups[player] == groups[anchor]
         }
-        """A rating is a weighted sum of the margins. Only players that matches link to the anchor have one."""
+        """A rating is a weighted sum of the estimates. Only players that matches link to the anchor have one."""
 
     def __contains__(self, player: object) -> bool:
         return player in self._weights
@@ -37,7 +48,7 @@ class Ratings:
 
     def lead(self, player: str, other: str) -> Estimate:
         weights = self._weights[player] - self._weights[other]
-        return weighted_sum(zip(weights.tolist(), self._margins, strict=True))
+        return weighted_sum(zip(weights.tolist(), self._estimates, strict=True))
 
 
 def judge(ratings: Ratings, incumbent: str, challengers: Sequence[str]) -> tuple[dict[str, Interval], str | None]:

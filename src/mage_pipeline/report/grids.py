@@ -74,7 +74,8 @@ def payoff_grid(table: Row) -> Grid:
     names = [entrant["name"] for entrant in table["entrants"] if not entrant["retired"]]
     scale, cells = _Scale.of([row["reward"] for row in table["payoffs"]]), {}
     for row in table["payoffs"]:
-        seats = "".join(f", seat {seat} {signed(value)}" for seat, value in enumerate(row["by_seat"]))
+        played = ((seat, value) for seat, value in enumerate(row["by_seat"]) if value is not None)
+        seats = "".join(f", seat {seat} {signed(value)}" for seat, value in played)
         cells[row["player"], row["opponent"]] = scale.cell(row, more=seats)
     return Grid(["entrant", *names], {name: [cells.get((name, other)) for other in names] for name in names})
 

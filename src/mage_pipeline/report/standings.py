@@ -10,6 +10,7 @@ def standings(table: Row) -> Sheet:
         marks = {
             "champion": entrant["name"] == table["champion"],
             "anchor": entrant["name"] == table["anchor"],
+            "opponent": entrant.get("opponent"),
             "retired": entrant["retired"],
             "broken": entrant["broken"],
         }

@@ -29,14 +29,19 @@ if TYPE_CHECKING:
 
 DATABASE = "mlflow.db"
 _ARTIFACTS = "mlartifacts"
+_RUNS = "SELECT run_uuid FROM runs WHERE experiment_id = :experiment"
 _LOCATIONS = (
-    ("experiments", "artifact_location"),
-    ("runs", "artifact_uri"),
-    ("logged_models", "artifact_location"),
-    ("model_versions", "source"),
-    ("model_versions", "storage_location"),
+    ("experiments", "artifact_location", "experiment_id = :experiment"),
+    ("runs", "artifact_uri", "experiment_id = :experiment"),
+    ("logged_models", "artifact_location", "experiment_id = :experiment"),
+    ("model_versions", "source", f"run_id IN ({_RUNS})"),
+    ("model_versions", "storage_location", f"run_id IN ({_RUNS})"),
 )
-"""The tables and columns in which MLflow keeps the paths of artifacts."""
+"""The tables and columns in which MLflow keeps the paths of artifacts, and which rows are one experiment's."""
+_OUR_EXPERIMENTS = (
+    "SELECT DISTINCT experiment_id, artifact_location FROM experiments "
+    "JOIN runs USING (experiment_id) JOIN tags USING (run_uuid) WHERE tags.key LIKE 'mage.%'"
+)
 
 
 def describe_store(out: Path) -> str:
@@ -67,7 +72,8 @@ def _connect(out: Path) -> "MlflowClient":
         logging.getLogger(name).setLevel(logging.CRITICAL)
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "4")  # Half a minute, and not four.
     store = _own_store() or _open_local_store(out.absolute())
-    if database := _database_of(store):
+    database = _database_of(store)
+    if database and any(map(database.is_relative_to, (Path.cwd(), out.absolute()))):  # Only that moves with a project.
         relocate_artifacts(database)
     return MlflowClient(store, os.environ.get("MLFLOW_REGISTRY_URI") or store)
 
@@ -77,20 +83,20 @@ def _database_of(store: str) -> Path | None:
 
 
 def relocate_artifacts(database: Path) -> None:
-    """Point a copied or moved store at the artifacts beside it. MLflow keeps their absolute paths."""
+    """Point our experiments in a copied or moved store at the artifacts beside it. MLflow keeps absolute paths."""
     if not database.is_file():
         return
     beside = database.absolute().with_name(_ARTIFACTS).as_uri()
     with suppress(sqlite3.DatabaseError), closing(sqlite3.connect(database)) as store, store:  # MLflow will say why.
-        for (old,) in store.execute("SELECT DISTINCT artifact_location FROM experiments").fetchall():
+        for experiment, old in store.execute(_OUR_EXPERIMENTS).fetchall():
             folder = Path(url2pathname(urlsplit(old).path))
             was_beside = not folder.exists() or folder.with_name(database.name).exists()
             if old != beside and old.startswith("file:") and folder.name == _ARTIFACTS and was_beside:
-                for table, column in _LOCATIONS:
+                for table, column, rows in _LOCATIONS:
                     store.execute(
                         f"UPDATE {table} SET {column} = :new || substr({column}, length(:old) + 1) "
-                        f"WHERE substr({column} || '/', 1, length(:old) + 1) = :old || '/'",
-                        {"old": old, "new": beside},
+                        f"WHERE {rows} AND substr({column} || '/', 1, length(:old) + 1) = :old || '/'",
+                        {"old": old, "new": beside, "experiment": experiment},
                     )
 
 

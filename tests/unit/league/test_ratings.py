@@ -55,3 +55,11 @@ def test_equal_challengers_are_promoted_at_most_5_times_in_100(deals, challenger
 def test_the_best_of_the_better_challengers_is_promoted():
     margins = simulate({"a": 0, "b": 0.1, "c": 0.4, "d": 0.7}, 128, np.random.default_rng(0))
     assert judge(Ratings(margins, "a"), "b", "cd")[1] == "d"
+
+
+def test_where_both_can_gain_a_rating_is_what_a_player_earns_and_not_its_margin():
+    earns, gives = {"a": 0, "b": 2, "c": -1, "d": 1}, {"a": 0, "b": 5, "c": -4, "d": 0}
+    rewards = {(x, y): (earns[x] + gives[y], earns[y] + gives[x]) for x, y in combinations(earns, 2)}
+    margins = {pair: Estimate((own - other) / 2, 0, 9) for pair, (own, other) in rewards.items()}
+    shared = {pair: Estimate((own + other) / 2, 0, 9) for pair, (own, other) in rewards.items()}
+    assert {player: Ratings(margins, "a", shared).of(player).value for player in earns} == approx(earns)
