@@ -21,17 +21,14 @@ _LINES = {"uniform": ":", "memoryless": "--", "adaptive": "-"}
 def summarise(cells: Sequence[Cell]) -> _Study:
     """Against the preset's pool, whatever a variant trained on."""
     folders = {cell.name: OUT / "runs" / cell.name for cell in cells}
-    findings = {name: read_findings(folder / "evaluation")[0] for name, folder in folders.items()}
     variants, split = {}, cells[0].split
     for variant in dict.fromkeys(cell.variant for cell in cells):
         # Beside the first variant, for its paired lead.
         names = [cell.name for cell in cells if cell.variant in (cells[0].variant, variant)]
         group = compare([str(folders[name]) for name in names], OUT)[-1]
-        by_seed = [
-            findings[cell.name].rows("trained", split)[-1]["reward"] for cell in cells if cell.variant == variant
-        ]
-        variants[variant] = next(row for row in group["results"] if row["split"] == split) | {"by_seed": by_seed}
-    return {"variants": variants, "yardsticks": findings[cells[0].name].yardsticks(split)}
+        variants[variant] = next(row for row in group["results"] if row["split"] == split)
+    findings = read_findings(folders[cells[0].name] / "evaluation")[0]
+    return {"variants": variants, "yardsticks": findings.yardsticks(split)}
 
 
 def as_markdown(name: str, study: _Study) -> str:

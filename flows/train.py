@@ -77,7 +77,9 @@ def train(params: str = "params.yaml", out: str = "outputs", overrides: Override
                     member: validate_policy(run, updates[member].checkpoint, training.label(iteration, member))
                     for member in training.to_validate(iteration)
                 }
-                checkpoints = record_iteration(run, training, iteration, updates, validations, ahead, progress)
+                first = training.start_to_validate(iteration)
+                start = validate_policy(run, first, "before RL") if first else None
+                checkpoints = record_iteration(run, training, iteration, updates, validations, start, ahead, progress)
 
 
 def main() -> None:

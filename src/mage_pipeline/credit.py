@@ -71,10 +71,12 @@ def _signals(steps: pd.DataFrame, settings: CreditConfig) -> _Values:
         plays: dict[int, list[int]] = defaultdict(list)
         for row in trial[is_play[trial]]:
             plays[episodes[row]].append(row)
-        order = sorted(plays)
+        order = sorted({*episodes[trial]})  # In some episodes, the agent may have had no move.
         outcomes = _episode_signals(np.array([rewards[plays[episode]].sum() for episode in order]), settings)
         future = 0.0
         for episode, outcome in zip(reversed(order), reversed(outcomes), strict=True):
+            if not plays[episode]:
+                future = outcome + gamma_episode * future
             for row in reversed(plays[episode]):
                 last = row == plays[episode][-1]
                 paid = rewards[row] if paid_by_step else outcome * last

@@ -23,7 +23,7 @@ BASE = merged(
     train={"keep_checkpoints": 1, "checkpoint_every": 50},
     evaluate={"trials": 2},
 )
-SCORES = {1: 0.1, 2: 0.5, 3: 0.2, 4: 0.7, 5: 0.3}
+SCORES = {0: 0.0, 1: 0.1, 2: 0.5, 3: 0.2, 4: 0.7, 5: 0.3}
 TRAIN = Path("outputs/train")
 
 
@@ -33,7 +33,7 @@ def trained(monkeypatch):
     iterations, real = [], training_run.validation_metrics
 
     def validation_metrics(iteration, rollouts, before):
-        iterations.append(iteration)
+        iterations.extend([iteration] * bool(iteration and rollouts))
         paid = rollouts and replace(
             rollouts, episodes=[replace(e, reward=SCORES[iteration]) for e in rollouts.episodes]
         )
@@ -82,3 +82,14 @@ def test_the_best_is_kept_and_can_be_published_without_training_again(trained, c
     write_params(BASE, validation={"every": 0}, train={"iterations": 5})
     train("params.yaml", "plain")
     assert Checkpoint(Path("plain/train/checkpoint")).digest_weights() == last
+
+
+def test_where_rl_does_harm_the_agent_before_it_is_the_best(trained, monkeypatch):
+    monkeypatch.setitem(SCORES, 0, 0.6)
+    assert publish(3, "best") == [0, 3]
+    assert Checkpoint(TRAIN / "checkpoint").digest_weights() == Checkpoint(TRAIN / "start").digest_weights()
+    evaluate()
+    assert read_json(Path("outputs/evaluation/metrics.json"))["iteration"] == 0
+    command("report")
+    shutil.rmtree("outputs/.work")
+    assert (publish(4, "best"), trained) == ([4, None], [1, 2, 3, 4])

@@ -19,10 +19,10 @@ pytestmark = pytest.mark.usefixtures("in_tmp_path")
 def variant(tiny_run):
     """A copy of the tiny run, with other settings and a constant added to each reward after the first episode."""
 
-    def make(name, shift=0.0, stage="train", **overrides):
+    def make(name, shift=0.0, **overrides):
         for folder in ("train", "evaluation"):
             shutil.copytree(tiny_run / folder, Path(name, folder), ignore=shutil.ignore_patterns("rollouts"))
-        params, file = Path(name, stage, "params.yaml"), Path(name, "evaluation/trials", EPISODES.file)
+        params, file = Path(name, "train/params.yaml"), Path(name, "evaluation/trials", EPISODES.file)
         params.write_text(to_yaml(read_params(params, overrides).model_dump(mode="json")))
         EPISODES.write(
             file, [replace(row, reward=row.reward + shift * (row.episode > 0)) for row in EPISODES.read(file)]
@@ -36,30 +36,35 @@ def compared(*runs):
     return json.loads(command("compare", "--json", *runs))["groups"]
 
 
-def test_single_runs_keep_their_own_intervals_and_are_compared_trial_by_trial(variant, tiny_run):
+def test_single_runs_keep_their_own_intervals_and_claim_no_lead(variant, tiny_run):
     first, second = compared(tiny_run, variant("faster", 0.25, **{"train.learning_rate": 1, "train.pack_tokens": 9}))
     assert (first["settings"], second["settings"]) == ({"train.learning_rate": 0.003}, {"train.learning_rate": 1})
     own = read_json(tiny_run / "evaluation/summary.json")["results"][2]
     assert (first["results"][0]["last_episode_low"], first["results"][0]["gain"]) == approx(
         (own["reward_low"], own["gain"])
     )
-    assert (second["results"][0]["lead_low"], second["results"][0]["lead_high"]) == approx((0.25, 0.25), abs=0.015)
+    assert ("lead" in second["results"][0], second["results"][0]["by_seed"]) == (False, [approx(own["reward"] + 0.25)])
     table = command("compare", tiny_run, "faster")
-    assert all(text in table for text in ("train.learning_rate", "+0.25 ±0.01", "Held-out"))
+    assert all(text in table for text in ("train.learning_rate", "A lead needs two seeds", "Held-out"))
 
 
 def test_seeds_are_pooled_and_their_spread_counts(variant, tiny_run):
     shifts = [0.1, 0.5, 0.6]
     seeds = [variant(f"s{seed}", shift, seed=seed, **{"train.kl": 1}) for seed, shift in enumerate(shifts)]
-    _, pooled = compared(tiny_run, *seeds)
+    assert "lead" not in compared(tiny_run, *seeds)[1]["results"][0]
+    first, pooled = compared(tiny_run, variant("again", seed=1), *seeds)
+    assert pooled["results"][0]["by_seed"] == approx([first["results"][0]["last_episode"] + shift for shift in shifts])
     assert (pooled["runs"], pooled["seeds"]) == (seeds, [0, 1, 2])
     interval = stats.ttest_1samp(shifts, 0).confidence_interval()
     assert (pooled["results"][0]["lead_low"], pooled["results"][0]["lead_high"]) == approx(tuple(interval), abs=0.005)
 
 
 def test_runs_that_met_other_trials_are_not_paired(variant, tiny_run):
-    _, other = compared(tiny_run, variant("other", stage="evaluation", **{"evaluate.seed": 1}))
-    assert other["settings"] == {"evaluate.seed": 1}
+    others = [variant(f"other{seed}", seed=seed) for seed in (0, 1)]
+    for params in (Path(name, "evaluation/params.yaml") for name in others):
+        params.write_text(to_yaml(read_params(params, {"evaluate.seed": 1}).model_dump(mode="json")))
+    _, other = compared(tiny_run, variant("again", seed=1), *others)
+    assert (other["settings"], other["seeds"]) == ({"evaluate.seed": 1}, [0, 1])
     assert "lead" not in other["results"][0]
 
 

@@ -266,7 +266,6 @@ def test_learners_snapshots_and_the_form_take_turns_on_one_vllm(bench, connected
         rollout={"note_form": True},
         snapshots={"every": 1, "share": 0.5},
         learners={"members": members, "select_every": 1, "trials": 4},
-        train={"overlap": False},
     )
     assert any("snapshot" in name for name in metrics[-1])
     every = map(read_json, Path("outputs/train/rollouts").rglob("metrics.json"))
@@ -343,7 +342,7 @@ def test_the_flows_run_through_a_server_and_survive_its_restart(bench, server, c
 
     monkeypatch.setattr(Referee, "play_episode", play_episode)
     caplog.set_level(logging.DEBUG, "httpx")
-    metrics = bench.train(train={"kl": 0.01, "overlap": False})
+    metrics = bench.train(train={"kl": 0.01})
     evaluate()
     assert (len(metrics), len(calls)) == (3, 2 * (3 + 5))  # Evaluation plays the agent and four controls.
     assert metrics[-1]["kl"] > 0.01

@@ -177,3 +177,10 @@ def test_no_steps_get_no_credit(baseline):
 def test_bad_steps_are_refused(steps, message):
     with pytest.raises(InputError, match=message):
         credit(steps, length_penalty=1)
+
+
+@pytest.mark.parametrize(("reward", "returns"), [("cumulative", [4, 1, 1, 1]), ("differential", [1, -2, 1, 1])])
+def test_returns_pass_through_an_episode_that_has_only_its_note(reward, returns):
+    rows = [(0, "play", 3.0), (1, "reflect", 0.0), (2, "reflect", 0.0), (2, "play", 1.0)]
+    steps = pd.DataFrame(rows, columns=["episode", "phase", "reward"]).assign(group=0, trial=0, opponent="a", anchor="")
+    assert list(assign_credit(steps, CreditConfig(reward=reward, gamma_episode=1)).step_return) == returns

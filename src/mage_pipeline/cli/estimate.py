@@ -124,12 +124,13 @@ def _measure(experiment: Experiment, groups: int | None) -> Estimate:
 
 
 def _count_validations(settings: Settings) -> int:
-    """The leader plays each validation, and the other learners join it at a selection."""
+    """The leader plays each validation, the other learners join it at a selection, and the first checkpoint once."""
     iterations, others = settings.train.iterations, len(settings.learners.members) - 1
     every, select_every = settings.validation.every, settings.learners.select_every
     selections = iterations // select_every if others else 0
     both = iterations // lcm(every, select_every) if every and others else 0
-    return (others + 1) * selections + (iterations // every if every else 0) - both
+    count = (others + 1) * selections + (iterations // every if every else 0) - both
+    return count + bool(count)
 
 
 def _next_size(batches: Sequence[_Batch], asked: int, whole: int) -> int | None:

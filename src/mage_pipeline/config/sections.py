@@ -374,8 +374,8 @@ class TrainConfig(Section):
     strategy: Literal["ddp", "fsdp"] = "ddp"
     """`ddp` gives each process the whole model, and `fsdp` shards it."""
     overlap: bool | None = None
-    """[Sample the next iteration during the update](scale.md#sampling-during-the-update), one step behind. By
-    default, with `rollout.engine: server`."""
+    """[Sample the next iteration during the update](scale.md#sampling-during-the-update), one step behind. That is
+    faster, and may learn worse. By default it is off."""
     checkpoint_every: PositiveInt = 1
     """Iterations between the [checkpoints](scale.md#checkpoints) that are kept. A kill loses those since the last."""
     keep_checkpoints: PositiveInt = 3
@@ -503,8 +503,7 @@ class Settings(Section):
 
     @property
     def overlaps(self) -> bool:
-        """Only servers are known, from the settings alone, to sample on other devices than the learner's."""
-        return self.rollout.engine == "server" if self.train.overlap is None else self.train.overlap
+        return bool(self.train.overlap)
 
     def with_traits(self, traits: Traits) -> Self:
         """These settings as one learner of a population has them."""

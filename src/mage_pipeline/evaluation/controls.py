@@ -1,10 +1,13 @@
 """The controls that tell adaptation from luck, and from skill that needs no memory."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from functools import cache
 from itertools import islice
 
 from mage_pipeline.config.sections import ChatConfig
+from mage_pipeline.envs.base import Opponent
+from mage_pipeline.envs.composite import is_drawn, playing
 from mage_pipeline.envs.game import Game
 from mage_pipeline.envs.guard import Guard
 from mage_pipeline.envs.seeds import derive
@@ -16,7 +19,7 @@ from mage_pipeline.rollout.prompts import PastEpisode
 from mage_pipeline.storage.checkpoint import Checkpoint, Weights
 from mage_pipeline.storage.files import digest_path, read_record
 from mage_pipeline.storage.rollouts import Rollouts
-from mage_pipeline.storage.tables import LentMemory
+from mage_pipeline.storage.tables import LentMemory, Matchup
 
 MEMORY_CONTROLS = ("no_memory", "swapped")
 _MOST_LENDERS = 12
@@ -37,7 +40,10 @@ def memory_controls(experiment: Experiment) -> list[str]:
         return []
     entries = (*experiment.pool("train"), *experiment.pool("heldout"))
     first, *others = (experiment.game.opponents[entry.name] for entry in entries)
-    return ["no_memory", "swapped"] if any(other != first for other in others) else ["no_memory"]
+    # A lone family lends from its other draws, and a game for one from its other tasks.
+    has_more = experiment.settings.evaluate.trials >= 2 * len(experiment.game.seats)
+    varies = has_more and (is_drawn(first) or experiment.game.environment.seats == 1)
+    return ["no_memory", "swapped"] if varies or any(other != first for other in others) else ["no_memory"]
 
 
 def _can_play_at_random(game: Game) -> bool:
@@ -69,22 +75,37 @@ def lend_memories(experiment: Experiment, control: str, played: Rollouts) -> Rol
     """The same matchups, each with the memory that the control gives it.
 
     `no_memory` gives a blank one. `swapped` gives that of the trial's counterpart, in the same seat, against another
-    opponent.
+    opponent, or where the pools have no other, that of another trial.
     """
     pasts, lender_of = recall(played.episodes, played.steps), {}
-    by_opponent: dict[str, list[int]] = defaultdict(list)
+    by_opponent: dict[str, list[Matchup]] = defaultdict(list)
     for matchup in played.matchups:
-        by_opponent[matchup.opponent].append(matchup.trial)
+        by_opponent[matchup.opponent].append(matchup)
     for name, lenders in choose_lenders(experiment).items() if control == "swapped" else ():
-        for index, trial in enumerate(by_opponent[name]):
-            # Seats alternate, so the lender changes only after each round of them.
-            lender_of[trial] = by_opponent[lenders[index // len(experiment.game.seats) % len(lenders)]][index]
+        for index, matchup in enumerate(own := by_opponent[name]):
+            if lenders:  # Seats alternate, so the lender changes only after each round of them.
+                lender = by_opponent[lenders[index // len(experiment.game.seats) % len(lenders)]][index]
+            else:
+                lender = _other_draw(experiment.game, own, index)
+            lender_of[matchup.trial] = lender.trial
     lent = [
         LentMemory(matchup.trial, *past)
         for matchup in played.matchups
         for past in pasts[lender_of.get(matchup.trial, -1)] or [PastEpisode(0, "", "")]
     ]
     return Rollouts(played.matchups, lent=lent)
+
+
+def _other_draw(game: Game, trials: Sequence[Matchup], index: int) -> Matchup:
+    """The next trial in the same seat whose opponent was drawn otherwise. If none soon is, just the next."""
+
+    def drawn(matchup: Matchup) -> Opponent | None:
+        script = game.opponents[matchup.opponent]
+        return playing(script, matchup.world_seed, 0) if isinstance(script, Opponent) else None
+
+    following = (trials[(index + step) % len(trials)] for step in range(1, len(trials)))
+    alike = [*islice((other for other in following if other.seat == trials[index].seat), _MOST_LENDERS)]
+    return next((other for other in alike if drawn(other) != drawn(trials[index])), alike[0])
 
 
 def choose_lenders(experiment: Experiment) -> dict[str, list[str]]:

@@ -11,7 +11,11 @@ _WARNINGS = {
     "overflow_share": "had a prompt that did not fit. Raise rollout.max_prompt_tokens",
     "cut_off_share": "were cut off. Raise rollout.max_reply_tokens",
 }
-_SAMPLER_GAP = 0.05
+_GAPS = {
+    "sampler_gap": (0.05, "Check that both run the same model, revision and dtype, without quantisation."),
+    "lag_gap": (0.1, "Sampling that far behind learns worse: lower train.learning_rate, or turn train.overlap off."),
+}
+"""The gaps that are tolerated at first, and what to do about a larger one."""
 
 
 def step_warnings(metrics: dict[str, float], tolerated: float = 0.2) -> dict[str, str]:
@@ -24,7 +28,7 @@ class TrainingProgress:
         self.total, self._games = total, [*games] or [""]
         self._times = [monotonic()]
         self._warned: set[str] = set()
-        self._tolerated_gap = _SAMPLER_GAP
+        self._tolerated = {name: gap for name, (gap, _) in _GAPS.items()}
 
     def show(self, iteration: int, metrics: dict[str, float], steps: Sequence[Step]) -> None:
         self._times = [*self._times[-5:], monotonic()]
@@ -47,12 +51,10 @@ class TrainingProgress:
             if name not in self._warned:
                 self._warned.add(name)
                 warn(warning)
-        if metrics.get("sampler_gap", 0) > self._tolerated_gap:
-            self._tolerated_gap = 2 * metrics["sampler_gap"]
-            warn(
-                f"the sampler's log-probabilities are now {metrics['sampler_gap']:.3f} from the learner's, "
-                "on average. Check that both run the same model, revision and dtype, without quantisation."
-            )
+        for name, (_, advice) in _GAPS.items():
+            if (gap := metrics.get(name, 0)) > self._tolerated[name]:
+                self._tolerated[name] = 2 * gap
+                warn(f"the sampler's log-probabilities are now {gap:.3f} from the learner's, on average. {advice}")
 
 
 def _describe_selection(metrics: dict[str, float]) -> str:

@@ -16,7 +16,7 @@ from mage_pipeline.errors import InputError
 from mage_pipeline.evaluation.intervals import Estimate, Span, mean_of, span_of, span_of_difference, weighted_sum
 from mage_pipeline.evaluation.results import Outcomes, Subset, Values, in_common
 from mage_pipeline.report.findings import SPLIT_LABELS
-from mage_pipeline.report.wording import Sheet, with_margin
+from mage_pipeline.report.wording import Sheet, signed, with_margin
 from mage_pipeline.runtime.fingerprint import Fingerprint
 from mage_pipeline.runtime.workspace import Workspace
 from mage_pipeline.storage.files import digest_of
@@ -39,6 +39,7 @@ _TRIALS: dict[str, Any] = {
 
 
 _PLAYED = ("env", "trial", "population", "games")
+_ONE_SEED = "With one seed, ± covers only the luck of the trials. A lead needs two seeds or more on each side."
 
 
 class _Run(NamedTuple):
@@ -98,12 +99,13 @@ def _result(group: list[_Run], first: list[_Run], subset: Subset) -> dict[str, A
         "last_episode": _pooled(subset, span, rewards[:, -1]),
         "gain": _pooled(subset, span_of_difference(span), rewards[:, -1] - rewards[:, 0]),
     }
-    if group is not first and group[0].trials == first[0].trials:
+    # One seed tells nothing of how far seeds differ, which is often further than methods do.
+    if group is not first and group[0].trials == first[0].trials and min(len(group), len(first)) > 1:
         span = span_of_difference(span, *(run.outcomes.span for run in first))
         theirs = np.array([run.outcomes.rewards[-1] for run in first])
         figures["lead"] = _pooled(subset, span, rewards[:, -1], -theirs)
     named = {key: value for name, figure in figures.items() for key, value in figure.interval().named(name).items()}
-    return {"split": subset.split, **named}
+    return {"split": subset.split, **named, "by_seed": [subset.mean(own[-1], span).mean for own in rewards]}
 
 
 def _pooled(subset: Subset, span: Span, *parts: Values) -> Estimate:
@@ -203,4 +205,7 @@ def _sheets(groups: Sequence[dict[str, Any]], heading: str) -> Iterator[Sheet]:
             if any(name in row for row in results)
         ]
         if rows:
-            yield Sheet([title, *labels], rows)
+            rows.insert(
+                2, ["last episode, by seed", *(" ".join(map(signed, row.get("by_seed", ()))) for row in results)]
+            )
+            yield Sheet([title, *labels], rows, [_ONE_SEED] * any(len(group["seeds"]) == 1 for group in groups))

@@ -8,8 +8,10 @@ from typing import NamedTuple
 
 from mage_pipeline.config.params import Overrides, to_yaml
 from mage_pipeline.config.sections import TUNED
+from mage_pipeline.errors import InputError
 from mage_pipeline.league import entrants
 from mage_pipeline.log import say, warn
+from mage_pipeline.models.source import pin_model
 from mage_pipeline.report.idling import IdleWatch
 from mage_pipeline.report.progress import TrainingProgress
 from mage_pipeline.rollout.base_model import base_model
@@ -31,7 +33,7 @@ from mage_pipeline.storage.files import (
     write_text,
 )
 from mage_pipeline.storage.rollouts import Rollouts
-from mage_pipeline.training.metrics import VALIDATION_REWARD, reward_by_episode, rollout_metrics
+from mage_pipeline.training.metrics import BEST_ITERATION, VALIDATION_REWARD, reward_by_episode, rollout_metrics
 from mage_pipeline.training.origins import continue_checkpoint
 from mage_pipeline.training.population import run_selection
 from mage_pipeline.training.validation import validation_metrics
@@ -79,6 +81,11 @@ class TrainingRun:
             return range(len(self.experiment.members))
         return [self._leader()] if self._settings.validates_at(iteration) else []
 
+    def start_to_validate(self, iteration: int) -> Checkpoint | None:
+        """The agent before RL, at the run's first validation. RL may do harm, and then that one is the best."""
+        is_first = self._settings.validates_at(iteration) and BEST_ITERATION not in self._last_metrics()
+        return self.history.checkpoint(self.history.first) if is_first else None
+
     def keeps(self, iteration: int) -> bool:
         """Whether the iteration's checkpoint is written whole. A population's learners take turns by way of theirs."""
         is_due = iteration % self._settings.train.checkpoint_every == 0 or iteration == self.iterations
@@ -114,8 +121,13 @@ class TrainingRun:
         self._enter_league()
         return self.history.checkpoint(self.done).learners()
 
-    def record(self, outcomes: Sequence[Outcome], validations: Mapping[int, Rollouts]) -> list[Checkpoint]:
-        """Keep and report the next iteration, after a selection if one is due. Returns its checkpoints."""
+    def record(
+        self, outcomes: Sequence[Outcome], validations: Mapping[int, Rollouts], start: Rollouts | None
+    ) -> list[Checkpoint]:
+        """Keep and report the next iteration, after a selection if one is due. Returns its checkpoints.
+
+        `start` is the validation of `start_to_validate`.
+        """
         iteration, checkpoints = self.done + 1, [outcome.checkpoint for outcome in outcomes]
         metrics = [rollout_metrics(self._settings, outcome.rollouts) | outcome.metrics for outcome in outcomes]
         if self._settings.overlaps and iteration > 1:
@@ -131,7 +143,7 @@ class TrainingRun:
                 leader, judged = run_selection(self.experiment, checkpoints, [*validations.values()])
                 population |= judged
             metrics[leader] |= population | {"learners/leader": leader}
-        before = self.history.metrics(self.done) if self.done > self.history.first else {}
+        before = validation_metrics(self.history.first, start, self._last_metrics())
         metrics[leader] |= validation_metrics(iteration, validations.get(leader), before)
         rollouts = [outcome.rollouts for outcome in outcomes]
         self.history.add_rollouts(iteration, list(zip(rollouts, metrics, strict=True)), leader)
@@ -184,6 +196,9 @@ class TrainingRun:
             say(f"Iteration {best} did best in validation. Publishing iteration {result}, as train.publish says.")
         return {name: history.checkpoint(iteration) for name, iteration in iterations.items()}
 
+    def _last_metrics(self) -> Metrics:
+        return self.history.metrics(self.done) if self.done > self.history.first else {}
+
     def _newest(self) -> int:
         return self.history.newest(self.iterations, self._settings.train.publish)
 
@@ -218,6 +233,8 @@ def open_training(params: str, out: str, overrides: Overrides, staged: bool) -> 
         settings = experiment.settings
         source = Checkpoint(Path(settings.train.resume_from)) if settings.train.resume_from else None
         resumed = source.read_state() if source else None
+        if resumed and settings.model.revision and pin_model(settings.model) != resumed.model:
+            raise InputError(f"model.revision: {source} continues on {resumed.model.revision}. Leave this key out.")
         model = resumed.model if resumed else base_model(experiment, workspace.read_pinned_model() if staged else None)
         workspace.adopt_published(settings.env.timeout)
         history = workspace.history(inputs.key(model), resumed.iteration if resumed else 0)

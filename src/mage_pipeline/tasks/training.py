@@ -94,12 +94,14 @@ def record_iteration(
     iteration: int,
     updates: Sequence[Update],
     validations: Mapping[int, RolloutsRef],
+    start: RolloutsRef | None,
     ahead: Mapping[int, Shards],
     progress: UUID,
 ) -> list[Checkpoint]:
     """Select among the learners if that is due, keep the iteration, and give each learner's checkpoint."""
     outcomes = [Outcome(load([update.rollouts]), update.checkpoint, update.metrics) for update in updates]
-    checkpoints = training.record(outcomes, {member: load([played]) for member, played in validations.items()})
+    validated = {member: load([played]) for member, played in validations.items()}
+    checkpoints = training.record(outcomes, validated, load([start]) if start else None)
     sampled = [folder for shards in ahead.values() for shard in shards for folder in shard.folders]
     run.forget(spared=sampled + [checkpoint.folder.parent for checkpoint in checkpoints])
     # Each update of the bar waits for the server.

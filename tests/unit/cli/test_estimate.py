@@ -56,7 +56,8 @@ def test_validations_count_towards_the_hours(monkeypatch):
     monkeypatch.setattr(iteration, "train_iteration", train_iteration)
     pair = {"members": [{}, {}], "select_every": 3}
     cost = estimate("--json", learners=pair, validation={"every": 2, "trials": 12}, train={"iterations": 6})
-    assert cost["training_hours"] == approx(1000 * (2 * 6 + 2 * 2 + 2), abs=1)  # Updates, selections, the leader alone.
+    # Updates, selections, the leader alone, and the agent before RL.
+    assert cost["training_hours"] == approx(1000 * (2 * 6 + 2 * 2 + 2 + 1), abs=1)
 
 
 def test_replies_that_are_cut_off_get_a_warning():

@@ -48,3 +48,18 @@ def test_a_control_sees_only_the_memory_that_it_is_lent(control):
     assert {step.phase for step in steps} == {"play"}
     for step in steps:
         assert step.prompt == prompts[((step.trial + 4) % 8, step.episode) if control == "swapped" else (0, 0)]
+
+
+def test_a_lone_family_lends_the_memory_of_another_member():
+    family = {"name": "biased", "options": {"favourite": {"one_of": ["rock", "paper"]}, "p": 1}}
+    experiment = make_experiment(
+        population={"train": [family], "heldout": []}, trial={"memory": "history"}, evaluate={"trials": 24}
+    )
+    assert memory_controls(experiment) == ["no_memory", "swapped"]
+    own = against_pool(experiment, puppet_player(experiment, lambda _: " rock")).play(
+        Rollouts(evaluation_matchups(experiment)), 2
+    )
+    recaps, lent = {row.trial: row.recap for row in own.episodes}, lend_memories(experiment, "swapped", own).lent
+    assert {row.trial for row in lent} == {*range(24)}
+    assert all(row.recap in recaps.values() and row.recap != recaps[row.trial] for row in lent)
+    assert memory_controls(make_experiment(env={"name": "doors"})) == ["no_memory", "swapped"]

@@ -10,6 +10,7 @@ from mage_pipeline.envs.base import Uniform
 from mage_pipeline.rollout.lineup import against_pool
 from mage_pipeline.rollout.matchups import sample_matchups
 from mage_pipeline.rollout.players import ScriptedPlayer
+from mage_pipeline.rollout.prompts import PastEpisode, Situation
 from mage_pipeline.storage.rollouts import Rollouts
 from mage_pipeline.training.advantages import add_advantages
 from mage_pipeline.training.metrics import rollout_metrics
@@ -193,3 +194,49 @@ def test_memory_and_processes_stay_flat_over_ten_thousand_episodes():
     tracemalloc.stop()
     assert held[-1] - held[1] < 500_000
     assert psutil.Process().children() == children
+
+
+def test_a_prompt_keeps_as_many_of_the_newest_episodes_as_fit():
+    memory = tuple(PastEpisode(n, f"Game {n} was lost.", "") for n in range(90))
+    for limit in (30, 200, 700, 4000):
+        player = puppet_player(make_experiment(rollout={"max_prompt_tokens": limit}), lambda _: " rock")
+        prompt = player.prompt("play", Situation(90, memory, actions=("rock", "paper")))
+        texts = (player.spec.templates["play"].render(Situation(90, memory[left_out:])) for left_out in range(91))
+        assert prompt.text == next(text for text in texts if len(BACKEND.encode(text)) <= limit)
+        assert (prompt.fits, prompt.text.count("was lost")) == (True, 90 - prompt.trimmed)
+
+
+WALKOUT = """
+from mage_pipeline.envs import Opponent
+from mage_pipeline.envs.games.rps import RockPaperScissors
+
+class Proud(Opponent):
+    def act(self, game, rng, earlier):
+        return "paper" if earlier and earlier[0][1].action == "paper" else "rock"
+
+class Game(RockPaperScissors):
+    opponents, heldout_pool, reward_scale = {"proud": Proud}, (), 2
+
+    def to_move(self):
+        return None if self.throws == ["paper"] else super().to_move()
+
+    def score(self, seat):
+        return -5.0 * (self.throws == ["paper"])
+
+    recap = fact = lambda self, seat: "Over."
+"""
+
+
+@pytest.mark.parametrize(("reward", "expected"), [("cumulative", -20), ("differential", -10), ("final", -10)])
+def test_the_reward_of_an_episode_without_a_move_reaches_the_move_that_caused_it(in_tmp_path, reward, expected):
+    Path("game.py").write_text(WALKOUT)
+    experiment = make_experiment(
+        env={"name": "game.py:Game"},
+        population={"train": [{"name": "proud"}]},
+        trial={"seats": [1]},
+        credit={"reward": reward, "gamma_step": 1, "gamma_episode": 1},
+    )
+    rollouts = play(experiment, puppet_player(experiment, lambda _: " paper"))
+    steps = [step for step in add_advantages(experiment, rollouts, {}).advantages if step.trial == 0]
+    assert [(step.episode, step.phase) for step in steps] == [(0, "play"), (1, "reflect"), (2, "reflect")]
+    assert [step.step_return for step in steps[:2]] == [expected, expected]

@@ -22,3 +22,11 @@ def test_the_training_curve_keeps_the_trials_that_have_already_won():
     rollouts = play(experiment, puppet_player(experiment, lambda _: " paper"))
     metrics = rollout_metrics(experiment.settings, add_advantages(experiment, rollouts, {}))
     assert (reward_by_episode(metrics), metrics["reward/rock_100/episode_2"]) == ([0, 0, 0], 1)
+
+
+def test_overlap_is_off_unless_asked_for_and_a_large_lag_gets_a_warning(capsys):
+    assert not make_experiment(model={"name": "some/model"}, vllm={"urls": ["http://127.0.0.1:1"]}).settings.overlaps
+    progress = TrainingProgress(5)
+    for gap, warns in ((0.05, False), (0.95, True)):
+        progress.show(1, {"overflow_share": 0, "cut_off_share": 0, "lag_gap": gap}, [])
+        assert ("turn train.overlap off" in capsys.readouterr().err) == warns
