@@ -13,7 +13,7 @@ _AGENTS = {"trained": ("the agent", "#0072b2"), "no_memory": ("with its memory r
 _YARDSTICKS = {
     "best_response": "ceiling: each opponent known",
     "memoryless": "best possible without memory",
-    "best_member": "the library's best strategy",
+    "best_member": "the best of those strategies",
 }
 
 
@@ -24,18 +24,21 @@ def draw(runs: list[Findings]) -> Figure:
         raise InputError("the figure needs runs with a memory that were evaluated against the Axelrod library.")
     figure = Figure(figsize=(7.5, 3.9), layout="constrained")
     axes, episodes = figure.subplots(), np.arange(runs[0].settings.evaluation_episodes) + 1
-
-    def name(label: str, value: float, colour: str) -> None:
-        axes.text(1.01, value, f"{value:.2f}  {label}", color=colour, va="center", transform=axes.get_yaxis_transform())
-
+    labels = []
     for key, label in _YARDSTICKS.items():
         axes.axhline(exact[key], color="#555555", linestyle="--", linewidth=0.8)
-        name(label, exact[key], "#555555")
+        labels.append((exact[key], label, "#555555"))
     for agent, (label, colour) in _AGENTS.items():
         rewards = np.array([[row["reward"] for row in run.rows(agent, "heldout")] for run in runs])
         axes.plot(episodes, rewards.mean(0), color=colour, linewidth=2.2)
         axes.plot(episodes, rewards.T, "o", color=colour, markersize=4, alpha=0.6)
-        name(label, rewards[:, -1].mean(), colour)
+        labels.append((rewards[:, -1].mean(), label, colour))
+    height, line = -np.inf, np.ptp(axes.get_ylim()) / 20
+    for value, label, colour in sorted(labels):
+        height = max(value, height + line)  # Labels of close values must not cover each other.
+        axes.text(
+            1.01, height, f"{value:.2f}  {label}", color=colour, va="center", transform=axes.get_yaxis_transform()
+        )
     axes.set_title(f"Against {len(runs[0].opponents('heldout'))} strategies that it never met", loc="left")
     axes.set(xlabel="game against the same opponent", ylabel="points per round", xticks=episodes)
     axes.spines[["top", "right"]].set_visible(False)
