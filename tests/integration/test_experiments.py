@@ -52,7 +52,7 @@ def test_the_readmes_figure_names_the_librarys_yardsticks():
     write_params(
         env={"name": "prisoners_dilemma", "options": {"rounds": 2}},
         trial={"memory": "history"},
-        population={"train": [{"name": "machines"}], "heldout": pool},
+        population={"train": [{"name": "random"}], "heldout": pool},
         train={"iterations": 1},
         evaluate={"trials": 2},
     )

@@ -34,7 +34,7 @@ def test_dvc_reruns_only_the_cells_that_an_edit_changes(tmp_path, prefect_url):
             "variants": ["one_opponent"],
         },
     }
-    (folder / "matrix.yaml").write_text(json.dumps({"seeds": [0], **studies}))
+    (folder / "matrix.yaml").write_text(json.dumps({"seeds": [0, 1], **studies}))
     project.run("git", "init")
     project.run("dvc", "--cd", "experiments", "repro", "resolve")
     with chdir(project.folder):  # In this process, which has the libraries loaded.
@@ -44,7 +44,8 @@ def test_dvc_reruns_only_the_cells_that_an_edit_changes(tmp_path, prefect_url):
 
     variants = read_yaml(folder / "variants.yaml")
     (folder / "variants.yaml").write_text(json.dumps(variants | {"grpo": variants["gigpo"]}))
-    assert stages_run(project.run("dvc", "--cd", "experiments", "repro")) == ["resolve", "doors@doors-grpo-0", "report"]
+    rerun = sorted(stages_run(project.run("dvc", "--cd", "experiments", "repro")))
+    assert rerun == ["doors@doors-grpo-0", "doors@doors-grpo-1", "report", "resolve"]
     report = folder / "outputs/report"
     assert "lead" in read_json(report / "results.json")["doors"]["variants"]["grpo"]
     assert "best without memory +0.17, best possible +1.00" in (report / "results.md").read_text()
