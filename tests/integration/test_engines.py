@@ -273,8 +273,8 @@ def test_learners_snapshots_and_the_form_take_turns_on_one_vllm(bench, connected
 
 
 @only("server")
-def test_a_server_samples_one_update_behind_by_default(bench, connected):
-    first, *later = bench.train()
+def test_with_overlap_a_server_samples_one_update_behind(bench, connected):
+    first, *later = bench.train(train={"overlap": True})
     assert first["sampler_mismatch"] < CLOSE < min(iteration["lag_mismatch"] for iteration in later)
 
 
