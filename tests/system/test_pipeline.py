@@ -75,6 +75,7 @@ def test_dvc_notices_an_edit_to_a_prompt_a_games_data_or_the_code(project):
     (project.folder / "prizes.txt").write_text("")
     (project.folder / "game.py").write_text("open('prizes.txt')\nfrom mage_pipeline.envs.games.rps import *\n")
     project.edit(env={"name": "game.py:RockPaperScissors"})
+    project.run("dvc", "repro", "resolve")  # Or the first check would pass for the change of game alone.
     assert retrains("play.j2", " now")
     assert retrains("prizes.txt", "2")
     assert retrains("src/mage_pipeline/training/loss.py", "ROUNDING = 0")

@@ -105,7 +105,8 @@ def _other_draw(game: Game, trials: Sequence[Matchup], index: int) -> Matchup:
 
     following = (trials[(index + step) % len(trials)] for step in range(1, len(trials)))
     alike = [*islice((other for other in following if other.seat == trials[index].seat), _MOST_LENDERS)]
-    return next((other for other in alike if drawn(other) != drawn(trials[index])), alike[0])
+    own = drawn(trials[index])
+    return next((other for other in alike if drawn(other) != own), alike[0])
 
 
 def choose_lenders(experiment: Experiment) -> dict[str, list[str]]:

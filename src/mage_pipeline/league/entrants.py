@@ -92,8 +92,8 @@ def checkpoints(ledger: Ledger) -> list[Entrant]:
 def _read(folder: Path) -> Entrant:
     try:
         record, iteration = read_record(folder / RECORD), Checkpoint(folder).peek()["iteration"]
-        entrant = Entrant(folder.name, record["name"], "checkpoint", folder, record["published"], record["run"])
-        return replace(entrant, iteration=iteration, seats=record.get("seats", entrant.seats))
+        published, run, seats = record["published"], record["run"], record.get("seats", Entrant.seats)
+        return Entrant(folder.name, record["name"], "checkpoint", folder, published, run, iteration, seats)
     except (InputError, KeyError):  # Seating it will fail, and say why.
         return Entrant(folder.name, folder.name, "checkpoint", folder)
 

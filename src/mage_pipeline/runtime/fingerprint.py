@@ -126,8 +126,9 @@ def _share(experiment: Experiment, stage: str) -> Experiment:
     if experiment.game.data_digest:
         digests["the game's data"] = experiment.game.data_digest
     if stage == "train":
-        shown = [guest.model_dump() for guest in experiment.pool("guests") if guest in experiment.shown()]
-        settings = settings.changed(population={"heldout": [], "guests": shown})
+        shown = experiment.shown()
+        guests = [guest.model_dump() for guest in experiment.pool("guests") if guest in shown]
+        settings = settings.changed(population={"heldout": [], "guests": guests})
         splits = ["train", "validation"] if settings.validates else ["train"]
     else:
         settings = settings.changed(population={"guests": []})

@@ -10,6 +10,7 @@ import pettingzoo
 
 from mage_pipeline.envs.adapters.observations import find_mask
 from mage_pipeline.envs.adapters.stepped import RENDER, Stepped
+from mage_pipeline.envs.base import Environment
 from mage_pipeline.errors import InputError
 
 _OPEN_RENDERINGS = ("classic/chess",)
@@ -24,7 +25,9 @@ class Zoo(Stepped):
     def start(self, seed: int, arguments: Mapping[str, Any]) -> None:
         text = self.options.text
         self._renders = text == RENDER or (not text and self.library_id.startswith(_OPEN_RENDERINGS))
-        env = type(self).make(**{**arguments, **({"render_mode": "ansi"} if self._renders else {})})
+        if self._renders:
+            arguments = {**arguments, "render_mode": "ansi"}
+        env = type(self).make(**arguments)
         self.env = pettingzoo.utils.parallel_to_aec(env) if isinstance(env, pettingzoo.ParallelEnv) else env
         if self._renders and "ansi" not in self.env.metadata["render_modes"]:
             raise InputError("env.options.text: it has no rendering in text.")
@@ -79,7 +82,7 @@ class Zoo(Stepped):
             rules = self.env.unwrapped.hanabi_env.game_state.get_game()
             return bool(self.score(seat) >= rules.max_utility())
         if self.library_id.startswith("classic/"):
-            return self.score(seat) > self.score(1 - seat)
+            return Environment.succeeded(self, seat)
         return bool(self._infos[seat]["is_success"]) if "is_success" in self._infos[seat] else None
 
 
