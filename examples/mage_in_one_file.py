@@ -179,10 +179,8 @@ def discount(trial: Trial) -> None:
     for step in reversed(trial.steps):
         if step.phase == "play":
             step.score = scores[step.episode]
-            if step.episode == later_episode:
-                future = GAMMA_STEP * future
-            else:  # The last action of an episode is paid its score.
-                future = step.score + GAMMA_EPISODE * future
+            ends_episode = step.episode != later_episode  # The last action is paid the episode's score.
+            future = step.score + GAMMA_EPISODE * future if ends_episode else GAMMA_STEP * future
             later_episode = step.episode
         step.step_return = future
 

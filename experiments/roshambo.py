@@ -5,7 +5,7 @@ from typing import Any
 
 import typer
 
-from mage_pipeline.envs.games.roshambo.opponents import BOTS, LONGEST
+from mage_pipeline.envs.games.roshambo import BOTS, LONGEST
 from mage_pipeline.errors import InputError, exit_on_error
 from mage_pipeline.report.text import print_sheet
 from mage_pipeline.report.wording import Sheet

@@ -6,8 +6,7 @@ import numpy as np
 from axelrod import short_run_time_strategies
 from numpy.typing import NDArray
 
-from mage_pipeline.envs.games.dilemma.library import LibraryPlayer
-from mage_pipeline.envs.games.dilemma.table import FILE, ROUNDS, SEEDS, place
+from mage_pipeline.envs.games.dilemma.library import FILE, ROUNDS, SEEDS, LibraryPlayer, place
 
 
 def tabulate(strategy: str, seed: int) -> NDArray[np.bool_]:

@@ -46,7 +46,7 @@ def test_a_solver_wins_every_sample(monkeypatch):
     experiment = make_experiment(env={"name": "alfworld"})
     assert len(games_of(experiment)) == 36
     for entry in games_of(experiment):
-        monkeypatch.setattr("mage_pipeline.envs.games.alfworld.game._games", lambda *_, file=entry["file"]: [file])
+        monkeypatch.setattr("mage_pipeline.envs.games.alfworld._games", lambda *_, file=entry["file"]: [file])
         game = experiment.game.start(0)
         assert (game.score(0), "help" in game.legal_actions()) == (0, False)
         do_chore(game)

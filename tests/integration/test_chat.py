@@ -12,7 +12,7 @@ from support import SMALL, make_experiment, make_policy, merged, play, policy_pl
 from flows.train import train
 from mage_pipeline.config.sections import ChatConfig
 from mage_pipeline.engines.chat import ChatModel
-from mage_pipeline.engines.later import wait
+from mage_pipeline.engines.futures import wait
 from mage_pipeline.envs.base import Uniform
 from mage_pipeline.errors import InputError, MageError
 from mage_pipeline.evaluation.evaluate import evaluate_agent

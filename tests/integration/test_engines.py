@@ -33,7 +33,7 @@ from flows.evaluate import evaluate
 from flows.train import train
 from mage_pipeline.engines import Request, Sampling, server_engine
 from mage_pipeline.engines.auto import start_engine
-from mage_pipeline.engines.later import wait
+from mage_pipeline.engines.futures import wait
 from mage_pipeline.engines.vllm_engine import VllmEngine
 from mage_pipeline.errors import InputError, MageError
 from mage_pipeline.evaluation.evaluate import evaluate_agent

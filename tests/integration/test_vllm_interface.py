@@ -6,7 +6,7 @@ import pytest
 from support import CHOICES, make_experiment, save_tiny_model
 
 from mage_pipeline.engines import Request, Sampling
-from mage_pipeline.engines.drafts import Draft
+from mage_pipeline.engines.decoding import PartialCompletion
 from mage_pipeline.engines.server_engine import completion_body
 from mage_pipeline.engines.vllm_calls import MAX_ALLOWED_TOKENS, next_call
 from mage_pipeline.engines.vllm_engine import engine_arguments
@@ -20,7 +20,7 @@ def test_a_call_is_valid_in_process_and_for_a_server(choices):
     from vllm import SamplingParams
     from vllm.entrypoints.openai.completion.protocol import CompletionRequest
 
-    draft = Draft(Request((5, 6), 1, 9, frozenset(range(1000)), choices))
+    draft = PartialCompletion(Request((5, 6), 1, 9, frozenset(range(1000)), choices))
     call = next_call(draft, Sampling(0.7, 0.8, 20))
     direct = SamplingParams(**call.options, detokenize=False)
     request = CompletionRequest(**completion_body("m", call))

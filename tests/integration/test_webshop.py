@@ -5,8 +5,7 @@ import pytest
 from pytest import approx
 from support import command, make_experiment, write_params
 
-from mage_pipeline.envs.games.webshop.catalogue import Goal, read_products, split_goals
-from mage_pipeline.envs.games.webshop.samples import sample_files
+from mage_pipeline.envs.games.webshop.catalogue import Goal, read_products, sample_files, split_goals
 from mage_pipeline.storage.files import digest_path, write_json
 
 pytestmark = [pytest.mark.extra, pytest.mark.usefixtures("in_tmp_path")]

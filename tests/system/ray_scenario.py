@@ -16,7 +16,7 @@ from flows.league import league
 from flows.train import train
 from mage_pipeline.config import Settings
 from mage_pipeline.engines import Request, Sampling
-from mage_pipeline.engines.later import wait
+from mage_pipeline.engines.futures import wait
 from mage_pipeline.models.source import pin_model
 from mage_pipeline.runtime.connection import prefect_api
 from mage_pipeline.runtime.ray_cluster import Cluster, open_cluster

@@ -19,8 +19,7 @@ from mage_pipeline.config import Settings
 from mage_pipeline.engines.auto import AutoEngine, choose_engine
 from mage_pipeline.errors import exit_on_error
 from mage_pipeline.log import say
-from mage_pipeline.report.idling import why_idle
-from mage_pipeline.report.progress import step_warnings
+from mage_pipeline.report.progress import step_warnings, why_idle
 from mage_pipeline.rollout.base_model import base_model
 from mage_pipeline.rollout.experiment import Experiment, load_experiment
 from mage_pipeline.rollout.matchups import evaluation_matchups, sample_matchups

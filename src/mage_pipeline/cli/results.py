@@ -23,8 +23,8 @@ def evaluate(
     """Play an agent against the training and held-out opponents, and report its reward by episode."""
     with exit_on_error(), redirect_stdout(sys.stderr):
         experiment = load_with(params, trials=trials)
+        from mage_pipeline.evaluation.bounds import Yardsticks
         from mage_pipeline.evaluation.evaluate import evaluate_agent, find_contestant, unseen_by
-        from mage_pipeline.evaluation.exact.bounds import Yardsticks
         from mage_pipeline.report.findings import Findings
         from mage_pipeline.report.text import print_findings
 
@@ -48,7 +48,7 @@ def bounds(
     """Compute what uniform play, the best play without memory, and the best possible play would earn."""
     with exit_on_error(), redirect_stdout(sys.stderr):
         experiment = only_game(load_with(params, env, episodes=episodes))
-        from mage_pipeline.evaluation.exact.bounds import Yardsticks
+        from mage_pipeline.evaluation.bounds import Yardsticks
         from mage_pipeline.report.text import print_bounds
 
         found = Yardsticks(experiment).of_split("heldout" if heldout or not experiment.pool("train") else "train")

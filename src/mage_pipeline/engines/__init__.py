@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from mage_pipeline.engines.later import Later
+from mage_pipeline.engines.futures import Later
 from mage_pipeline.models.tokenizer import Tokens
 from mage_pipeline.storage.checkpoint import Weights
 from mage_pipeline.storage.tables import Stop

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 from mage_pipeline.config.sections import BUILT_IN_MODELS, Settings
 from mage_pipeline.engines import Completion, Engine, Request, Sampling
-from mage_pipeline.engines.later import Later
+from mage_pipeline.engines.futures import Later
 from mage_pipeline.storage.checkpoint import ModelSource, Weights
 
 

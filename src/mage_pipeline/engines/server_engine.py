@@ -11,7 +11,7 @@ from typing import Any
 
 from mage_pipeline.config import Settings
 from mage_pipeline.engines import Completion, Sampling
-from mage_pipeline.engines.drafts import Draft
+from mage_pipeline.engines.decoding import PartialCompletion
 from mage_pipeline.engines.http import Api, Outage, Refusal, RequestPool
 from mage_pipeline.engines.vllm_calls import Call, Drawn, VllmCalls, extend, name_adapter, next_call
 from mage_pipeline.errors import InputError, MageError
@@ -50,13 +50,13 @@ class ServerEngine(VllmCalls):
     def _open_pool(self) -> RequestPool:
         return RequestPool(self._settings.concurrency * len(self._servers), self._settings.patience)
 
-    def _begin(self, draft: Draft, sampling: Sampling) -> Future[Completion]:
+    def _begin(self, reply: PartialCompletion, sampling: Sampling) -> Future[Completion]:
         pool, ask = self._pool, partial(self._try_each_server, next(self._numbers), self._adapter)
 
         def complete() -> Completion:
-            while not draft.stop:
-                extend(draft, pool.persist(partial(ask, next_call(draft, sampling))))
-            return draft.completion()
+            while not reply.stop:
+                extend(reply, pool.persist(partial(ask, next_call(reply, sampling))))
+            return reply.completion()
 
         return pool.submit(complete)
 

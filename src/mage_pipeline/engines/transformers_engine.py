@@ -11,9 +11,9 @@ from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 
 from mage_pipeline.config import Settings
 from mage_pipeline.engines import Completion, Engine, Request, Sampling
-from mage_pipeline.engines.drafts import Draft, draw_next, unfinished
+from mage_pipeline.engines.decoding import PartialCompletion, draw_next, unfinished
 from mage_pipeline.errors import advising_on_memory
-from mage_pipeline.models.cache import TreeCache
+from mage_pipeline.models.attention import TreeCache
 from mage_pipeline.models.loading import load_policy
 from mage_pipeline.models.passes import cached_states, usual_pack
 from mage_pipeline.models.policy import Policy
@@ -65,54 +65,54 @@ class TransformersEngine(Engine):
     @torch.no_grad()
     @advising_on_memory("sampling", "Lower rollout.cache_tokens, and then rollout.pack_tokens.")
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
-        drafts = [Draft(request) for request in requests]
-        while live := unfinished(drafts):
+        replies = [PartialCompletion(request) for request in requests]
+        while live := unfinished(replies):
             if not self.policy.packs:
                 for rows in self._alike(live):
-                    for pack in split_into_packs([draft.sequence for draft in rows], self.pack_tokens, shared=False):
+                    for pack in split_into_packs([reply.sequence for reply in rows], self.pack_tokens, shared=False):
                         self._advance_rows([rows[index] for index in pack], sampling)
             elif not self._advance_tree(live, sampling, self.cache_tokens):
                 self._advance_afresh(live, sampling)
-        return [draft.completion() for draft in drafts]
+        return [reply.completion() for reply in replies]
 
-    def _advance_tree(self, drafts: list[Draft], sampling: Sampling, limit: float = inf) -> bool:
+    def _advance_tree(self, replies: list[PartialCompletion], sampling: Sampling, limit: float = inf) -> bool:
         """Decode over the cache, which holds each tree node once. Does nothing if it could outgrow the `limit`."""
         cache, head = self._caches[self.policy.version], self.policy.head.to(self.policy.dtype)
-        reached = {draft: (cache.tree.add(draft.sequence), len(draft.tokens)) for draft in drafts}
-        if sum(len(held.tree) for held in self._caches.values()) + sum(draft.room for draft in drafts) > limit:
+        reached = {reply: (cache.tree.add(reply.sequence), len(reply.tokens)) for reply in replies}
+        if sum(len(held.tree) for held in self._caches.values()) + sum(reply.room for reply in replies) > limit:
             return False
-        while drafts:
-            places = {node: place for place, node in enumerate({reached[draft][0] for draft in drafts})}
+        while replies:
+            places = {node: place for place, node in enumerate({reached[reply][0] for reply in replies})}
             states = cached_states(self.policy, cache, [*places], self.pack_tokens)
-            draw_next(drafts, [places[reached[draft][0]] for draft in drafts], states, head, sampling)
-            for draft in (drafts := unfinished(drafts)):
-                node, done = reached[draft]
-                reached[draft] = cache.tree.add(draft.tokens[done:], node), len(draft.tokens)
+            draw_next(replies, [places[reached[reply][0]] for reply in replies], states, head, sampling)
+            for reply in (replies := unfinished(replies)):
+                node, done = reached[reply]
+                reached[reply] = cache.tree.add(reply.tokens[done:], node), len(reply.tokens)
         return True
 
-    def _advance_afresh(self, drafts: list[Draft], sampling: Sampling) -> None:
-        """Empty the full cache, and decode as many drafts at a time as it holds."""
-        sequences = [draft.sequence for draft in drafts]
+    def _advance_afresh(self, replies: list[PartialCompletion], sampling: Sampling) -> None:
+        """Empty the full cache, and decode as many replies at a time as it holds."""
+        sequences = [reply.sequence for reply in replies]
         # Prompts that fill half of the cache leave the other half for the turns to come.
         halves = len([*split_into_packs(sequences, self.cache_tokens // 2)])
-        self._width = ceil(len(drafts) / halves) if halves > 1 else self._width
-        for pack in split_into_packs(sequences, self.cache_tokens, room=max(draft.room for draft in drafts)):
+        self._width = ceil(len(replies) / halves) if halves > 1 else self._width
+        for pack in split_into_packs(sequences, self.cache_tokens, room=max(reply.room for reply in replies)):
             self._caches.clear()
-            self._advance_tree([drafts[index] for index in pack], sampling)
+            self._advance_tree([replies[index] for index in pack], sampling)
 
-    def _alike(self, drafts: list[Draft]) -> list[list[Draft]]:
-        """The drafts that may share a pass. For a model that padding would affect, only those of one length."""
+    def _alike(self, replies: list[PartialCompletion]) -> list[list[PartialCompletion]]:
+        """The replies that may share a pass. For a model that padding would affect, only those of one length."""
         groups = defaultdict(list)
-        for draft in drafts:
-            groups[0 if self.policy.ignores_padding else len(draft.sequence)].append(draft)
+        for reply in replies:
+            groups[0 if self.policy.ignores_padding else len(reply.sequence)].append(reply)
         return [*groups.values()]
 
-    def _advance_rows(self, drafts: list[Draft], sampling: Sampling) -> None:
+    def _advance_rows(self, replies: list[PartialCompletion], sampling: Sampling) -> None:
         """Decode padded rows, for a model that takes no tree. transformers keeps the cache, and we make the draws."""
-        end, width = self.policy.tokenizer.end, max(len(draft.sequence) for draft in drafts)
-        padding = [width - len(draft.sequence) for draft in drafts]
-        rows = [[*[end] * pad, *draft.sequence] for pad, draft in zip(padding, drafts, strict=True)]
-        longest = max(draft.room for draft in drafts)
+        end, width = self.policy.tokenizer.end, max(len(reply.sequence) for reply in replies)
+        padding = [width - len(reply.sequence) for reply in replies]
+        rows = [[*[end] * pad, *reply.sequence] for pad, reply in zip(padding, replies, strict=True)]
+        longest = max(reply.room for reply in replies)
         with self.policy.autocast():
             self.policy.model.generate(
                 input_ids=torch.tensor(rows, device=self.policy.device),
@@ -120,7 +120,7 @@ class TransformersEngine(Engine):
                     [[0] * pad + [1] * (width - pad) for pad in padding], device=self.policy.device
                 ),
                 generation_config=GenerationConfig(max_new_tokens=longest, eos_token_id=end, pad_token_id=end),
-                logits_processor=LogitsProcessorList([_Steer(drafts, sampling, end)]),
+                logits_processor=LogitsProcessorList([_Steer(replies, sampling, end)]),
             )
 
 
@@ -136,14 +136,16 @@ def _usual_cache(policy: Policy) -> int:
 class _Steer(LogitsProcessor):
     """Leaves greedy decoding one token to take: the one that we drew, or the end."""
 
-    def __init__(self, drafts: list[Draft], sampling: Sampling, end: int) -> None:
-        self.drafts, self.sampling, self.end = drafts, sampling, end
-        self.rows = list(range(len(drafts)))
+    def __init__(self, replies: list[PartialCompletion], sampling: Sampling, end: int) -> None:
+        self.replies, self.sampling, self.end = replies, sampling, end
+        self.rows = list(range(len(replies)))
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        draw_next([self.drafts[row] for row in self.rows], self.rows, scores, None, self.sampling)
+        draw_next([self.replies[row] for row in self.rows], self.rows, scores, None, self.sampling)
         steered = torch.full_like(scores, -torch.inf)
-        self.rows = [row for row in self.rows if not self.drafts[row].stop and self.drafts[row].tokens[-1] != self.end]
-        for row, draft in enumerate(self.drafts):
-            steered[row, draft.tokens[-1] if row in self.rows else self.end] = 0
+        self.rows = [
+            row for row in self.rows if not self.replies[row].stop and self.replies[row].tokens[-1] != self.end
+        ]
+        for row, reply in enumerate(self.replies):
+            steered[row, reply.tokens[-1] if row in self.rows else self.end] = 0
         return steered

@@ -12,8 +12,8 @@ from safetensors import safe_open
 from transformers import AutoModelForCausalLM
 
 from mage_pipeline.engines import Completion, Engine, Request, Sampling
-from mage_pipeline.engines.drafts import NOT_FINITE, Draft
-from mage_pipeline.engines.later import Later, later, wait
+from mage_pipeline.engines.decoding import NOT_FINITE, PartialCompletion
+from mage_pipeline.engines.futures import Later, later, wait
 from mage_pipeline.errors import InputError, MageError
 from mage_pipeline.models.loading import load_config
 from mage_pipeline.models.tokenizer import Tokens
@@ -41,8 +41,8 @@ class VllmCalls(Engine):
         return True
 
     def submit(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion | Later[Completion]]:
-        drafts = map(Draft, requests)
-        return [draft.completion() if draft.stop else later(self._begin(draft, sampling)) for draft in drafts]
+        replies = map(PartialCompletion, requests)
+        return [reply.completion() if reply.stop else later(self._begin(reply, sampling)) for reply in replies]
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
         try:
@@ -51,33 +51,33 @@ class VllmCalls(Engine):
             self.forget()
 
     @abstractmethod
-    def _begin(self, draft: Draft, sampling: Sampling) -> Future[Completion]:
-        """In the background, and with the present weights, `extend` the draft by its `next_call` until it stops."""
+    def _begin(self, reply: PartialCompletion, sampling: Sampling) -> Future[Completion]:
+        """In the background, and with the present weights, `extend` the reply by its `next_call` until it stops."""
 
 
-def extend(draft: Draft, drawn: Drawn) -> None:
+def extend(reply: PartialCompletion, drawn: Drawn) -> None:
     if not drawn:
         raise MageError("vLLM returned no token. Its max_model_len may be too short.")
     for token, logprob in drawn:
         if not isfinite(logprob):
             raise MageError(NOT_FINITE)
-        if draft.stop is None:  # vLLM runs on past a stop token that it was not told of.
-            draft.append(token, logprob)
+        if reply.stop is None:  # vLLM runs on past a stop token that it was not told of.
+            reply.append(token, logprob)
 
 
-def next_call(draft: Draft, sampling: Sampling) -> Call:
-    options: dict[str, Any] = vars(sampling) | {"seed": draft.rng.getrandbits(63), "logprobs": 0, "ignore_eos": True}
+def next_call(reply: PartialCompletion, sampling: Sampling) -> Call:
+    options: dict[str, Any] = vars(sampling) | {"seed": reply.rng.getrandbits(63), "logprobs": 0, "ignore_eos": True}
     # A server would otherwise apply the publisher's defaults.
     options |= {"min_p": 0.0, "repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
-    if not draft.allowed:
+    if not reply.allowed:
         return Call(
-            draft.sequence, options | {"max_tokens": draft.room, "stop_token_ids": _commonest(draft.request.stop)}
+            reply.sequence, options | {"max_tokens": reply.room, "stop_token_ids": _commonest(reply.request.stop)}
         )
-    if len(draft.allowed) > MAX_ALLOWED_TOKENS:
+    if len(reply.allowed) > MAX_ALLOWED_TOKENS:
         raise InputError(
             f"rollout.engine: vLLM allows {MAX_ALLOWED_TOKENS} tokens at a branch, and this game has more."
         )
-    return Call(draft.sequence, options | {"max_tokens": 1, "allowed_token_ids": list(draft.allowed)})
+    return Call(reply.sequence, options | {"max_tokens": 1, "allowed_token_ids": list(reply.allowed)})
 
 
 @cache

@@ -2,15 +2,16 @@
 
 import gc
 import os
-from concurrent.futures import Future
-from typing import Any
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import count
+from queue import SimpleQueue
+from typing import Any, NamedTuple
 
 from mage_pipeline.config import Settings
 from mage_pipeline.config.installation import how_to_install
 from mage_pipeline.engines import Completion, Sampling
-from mage_pipeline.engines.drafts import Draft
-from mage_pipeline.engines.vllm_calls import VllmCalls, name_adapter
-from mage_pipeline.engines.vllm_loop import VllmLoop
+from mage_pipeline.engines.decoding import PartialCompletion
+from mage_pipeline.engines.vllm_calls import VllmCalls, extend, name_adapter, next_call
 from mage_pipeline.engines.watchdog import no_orphans
 from mage_pipeline.errors import InputError, MageError
 from mage_pipeline.models.loading import choose_device, choose_dtype, load_tokenizer, model_folder
@@ -136,5 +137,74 @@ class VllmEngine(VllmCalls):
                 name, self._ids.setdefault(name, len(self._ids) + 1), str(adapter.folder.absolute())
             )
 
-    def _begin(self, draft: Draft, sampling: Sampling) -> Future[Completion]:
-        return self._loop.submit(draft, sampling, self._adapter)
+    def _begin(self, reply: PartialCompletion, sampling: Sampling) -> Future[Completion]:
+        return self._loop.submit(reply, sampling, self._adapter)
+
+
+class _Job(NamedTuple):
+    reply: PartialCompletion
+    sampling: Sampling
+    adapter: Any
+    future: Future[Completion]
+
+
+class VllmLoop:
+    """A thread that steps vLLM's engine, so that requests join its running batch and leave it one by one.
+
+    That engine is not safe for two threads, so call `finish` before any other use of it.
+    """
+
+    def __init__(self, engine: Any) -> None:
+        self._engine, self._thread, self._ids = engine, ThreadPoolExecutor(1), count()
+        self._new: SimpleQueue[_Job] = SimpleQueue()
+        self._running: dict[str, _Job] = {}
+        self._cancelled = False
+
+    def submit(self, reply: PartialCompletion, sampling: Sampling, adapter: Any) -> Future[Completion]:
+        self._new.put(job := _Job(reply, sampling, adapter, Future()))
+        self._thread.submit(self._run)
+        return job.future
+
+    def finish(self) -> None:
+        """Wait for all jobs."""
+        self._thread.submit(self._run).result()
+
+    def cancel(self) -> None:
+        """Drop the jobs that are left."""
+        self._cancelled = True
+        self.finish()
+        self._cancelled = False
+
+    def _run(self) -> None:
+        try:
+            while self._running or not self._new.empty():
+                while not self._new.empty():
+                    self._add(self._new.get())
+                if self._cancelled:
+                    raise InterruptedError("the request was cancelled.")
+                for answer in self._engine.step():
+                    self._take(answer)
+        except Exception as error:
+            failed, self._running = self._running, {}
+            for job in failed.values():
+                job.future.set_exception(error)
+            self._engine.abort_request([*failed])
+
+    def _add(self, job: _Job) -> None:
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+        self._running[name := str(next(self._ids))] = job
+        prompt, options = next_call(job.reply, job.sampling)
+        params = SamplingParams(**options, detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY)
+        [rendered] = self._engine.renderer.render_cmpl([{"prompt_token_ids": list(prompt)}])
+        self._engine.add_request(name, rendered, params, lora_request=job.adapter)
+
+    def _take(self, answer: Any) -> None:
+        job, [output] = self._running[answer.request_id], answer.outputs
+        drawn = zip(output.token_ids, output.logprobs, strict=True)
+        extend(job.reply, [(token, ranked[token].logprob) for token, ranked in drawn])
+        del self._running[answer.request_id]
+        if job.reply.stop:
+            job.future.set_result(job.reply.completion())
+        else:
+            self._add(job)

@@ -18,16 +18,16 @@ from mage_pipeline.errors import InputError, suggest
 
 BUILT_IN = {
     "rps": "mage_pipeline.envs.games.rps:RockPaperScissors",
-    "roshambo": "mage_pipeline.envs.games.roshambo.game:Roshambo",
-    "prisoners_dilemma": "mage_pipeline.envs.games.dilemma.game:PrisonersDilemma",
-    "matrix_game": "mage_pipeline.envs.games.matrix.game:MatrixGame",
+    "roshambo": "mage_pipeline.envs.games.roshambo:Roshambo",
+    "prisoners_dilemma": "mage_pipeline.envs.games.dilemma:PrisonersDilemma",
+    "matrix_game": "mage_pipeline.envs.games.matrix:MatrixGame",
     "doors": "mage_pipeline.envs.games.doors:Doors",
     "kuhn_poker": "mage_pipeline.envs.games.kuhn_poker:KuhnPoker",
     "tic_tac_toe": "mage_pipeline.envs.games.tic_tac_toe:TicTacToe",
     "sokoban": "mage_pipeline.envs.games.sokoban:Sokoban",
     "minesweeper": "mage_pipeline.envs.games.minesweeper:Minesweeper",
-    "alfworld": "mage_pipeline.envs.games.alfworld.game:AlfWorld",
-    "webshop": "mage_pipeline.envs.games.webshop.game:WebShop",
+    "alfworld": "mage_pipeline.envs.games.alfworld:AlfWorld",
+    "webshop": "mage_pipeline.envs.games.webshop:WebShop",
 }
 
 

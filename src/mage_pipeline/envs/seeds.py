@@ -13,10 +13,14 @@ def world_seed(*place: int | str, evaluation: bool) -> int:
     return derive("world", *place) & ~1 | evaluation
 
 
+def is_for_evaluation(seed: int) -> bool:
+    return seed % 2 == 1
+
+
 def episode_seed(world: int, episode: int) -> int:
-    return world_seed(world, episode, evaluation=bool(world & 1))
+    return world_seed(world, episode, evaluation=is_for_evaluation(world))
 
 
 def suits(seed: int, *task: object) -> bool:
     """Whether the seed may deal this task. A quarter of all tasks are evaluation's, and training never meets those."""
-    return (derive("task", repr(task)) % 4 == 0) == bool(seed & 1)
+    return (derive("task", repr(task)) % 4 == 0) == is_for_evaluation(seed)

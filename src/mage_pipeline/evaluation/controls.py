@@ -11,7 +11,7 @@ from mage_pipeline.envs.composite import is_drawn, playing
 from mage_pipeline.envs.game import Game
 from mage_pipeline.envs.guard import Guard
 from mage_pipeline.envs.seeds import derive
-from mage_pipeline.evaluation.exact.bounds import Yardsticks
+from mage_pipeline.evaluation.bounds import Yardsticks
 from mage_pipeline.rollout.experiment import Experiment
 from mage_pipeline.rollout.lineup import Contestant
 from mage_pipeline.rollout.memory import recall

@@ -12,7 +12,7 @@ from mage_pipeline.envs.pools import rebuild_met
 from mage_pipeline.envs.registry import opponent_kinds
 from mage_pipeline.errors import InputError, MageError, suggest
 from mage_pipeline.evaluation.controls import MEMORY_CONTROLS, choose_controls, lend_memories
-from mage_pipeline.evaluation.exact.exploitability import exploitability
+from mage_pipeline.evaluation.exploitability import exploitability
 from mage_pipeline.evaluation.results import score
 from mage_pipeline.log import warn
 from mage_pipeline.rollout.base_model import base_model

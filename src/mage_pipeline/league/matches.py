@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from itertools import product
 
 from mage_pipeline.engines import Engine
-from mage_pipeline.engines.later import Later
+from mage_pipeline.engines.futures import Later
 from mage_pipeline.envs.registry import BUILT_IN
 from mage_pipeline.envs.seeds import derive, world_seed
 from mage_pipeline.errors import MageError

@@ -1,13 +1,16 @@
 """Attention over a prefix tree, as a function that transformers' layers call in place of their own."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from math import sqrt
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
@@ -99,3 +102,158 @@ def _forward(
 
 AttentionInterface.register(IMPLEMENTATION, _forward)
 AttentionMaskInterface.register(IMPLEMENTATION, sdpa_mask)
+
+
+_MIN_BLOCK = {"cpu": 64, "mps": 512, "cuda": 512}
+"""The fewest nodes in a block. Larger blocks mask more pairs, and take fewer calls."""
+
+
+class Block(NamedTuple):
+    """Consecutive queries that attend in one call."""
+
+    size: int
+    keys: Nodes
+    """The nodes that any of them sees."""
+    visible: NDArray[np.bool_] | None
+    """The mask, [query, key]. None for an unbranched run, which the causal kernels serve without one."""
+
+
+def split_into_blocks(
+    tree: PrefixTree, queries: Nodes, window: int | None = None, device: str = "cpu"
+) -> Iterator[Block]:
+    """The tree's sequences must have been added in sorted order."""
+    depths, last, runs = np.array(tree.depths), tree.last_descendants(), tree.runs(queries)
+    start, sparseness = 0, sqrt(len(tree) / len(queries))
+    while start < len(queries):
+        # A block that grows with its shared past keeps both copying and padding within a constant factor.
+        first, end = queries[start], runs[runs.searchsorted(start, "right")]
+        size = max(_MIN_BLOCK[device], depths[first] // 2)
+        is_causal = end - start >= max(size, depths[first]) and not (window and depths[queries[end - 1]] >= window)
+        own = queries[start : end if is_causal else queries.searchsorted(first + size * sparseness)]
+        # A node is seen if the first query from it onward is below it.
+        keys = (last[: own[-1] + 1] >= first).nonzero()[0]
+        keys = keys[own[own.searchsorted(keys)] <= last[keys]]
+        visible = None if is_causal else (keys <= own[:, None]) & (own[:, None] <= last[keys])
+        if window and visible is not None:
+            visible &= depths[own, None] - depths[keys] < window
+        yield Block(len(own), keys, visible)
+        start += len(own)
+
+
+class BlockAttention(TreeAttention):
+    """The learner's: a whole tree in blocks, so that the cost follows its paths and not its size squared."""
+
+    def plan(self, queries: Nodes, window: int | None, query: Tensor, key: Tensor) -> Attend:
+        device, group = query.device, query.shape[1] // key.shape[1]
+        blocks = list(split_into_blocks(self.tree, queries, window, device.type))
+        sizes, widths = [block.size for block in blocks], [len(block.keys) for block in blocks]
+        seen = upload(np.concatenate([block.keys for block in blocks]), device)
+        masks = [
+            None if block.visible is None else additive(upload(block.visible, device)).to(query.dtype)
+            for block in blocks
+        ]
+
+        def attend(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+            # As [key head, group, node, width], so that a group's heads need no copies of their keys.
+            by_block = query.unflatten(1, (-1, group)).permute(1, 2, 0, 3).split(sizes, 2)
+            keys, values = (
+                tensor.index_select(0, seen).transpose(0, 1)[:, None].expand(-1, group, -1, -1).split(widths, 2)
+                for tensor in (key, value)
+            )
+            outputs = [_attend(*inputs, scale) for inputs in zip(by_block, keys, values, masks, strict=True)]
+            return torch.cat(outputs, 2).permute(2, 0, 1, 3).flatten(1, 2)
+
+        return attend
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+    if mask is not None:
+        return scaled_dot_product_attention(query, key, value, mask, scale=scale)
+    past = key.shape[2] - query.shape[2]  # The causal kernels want a query for every key.
+    padded = pad(query, (0, 0, past, 0))
+    return scaled_dot_product_attention(padded, key, value, is_causal=True, scale=scale)[:, :, past:]
+
+
+_GATHERED = {"cpu": 1 << 18, "mps": 1 << 24, "cuda": 1 << 26}
+"""How many numbers of keys one call gathers. A CPU should find them in its own cache."""
+
+
+class TreeCache:
+    """A prefix tree, with each layer's keys and values for its first `computed` nodes."""
+
+    def __init__(self) -> None:
+        self.tree, self.computed = PrefixTree(), 0
+        self._layers: dict[int, Tensor] = {}
+
+    def write(self, layer: int, nodes: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        held = self._layers.get(layer, value.new_empty(2, 0, *value.shape[1:]))
+        if held.shape[1] < len(self.tree):
+            self._layers[layer] = value.new_empty(2, len(self.tree) * 3 // 2, *value.shape[1:])
+            self._layers[layer][:, : held.shape[1]] = held
+        keys, values = self._layers[layer]
+        return keys.index_copy_(0, nodes, key.to(value.dtype)), values.index_copy_(0, nodes, value)
+
+
+class _Batch(NamedTuple):
+    """Unbranched runs of like size, padded to attend in one call. Each is read from its end towards the root."""
+
+    places: Tensor
+    """[run, query]: where the queries are among those of the pass. A short run repeats its first."""
+    lineages: Tensor
+    """[run, key]: the nodes that a run sees."""
+    mask: Tensor
+
+
+class CachedAttention(TreeAttention):
+    """The sampler's: the tree keeps its keys and values, so that each pass computes only the new nodes."""
+
+    def __init__(self, cache: TreeCache, nodes: Nodes, wanted: Nodes, layers: int, device: torch.device) -> None:
+        super().__init__(cache.tree, nodes, wanted, layers, device)
+        self._cache, self._written = cache, upload(nodes, device)
+
+    def remember(self, layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        return self._cache.write(layer, self._written, key, value)
+
+    def plan(self, queries: Nodes, window: int | None, query: Tensor, key: Tensor) -> Attend:
+        batches, heads = list(self._batch(queries, window, query, key)), key.shape[1]
+        # For each query, the last row of the batches' outputs that holds it.
+        held = torch.cat([batch.places.flatten() for batch in batches])
+        rows = held.new_empty(len(queries)).scatter_reduce_(
+            0, held, torch.arange(len(held), device=held.device), "amax", include_self=False
+        )
+
+        def attend(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+            outputs = []
+            for places, lineages, mask in batches:
+                # The heads that share a key head attend as rows of one query.
+                own = _gather(query, places).unflatten(2, (heads, -1)).transpose(1, 2)
+                keys, values = (_gather(tensor, lineages).transpose(1, 2) for tensor in (key, value))
+                output = scaled_dot_product_attention(own.flatten(2, 3), keys, values, mask, scale=scale)
+                outputs.append(output.unflatten(2, own.shape[2:4]).transpose(1, 2).reshape(-1, *query.shape[1:]))
+            return torch.cat(outputs).index_select(0, rows)
+
+        return attend
+
+    def _batch(self, queries: Nodes, window: int | None, query: Tensor, key: Tensor) -> Iterator[_Batch]:
+        device, edges = query.device, self.tree.runs(queries)
+        lengths, ends = np.diff(edges), edges[1:] - 1
+        seen = np.asarray(self.tree.depths)[queries[ends]] + 1
+        seen = np.minimum(seen, lengths + window - 1) if window else seen
+        kinds = 64 * np.frexp(lengths)[1] + np.frexp(seen // 64)[1]
+        for runs in ((kinds == kind).nonzero()[0] for kind in np.unique(kinds)):
+            # How far back from the run's end each query and key is.
+            back = np.minimum(np.arange(lengths[runs].max()), lengths[runs, None] - 1)
+            keys_back = torch.arange(width := seen[runs].max(), device=device)
+            rows_back = upload(back.repeat(query.shape[1] // key.shape[1], 1), device)[:, None, :, None]
+            limit = upload(seen[runs], device)[:, None, None, None].minimum(rows_back + (window or width))
+            whole = (
+                upload(ends[runs, None] - back, device),
+                upload(self.tree.lineages(queries[ends[runs]], width), device).contiguous(),
+                additive((rows_back <= keys_back) & (keys_back < limit)).to(query.dtype),
+            )
+            at_once = max(1, _GATHERED[device.type] // int(width * key[0].numel()))
+            yield from map(_Batch, *(tensor.split(at_once) for tensor in whole))
+
+
+def _gather(tensor: Tensor, indices: Tensor) -> Tensor:
+    return tensor.index_select(0, indices.flatten()).view(*indices.shape, *tensor.shape[1:])

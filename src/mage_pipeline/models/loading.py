@@ -15,10 +15,9 @@ from mage_pipeline.config.installation import how_to_install
 from mage_pipeline.config.sections import BUILT_IN_MODELS, SCRATCH, ModelConfig, Settings
 from mage_pipeline.errors import InputError, advising_on_memory
 from mage_pipeline.models import tiny
-from mage_pipeline.models.blueprint import Blueprint
 from mage_pipeline.models.families import context_of
 from mage_pipeline.models.policy import Policy
-from mage_pipeline.models.source import download, local_revision, runs_own_code
+from mage_pipeline.models.source import ScratchConfig, download, local_revision, runs_own_code
 from mage_pipeline.models.tokenizer import Tokenizer
 from mage_pipeline.storage.checkpoint import ModelSource
 from mage_pipeline.storage.files import read_json
@@ -74,7 +73,7 @@ def model_folder(source: ModelSource) -> str:
 @cache
 def load_tokenizer(source: ModelSource) -> Tokenizer:
     if source.name == SCRATCH:
-        return Tokenizer(tiny.build_scratch_tokenizer(Blueprint.of(source)), context=tiny.SCRATCH_CONTEXT)
+        return Tokenizer(tiny.build_scratch_tokenizer(ScratchConfig.of(source)), context=tiny.SCRATCH_CONTEXT)
     if source.name in BUILT_IN_MODELS:
         return Tokenizer(tiny.build_tokenizer(), context=tiny.CONTEXT)
     folder, config = model_folder(source), load_config(source).get_text_config()
@@ -114,7 +113,7 @@ def _load_model(source: ModelSource, dtype: torch.dtype) -> Any:
     if source.name in BUILT_IN_MODELS:
         tokenizer = load_tokenizer(source).backend
         if source.name == SCRATCH:
-            model = tiny.build_scratch_model(Blueprint.of(source), tokenizer)
+            model = tiny.build_scratch_model(ScratchConfig.of(source), tokenizer)
         else:
             model = tiny.build_model(source.name.removeprefix("tiny-"), tokenizer)
         for weight in model.parameters():  # Not the buffers: rotary frequencies need float32.

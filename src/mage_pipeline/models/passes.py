@@ -8,9 +8,7 @@ import torch
 from torch import Tensor
 
 from mage_pipeline.models import cpu
-from mage_pipeline.models.attention import TreeAttention, additive, upload
-from mage_pipeline.models.blocks import BlockAttention
-from mage_pipeline.models.cache import CachedAttention, TreeCache
+from mage_pipeline.models.attention import BlockAttention, CachedAttention, TreeAttention, TreeCache, additive, upload
 from mage_pipeline.models.policy import Policy
 from mage_pipeline.models.tokenizer import Tokens
 from mage_pipeline.models.tree import PrefixTree

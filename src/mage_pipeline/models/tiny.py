@@ -1,6 +1,6 @@
 """Two-layer models with fixed random weights. They need no download and learn a small game in seconds.
 
-A `scratch` model is built in the same way, from a blueprint. Stored checkpoints depend on these exact words, sizes and
+A `scratch` model is built in the same way, from its config. Stored checkpoints depend on these exact words, sizes and
 weights, so a change here needs a new model name.
 """
 
@@ -9,7 +9,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerFast
 
-from mage_pipeline.models.blueprint import Blueprint
+from mage_pipeline.models.source import ScratchConfig
 
 _WORDS = """
 I They they We Note Rock rock paper scissors play played like to won lost drew Poker with three cards have had the and
@@ -40,8 +40,8 @@ def build_tokenizer() -> PreTrainedTokenizerFast:
     return _with_chat_format(backend)
 
 
-def build_scratch_tokenizer(blueprint: Blueprint) -> PreTrainedTokenizerFast:
-    return _with_chat_format(blueprint.build_bpe())
+def build_scratch_tokenizer(scratch: ScratchConfig) -> PreTrainedTokenizerFast:
+    return _with_chat_format(scratch.build_bpe())
 
 
 def _with_chat_format(backend: Tokenizer) -> PreTrainedTokenizerFast:
@@ -51,14 +51,14 @@ def _with_chat_format(backend: Tokenizer) -> PreTrainedTokenizerFast:
     return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|im_end|>", chat_template=_CHAT)
 
 
-def build_scratch_model(blueprint: Blueprint, tokenizer: PreTrainedTokenizerFast) -> PreTrainedModel:
-    width = blueprint.width
+def build_scratch_model(scratch: ScratchConfig, tokenizer: PreTrainedTokenizerFast) -> PreTrainedModel:
+    width = scratch.width
     return build_model(
         "llama",
         tokenizer,
-        seed=blueprint.seed % 2**32,
+        seed=scratch.seed % 2**32,
         spread=0.8 / width**0.5,
-        num_hidden_layers=blueprint.layers,
+        num_hidden_layers=scratch.layers,
         hidden_size=width,
         intermediate_size=2 * width,
         num_attention_heads=width // 16,

@@ -1,4 +1,4 @@
-"""All that an evaluation found in one game, and how a run's findings are published."""
+"""All that an evaluation found in one game, the paper's figures to set beside it, and how findings are published."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +11,6 @@ from typing import Any
 from mage_pipeline.config import Settings
 from mage_pipeline.config.games import split_games
 from mage_pipeline.config.params import read_params
-from mage_pipeline.evaluation.paper import follows_paper
 from mage_pipeline.storage.files import FORMAT, read_json, read_record, write_json
 from mage_pipeline.storage.rollouts import ALL
 from mage_pipeline.training.metrics import FEW_OPPONENTS, shown_episodes
@@ -143,3 +142,36 @@ def yardstick_label(name: str, seats: Sequence[Row]) -> str:
     """The label, with the name of the strategy that a yardstick stands for, if it has one."""
     names = dict.fromkeys(seat[f"{name}_name"] for seat in seats if seat.get(f"{name}_name"))
     return YARDSTICK_LABELS[name] + f" ({', '.join(names)})" * bool(names)
+
+
+_PASS_AT_K = {
+    "kuhn_poker": {ALL: 0.656, "cfr": 0.508, "cfr_greedy": 0.508},
+    "tic_tac_toe": {"mcts_100": 0.672},
+    "sokoban": {"two_boxes": 0.773, "one_box": 0.914, "three_boxes": 0.461},
+    "alfworld": {"seen": 0.914, "unseen": 0.789},
+    "webshop": {"test_goals": 1.0},
+}
+"""The paper's own figures for MAGE (Yang et al., arXiv 2603.03680). Only its protocol can be set against them."""
+_KUHN_POOL = {"conservative": 0.3, "aggressive": 0.3, "intermediate": 0.4}
+
+
+def follows_paper(settings: Settings) -> bool:
+    return settings.trial.stop_on_success and not settings.trial.redeal
+
+
+def papers_figures(settings: Settings) -> dict[tuple[str, str], float]:
+    """The paper's Pass@k, by split and opponent, for the rows of our results that have a counterpart there."""
+    known = _PASS_AT_K.get(settings.env.name.lower(), {}) if follows_paper(settings) else {}
+    if settings.env.options.get("data", True) is None:  # Generated samples are not the paper's tasks.
+        return {}
+    figures = {}
+    for split in ("train", "heldout"):
+        pool = settings.population.pool(split)
+        total = sum(entry.weight for entry in pool)
+        if (
+            ALL in known
+            and {entry.kind: round(entry.weight / total, 9) for entry in pool if entry.weight} == _KUHN_POOL
+        ):
+            figures[split, ALL] = known[ALL]
+        figures |= {(split, entry.name): known[entry.name] for entry in pool if entry.name in known}
+    return figures

@@ -12,7 +12,7 @@ import matplotlib
 from matplotlib.figure import Figure
 
 from mage_pipeline.errors import InputError
-from mage_pipeline.report import grids, plot, standings, wording
+from mage_pipeline.report import grids, plot, wording
 from mage_pipeline.report.findings import Findings, Row, read_findings
 from mage_pipeline.report.trials import Selection, select_trials
 from mage_pipeline.storage.files import read_json, read_text, write_text
@@ -101,10 +101,10 @@ def _pool(findings: Findings, split: str) -> dict[str, Any]:
 def _league(table: Row) -> dict[str, Any]:
     return {
         **table,
-        "warnings": standings.warnings_of(table),
-        "standings": standings.standings(table),
+        "warnings": wording.warnings_of(table),
+        "standings": wording.standings(table),
         "payoffs": grids.payoff_grid(table),
-        "verdicts": standings.verdicts(table),
+        "verdicts": wording.verdicts(table),
     }
 
 

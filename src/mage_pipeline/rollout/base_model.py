@@ -5,11 +5,10 @@ from dataclasses import replace
 from math import ceil
 
 from mage_pipeline.config.sections import SCRATCH, ChatConfig
-from mage_pipeline.engines.later import Later
+from mage_pipeline.engines.futures import Later
 from mage_pipeline.envs.adapters.openspiel import Mcts
 from mage_pipeline.envs.registry import random_player
-from mage_pipeline.models.blueprint import Blueprint
-from mage_pipeline.models.source import pin_model
+from mage_pipeline.models.source import ScratchConfig, pin_model
 from mage_pipeline.rollout.experiment import Experiment
 from mage_pipeline.rollout.failures import check_failures
 from mage_pipeline.rollout.form import FORM
@@ -32,7 +31,7 @@ def base_model(experiment: Experiment, pinned: ModelSource | None = None) -> Mod
     settings = experiment.settings
     if settings.model.name == SCRATCH:
         texts = [text for _, part in sorted(experiment.trained_parts.items()) for text in _sample_text(part)]
-        return Blueprint.learn(texts, settings.model, settings.seed).to_source()
+        return ScratchConfig.learn(texts, settings.model, settings.seed).to_source()
     return pinned or pin_model(settings.model)
 
 

@@ -24,9 +24,9 @@ from mage_pipeline.config.sections import (
 )
 from mage_pipeline.config.validation import parse, respell
 from mage_pipeline.envs import Environment, Opponent
-from mage_pipeline.envs.best_response import BEST_RESPONSE, BestResponse
+from mage_pipeline.envs.endings import BEST_RESPONSE, BestResponse
 from mage_pipeline.envs.game import Game
-from mage_pipeline.envs.likeness import Likeness, Player
+from mage_pipeline.envs.overlap import AnyOpponent, Overlap
 from mage_pipeline.envs.pools import game_marks, load_pools, rebuild_met, spell_out
 from mage_pipeline.envs.registry import full_name, load_environment, opponent_kinds
 from mage_pipeline.errors import InputError, blaming
@@ -194,12 +194,12 @@ def _resolve_part(given: Settings, digests: dict[str, str], out: Path | str, lab
     return _load_demonstrations(_load_teacher(experiment)) if trains else experiment
 
 
-def twins_of(experiment: Experiment, met: Sequence[tuple[str, Player]]) -> dict[str, str]:
+def twins_of(experiment: Experiment, met: Sequence[tuple[str, AnyOpponent]]) -> dict[str, str]:
     """The held-out opponents that overlap any of those `met`, and for each, which it was."""
-    return Likeness(experiment.game, experiment.settings.evaluation_episodes).twins(experiment.pool("heldout"), met)
+    return Overlap(experiment.game, experiment.settings.evaluation_episodes).twins(experiment.pool("heldout"), met)
 
 
-def without_met(experiment: Experiment, met: Sequence[tuple[str, Player]]) -> tuple[Experiment, dict[str, str]]:
+def without_met(experiment: Experiment, met: Sequence[tuple[str, AnyOpponent]]) -> tuple[Experiment, dict[str, str]]:
     """The experiment without those held-out opponents, and their twins."""
     if not (twins := twins_of(experiment, met)):
         return experiment, twins

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from mage_pipeline.engines import Completion
-from mage_pipeline.engines.later import wait
+from mage_pipeline.engines.futures import wait
 from mage_pipeline.envs.seeds import derive
 from mage_pipeline.models.thinking import THINK_CLOSE, THINK_OPEN, respell_thinking
 from mage_pipeline.rollout.prompts import Situation

@@ -10,7 +10,7 @@ from functools import cache, partial
 from random import Random
 from typing import NamedTuple, cast
 
-from mage_pipeline.engines.later import Later
+from mage_pipeline.engines.futures import Later
 from mage_pipeline.envs import Environment, Move, Opponent
 from mage_pipeline.envs.adapters.openspiel import SEARCHES_KEPT, Mcts, SpielEnvironment, best_action
 from mage_pipeline.envs.composite import playing

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from mage_pipeline.engines import Completion, Engine, Request, Sampling
 from mage_pipeline.engines.chat import ChatModel, ChatReply
-from mage_pipeline.engines.later import Later, then, wait
+from mage_pipeline.engines.futures import Later, then, wait
 from mage_pipeline.errors import InputError
 from mage_pipeline.models.thinking import closer_for
 from mage_pipeline.models.tokenizer import Tokenizer

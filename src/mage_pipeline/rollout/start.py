@@ -8,7 +8,7 @@ from typing import Any
 from mage_pipeline.config.sections import SCRATCH, SCRATCH_SIZES, LoraConfig, Settings, WarmupConfig
 from mage_pipeline.errors import InputError, blaming
 from mage_pipeline.log import warn_once
-from mage_pipeline.models.blueprint import Blueprint
+from mage_pipeline.models.source import ScratchConfig
 from mage_pipeline.storage.checkpoint import Checkpoint, CheckpointState
 from mage_pipeline.storage.files import digest_path, read_json
 
@@ -55,7 +55,7 @@ def _check_resumable(settings: Settings, checkpoint: Checkpoint) -> CheckpointSt
     state = checkpoint.read_state()
     if not checkpoint.optimizer.exists():
         raise InputError(f"{checkpoint} has no optimiser. Name it in train.init_adapter, to start from its weights.")
-    built = Blueprint.of(state.model)._asdict() if state.model.name == SCRATCH else {}
+    built = ScratchConfig.of(state.model)._asdict() if state.model.name == SCRATCH else {}
     adapter = next((step["init_adapter"] for step in reversed(state.origin) if "init_adapter" in step), None)
     for key, theirs, ours in (
         ("model.name", state.model.name, settings.model.name),

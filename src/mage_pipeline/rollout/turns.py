@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from queue import SimpleQueue
 
-from mage_pipeline.engines.later import Later
+from mage_pipeline.engines.futures import Later
 from mage_pipeline.log import show_progress
 from mage_pipeline.rollout.match import Match
 from mage_pipeline.rollout.players import Decision, Player

@@ -21,7 +21,7 @@ from prefect_ray.context import remote_options
 from mage_pipeline.config import Settings
 from mage_pipeline.engines import Completion, Engine, Request, Sampling
 from mage_pipeline.engines.auto import AutoEngine
-from mage_pipeline.engines.later import Later, wait
+from mage_pipeline.engines.futures import Later, wait
 from mage_pipeline.errors import InputError, MageError
 from mage_pipeline.storage.checkpoint import Weights
 

@@ -12,8 +12,7 @@ from mage_pipeline.errors import InputError
 from mage_pipeline.league import entrants
 from mage_pipeline.log import say, warn
 from mage_pipeline.models.source import pin_model
-from mage_pipeline.report.idling import IdleWatch
-from mage_pipeline.report.progress import TrainingProgress
+from mage_pipeline.report.progress import IdleWatch, TrainingProgress
 from mage_pipeline.rollout.base_model import base_model
 from mage_pipeline.rollout.experiment import Experiment
 from mage_pipeline.runtime.fingerprint import Fingerprint

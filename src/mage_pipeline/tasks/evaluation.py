@@ -9,9 +9,9 @@ from prefect.artifacts import create_table_artifact
 
 from mage_pipeline.config.games import prefix
 from mage_pipeline.evaluation import controls
+from mage_pipeline.evaluation.bounds import Yardsticks
 from mage_pipeline.evaluation.evaluate import Summary
-from mage_pipeline.evaluation.exact.bounds import Yardsticks
-from mage_pipeline.evaluation.exact.exploitability import exploitability
+from mage_pipeline.evaluation.exploitability import exploitability
 from mage_pipeline.evaluation.results import score
 from mage_pipeline.report.findings import Findings
 from mage_pipeline.report.wording import behaviour_sheet, extremes_sheet, reward_sheet

@@ -13,13 +13,12 @@ from mage_pipeline.engines import Engine
 from mage_pipeline.errors import InputError, MageError
 from mage_pipeline.league import matches
 from mage_pipeline.league.entrants import league_parts
-from mage_pipeline.league.ledger import Ledger
+from mage_pipeline.league.ledger import Ledger, pointer_of, require_pulled, version
 from mage_pipeline.league.night import Night, Pairing
-from mage_pipeline.league.versioning import pointer_of, require_pulled, version
 from mage_pipeline.log import say
 from mage_pipeline.report.page import require_own_page, write_report
-from mage_pipeline.report.standings import standings, warnings_of
 from mage_pipeline.report.text import print_sheet
+from mage_pipeline.report.wording import standings, warnings_of
 from mage_pipeline.rollout.experiment import Experiment
 from mage_pipeline.runtime.connection import without_flow_tag
 from mage_pipeline.runtime.recipe import Recipe, unpack

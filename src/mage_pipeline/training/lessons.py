@@ -8,7 +8,7 @@ from random import Random
 
 from mage_pipeline.config.games import label_of
 from mage_pipeline.engines import Completion
-from mage_pipeline.engines.later import wait
+from mage_pipeline.engines.futures import wait
 from mage_pipeline.envs import Informed, Opponent
 from mage_pipeline.envs.composite import playing
 from mage_pipeline.envs.seeds import derive, world_seed

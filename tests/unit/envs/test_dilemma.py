@@ -7,16 +7,14 @@ from random import Random
 import pytest
 from support import make_experiment
 
+from mage_pipeline.envs.games.dilemma import PrisonersDilemma
 from mage_pipeline.envs.games.dilemma.behaviour import of_machine, rare_strategies
 from mage_pipeline.envs.games.dilemma.families import Generated, Lookups, Machines, Punishers, Tallies
-from mage_pipeline.envs.games.dilemma.game import PrisonersDilemma
-from mage_pipeline.envs.games.dilemma.library import Axelrod, LibraryPlayer
-from mage_pipeline.envs.games.dilemma.machines import BestResponse, Machine
-from mage_pipeline.envs.games.dilemma.rules import ACTIONS
-from mage_pipeline.envs.games.dilemma.table import distinct_strategies, place, read_table
+from mage_pipeline.envs.games.dilemma.library import Axelrod, LibraryPlayer, distinct_strategies, place, read_table
+from mage_pipeline.envs.games.dilemma.rules import ACTIONS, BestResponse, Machine
 from mage_pipeline.errors import InputError
+from mage_pipeline.evaluation.bounds import Yardsticks
 from mage_pipeline.evaluation.evaluate import evaluate_agent
-from mage_pipeline.evaluation.exact.bounds import Yardsticks
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 

@@ -8,9 +8,8 @@ import pytest
 from pytest import approx
 from support import make_experiment
 
-from mage_pipeline.envs.games.matrix.opponents import PURE, BestReply, BestResponse, MemoryOne
-from mage_pipeline.envs.games.matrix.payoffs import CLASSICS, generate, shape
-from mage_pipeline.evaluation.exact.bounds import Yardsticks
+from mage_pipeline.envs.games.matrix import CLASSICS, PURE, BestReply, BestResponse, MemoryOne, generate, shape
+from mage_pipeline.evaluation.bounds import Yardsticks
 
 
 def matrix(payoffs, rounds=4, **sections):

@@ -5,8 +5,7 @@ import pytest
 from pytest import approx
 from support import make_experiment
 
-from mage_pipeline.envs.games.sokoban import Solver
-from mage_pipeline.envs.games.sokoban_rooms import Room, _search_backwards
+from mage_pipeline.envs.games.sokoban import Room, Solver, _search_backwards
 from mage_pipeline.errors import InputError
 
 STRIDES = {"up": -6, "down": 6, "left": -1, "right": 1}

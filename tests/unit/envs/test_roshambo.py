@@ -9,8 +9,7 @@ import pytest
 from support import ROOT, make_experiment
 
 from experiments.roshambo import figures
-from mage_pipeline.envs.games.roshambo.game import Roshambo
-from mage_pipeline.envs.games.roshambo.opponents import BOTS, FAMILIES, BestResponse, Bot, Generated
+from mage_pipeline.envs.games.roshambo import BOTS, FAMILIES, BestResponse, Bot, Generated, Roshambo
 from mage_pipeline.envs.games.rps import THROWS
 from mage_pipeline.errors import InputError
 from mage_pipeline.rollout.experiment import load_experiment

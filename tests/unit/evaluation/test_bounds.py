@@ -9,9 +9,9 @@ from pytest import approx
 from support import command, kuhn_pool, make_experiment, make_policy, policy_player, puppet_player, write_params
 
 from mage_pipeline.errors import InputError
-from mage_pipeline.evaluation.exact import solver
-from mage_pipeline.evaluation.exact.bounds import Yardsticks
-from mage_pipeline.evaluation.exact.exploitability import exploitability
+from mage_pipeline.evaluation import solver
+from mage_pipeline.evaluation.bounds import Yardsticks
+from mage_pipeline.evaluation.exploitability import exploitability
 from mage_pipeline.rollout.players import Player, ScriptedPlayer
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")

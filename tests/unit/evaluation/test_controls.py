@@ -1,8 +1,8 @@
 import pytest
 from support import kuhn_pool, make_experiment, puppet_player
 
+from mage_pipeline.evaluation.bounds import Yardsticks
 from mage_pipeline.evaluation.controls import choose_lenders, lend_memories, memory_controls
-from mage_pipeline.evaluation.exact.bounds import Yardsticks
 from mage_pipeline.rollout.lineup import against_pool
 from mage_pipeline.rollout.matchups import evaluation_matchups
 from mage_pipeline.storage.rollouts import Rollouts

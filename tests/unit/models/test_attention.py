@@ -6,8 +6,7 @@ import torch
 from support import make_policy, shake
 
 from mage_pipeline.config.sections import LoraConfig
-from mage_pipeline.models.blocks import split_into_blocks
-from mage_pipeline.models.cache import TreeCache
+from mage_pipeline.models.attention import TreeCache, split_into_blocks
 from mage_pipeline.models.passes import cached_states, tree_states
 from mage_pipeline.models.tree import PrefixTree
 

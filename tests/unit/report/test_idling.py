@@ -1,7 +1,7 @@
 import pytest
 from support import make_experiment, play, puppet_player
 
-from mage_pipeline.report.idling import why_idle
+from mage_pipeline.report.progress import why_idle
 from mage_pipeline.training.advantages import add_advantages
 
 

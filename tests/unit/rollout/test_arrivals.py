@@ -8,7 +8,7 @@ import pytest
 from support import ROOT, TOKENIZER, make_experiment, play
 
 from mage_pipeline.engines import Completion, Engine, Sampling
-from mage_pipeline.engines.later import later
+from mage_pipeline.engines.futures import later
 from mage_pipeline.errors import MageError
 from mage_pipeline.rollout import turns
 from mage_pipeline.rollout.lineup import against_pool

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from mage_pipeline import Agent
 from mage_pipeline.errors import InputError, MageError
-from mage_pipeline.models import blueprint, loading
+from mage_pipeline.models import loading, source
 from mage_pipeline.models.loading import load_policy, load_tokenizer
 from mage_pipeline.rollout.base_model import base_model
 
@@ -124,8 +124,8 @@ def test_a_checkpoint_needs_neither_the_game_nor_the_trainer(monkeypatch, method
     throws, text = play_series(Agent(checkpoint.folder), "rock", 8), "I played rock. I won.\nI play"
     tokens = load_tokenizer(checkpoint.read_state().model).encode(text)
 
-    monkeypatch.delattr(blueprint, "trainers")
-    monkeypatch.setattr(blueprint, "_PIECES", ".")
+    monkeypatch.delattr(source, "trainers")
+    monkeypatch.setattr(source, "_PIECES", ".")
     load_tokenizer.cache_clear()
     loading._shared_policy.cache_clear()
     assert play_series(Agent(checkpoint.folder), "rock", 8) == throws

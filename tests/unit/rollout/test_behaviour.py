@@ -10,8 +10,8 @@ from support import make_experiment, play, puppet_player
 
 from mage_pipeline.evaluation.results import score
 from mage_pipeline.report.findings import Findings
-from mage_pipeline.report.idling import IdleWatch
 from mage_pipeline.report.metrics import evaluation_metrics
+from mage_pipeline.report.progress import IdleWatch
 from mage_pipeline.report.text import print_findings
 from mage_pipeline.rollout.behaviour import Tallies, strongest_habit
 from mage_pipeline.storage.rollouts import Rollouts

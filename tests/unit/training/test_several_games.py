@@ -10,7 +10,7 @@ from support import SMALL, PlainRun, command, make_experiment, make_policy, poli
 
 from mage_pipeline import Agent
 from mage_pipeline.config.params import with_overrides
-from mage_pipeline.envs.likeness import Likeness
+from mage_pipeline.envs.overlap import Overlap
 from mage_pipeline.errors import InputError
 from mage_pipeline.evaluation.evaluate import evaluate_agent, unseen_by
 from mage_pipeline.league.entrants import league_parts
@@ -182,5 +182,5 @@ def test_comparing_labels_takes_work_in_proportion_to_their_number(monkeypatch):
         return len(asked)
 
     asked = []
-    monkeypatch.setattr(Likeness, "meets", lambda *pair: asked.append(pair))
+    monkeypatch.setattr(Overlap, "meets", lambda *pair: asked.append(pair))
     assert comparisons(12) == 4 * comparisons(3)

@@ -9,9 +9,8 @@ from typing import Any, ClassVar
 import gymnasium
 
 from mage_pipeline.config import OpponentConfig
-from mage_pipeline.envs.adapters.draws import Draws
-from mage_pipeline.envs.adapters.observations import find_mask
-from mage_pipeline.envs.adapters.stepped import RENDER, Stepped
+from mage_pipeline.envs.adapters import Draws
+from mage_pipeline.envs.adapters.stepped import RENDER, Stepped, find_mask
 from mage_pipeline.envs.base import Family
 from mage_pipeline.errors import InputError
 

@@ -8,8 +8,7 @@ from typing import Any, ClassVar
 
 import pettingzoo
 
-from mage_pipeline.envs.adapters.observations import find_mask
-from mage_pipeline.envs.adapters.stepped import RENDER, Stepped
+from mage_pipeline.envs.adapters.stepped import RENDER, Stepped, find_mask
 from mage_pipeline.envs.base import Environment
 from mage_pipeline.errors import InputError
 

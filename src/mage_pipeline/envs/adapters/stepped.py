@@ -1,5 +1,6 @@
 """What the environments of Gymnasium, GEM and PettingZoo share: their options, their text and their records."""
 
+import re
 import sys
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -16,8 +17,7 @@ from pydantic import Field, field_validator
 from mage_pipeline import config
 from mage_pipeline.config import validation
 from mage_pipeline.config.plugins import load_plugin
-from mage_pipeline.envs.adapters.draws import Draws
-from mage_pipeline.envs.adapters.observations import in_words, without_colours
+from mage_pipeline.envs.adapters import Draws
 from mage_pipeline.envs.base import Environment, Move, Opponent
 from mage_pipeline.errors import InputError
 
@@ -197,3 +197,43 @@ def _try_out(game: type[Stepped], options: str) -> _Findings:
         reason = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
         raise InputError(f"env.name: {game.library_id} cannot be played: {' '.join(reason.split()):.400}") from None
     return _Findings(worst, getattr(getattr(episode.env, "spec", None), "max_episode_steps", None), has_success)
+
+
+MOST_NUMBERS = 1024
+_COLOURS = ("black", "red", "green", "yellow", "blue", "magenta", "cyan", "white", "red")
+"""By the last digit of a terminal's code. Gymnasium calls 8 crimson."""
+
+
+def without_colours(rendering: str) -> str:
+    """A colour often marks the player or the goal, so it becomes a word, as in `[red F]`."""
+    opened = re.sub(r"\x1b\[[34]([0-8])(;\d+)*m", lambda code: f"[{_COLOURS[int(code[1])]} ", rendering)
+    return re.sub(r"\x1b\[[\d;]*m", "", opened.replace("\x1b[0m", "]")).strip("\n")
+
+
+def in_words(observation: Any) -> str:
+    if isinstance(observation, str):
+        return observation
+    if isinstance(observation, Mapping):
+        shown = {key: in_words(value) for key, value in observation.items() if key != "action_mask"}
+        return "\n".join(text if len(shown) == 1 else f"{key}: {text}" for key, text in shown.items())
+    if isinstance(observation, tuple):
+        return ", ".join(map(in_words, observation))
+    array = np.asarray(observation)
+    if array.dtype.kind not in "biuf" or array.size > MOST_NUMBERS:
+        kind = f"{array.size:,} numbers" if array.dtype.kind in "biuf" else f"a {type(observation).__name__}"
+        raise InputError(
+            f"an observation is {kind}, and at most {MOST_NUMBERS:,} numbers are put into text. "
+            "Name a function that describes it in env.options.text."
+        )
+    if array.size > 8 and np.isin(array, (0, 1)).all():
+        return "Ones at " + (" ".join(",".join(map(str, place)) for place in np.argwhere(array)) or "no place")
+    return " ".join(f"{number:.10g}" for number in array.astype(float).round(3).ravel())
+
+
+def find_mask(env: Any, observation: Any, info: Mapping[str, Any]) -> Any:
+    """The action mask: in the observation, in the info, or from the method that Stable-Baselines3 asks for."""
+    mask = (observation if isinstance(observation, Mapping) else {}).get("action_mask", info.get("action_mask"))
+    while mask is None and env is not None:
+        mask = env.action_masks() if hasattr(env, "action_masks") else None
+        env = getattr(env, "env", None)  # What a wrapper wraps.
+    return mask

@@ -14,7 +14,7 @@ from textarena.envs.registration import ENV_REGISTRY
 
 from mage_pipeline import config
 from mage_pipeline.config import validation
-from mage_pipeline.envs.adapters.draws import Draws
+from mage_pipeline.envs.adapters import Draws
 from mage_pipeline.envs.base import Environment, Family, Move, Opponent, verdict
 from mage_pipeline.errors import InputError, suggest
 

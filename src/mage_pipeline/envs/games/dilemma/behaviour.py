@@ -1,9 +1,9 @@
-"""A strategy as all that it does: its move after each history, with the histories in the order of `table.place`."""
+"""A strategy as all that it does: its move after each history, with the histories in the order of `library.place`."""
 
 from collections.abc import Sequence
 from functools import cache, lru_cache
 
-from mage_pipeline.envs.games.dilemma.table import ROUNDS, read_table
+from mage_pipeline.envs.games.dilemma.library import ROUNDS, read_table
 
 Moves = str
 """A letter for each history. A shorter game's letters are the start of a longer one's."""

@@ -12,8 +12,8 @@ from pydantic import Field
 from mage_pipeline.config.validation import Probability
 from mage_pipeline.envs.composite import Composite
 from mage_pipeline.envs.games.dilemma.behaviour import Moves, branches, fewest_states, of_machine, rare_strategies
-from mage_pipeline.envs.games.dilemma.machines import Machine
-from mage_pipeline.envs.games.dilemma.table import ROUNDS
+from mage_pipeline.envs.games.dilemma.library import ROUNDS
+from mage_pipeline.envs.games.dilemma.rules import Machine
 from mage_pipeline.envs.seeds import derive
 
 _State = TypeVar("_State", bound=Hashable)

@@ -9,17 +9,17 @@ from mage_pipeline.envs.base import MixedOpponent, Opponent
 from mage_pipeline.envs.composite import Drawn, Switching
 from mage_pipeline.envs.game import Game
 
-Player = Opponent | ChatConfig
+AnyOpponent = Opponent | ChatConfig
 _MOST_ENDINGS = 100
 
 
-class Likeness:
+class Overlap:
     def __init__(self, game: Game, episodes: int) -> None:
         """`episodes` is the length of a held-out trial."""
         self._game, self._episodes, self._rules = game, episodes, game.environment(game.options)
         self._habits: dict[int, tuple[MixedOpponent, Any]] = {}
 
-    def twins(self, heldout: Iterable[OpponentConfig], met: Sequence[tuple[str, Player]]) -> dict[str, str]:
+    def twins(self, heldout: Iterable[OpponentConfig], met: Sequence[tuple[str, AnyOpponent]]) -> dict[str, str]:
         """The held-out opponents that overlap any of those `met`, each with the name of the first that it does."""
         twins = {}
         for entry in heldout:
@@ -27,7 +27,7 @@ class Likeness:
                 twins[entry.name] = twin
         return twins
 
-    def meets(self, trained: Player, heldout: Player) -> bool:
+    def meets(self, trained: AnyOpponent, heldout: AnyOpponent) -> bool:
         if isinstance(heldout, Switching):
             first, *later = heldout.parts(self._episodes)
             if all(self._same(first, part) for part in later):
@@ -40,7 +40,7 @@ class Likeness:
             return any(self.meets(part, heldout) for part in trained.parts(trained.after + 1))
         return any(self._same(*pair) for pair in product(_members(trained, heldout), _members(heldout, trained)))
 
-    def _same(self, one: Player, other: Player) -> bool:
+    def _same(self, one: AnyOpponent, other: AnyOpponent) -> bool:
         if isinstance(one, ChatConfig) or isinstance(other, ChatConfig):
             return one.model_dump(exclude=ChatConfig.limits) == other.model_dump(exclude=ChatConfig.limits)
         if type(one) is type(other) and one.overlaps(other):
@@ -74,5 +74,5 @@ class Likeness:
         return chances[0] if chances.count(chances[0]) == len(chances) else chances
 
 
-def _members(player: Player, near: Player) -> Sequence[Player]:
+def _members(player: AnyOpponent, near: AnyOpponent) -> Sequence[AnyOpponent]:
     return list(player.members_near(near.model_dump(mode="json"))) if isinstance(player, Drawn) else [player]

@@ -19,7 +19,7 @@ from mage_pipeline.storage.tables import Stop
 NOT_FINITE = "the model's probabilities are not finite. Lower train.learning_rate."
 
 
-class Draft:
+class PartialCompletion:
     """A reply that is being sampled. It has its own generator, so the rest of its batch changes none of its draws."""
 
     def __init__(self, request: Request) -> None:
@@ -64,17 +64,17 @@ class Draft:
             self.stop = "length"
 
 
-def unfinished(drafts: Sequence[Draft]) -> list[Draft]:
-    return [draft for draft in drafts if draft.stop is None]
+def unfinished(replies: Sequence[PartialCompletion]) -> list[PartialCompletion]:
+    return [reply for reply in replies if reply.stop is None]
 
 
 def draw_next(
-    drafts: Sequence[Draft], rows: Sequence[int], states: Tensor, head: Tensor | None, sampling: Sampling
+    replies: Sequence[PartialCompletion], rows: Sequence[int], states: Tensor, head: Tensor | None, sampling: Sampling
 ) -> None:
-    """Append a token to each draft, drawn from its row of `states`. Drafts in the same spot share the arithmetic."""
-    waiting: dict[tuple[int, Tokens], list[Draft]] = defaultdict(list)
-    for draft, row in zip(drafts, rows, strict=True):
-        waiting[row, draft.allowed].append(draft)
+    """Append a token to each reply, drawn from its row of `states`. Drafts in the same spot share the arithmetic."""
+    waiting: dict[tuple[int, Tokens], list[PartialCompletion]] = defaultdict(list)
+    for reply, row in zip(replies, rows, strict=True):
+        waiting[row, reply.allowed].append(reply)
     spots = list(waiting)
     for chunk in chunks_by_kind([allowed for _, allowed in spots]):
         chunk_rows, allowed = zip(*(spots[index] for index in chunk), strict=True)
@@ -84,10 +84,10 @@ def draw_next(
         if not np.isfinite(sums[:, -1]).all():
             raise MageError(NOT_FINITE)
         for place, (index, cumulative) in enumerate(zip(chunk, sums, strict=True)):
-            for draft in waiting[spots[index]]:
-                drawn = bisect_right(cumulative, draft.rng.random() * cumulative[-1])
+            for reply in waiting[spots[index]]:
+                drawn = bisect_right(cumulative, reply.rng.random() * cumulative[-1])
                 option = options.item(place, drawn)
-                draft.append(draft.allowed[option] if draft.allowed else option, logprobs.item(place, drawn))
+                reply.append(reply.allowed[option] if reply.allowed else option, logprobs.item(place, drawn))
 
 
 def _truncate(logits: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
