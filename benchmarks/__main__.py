@@ -5,13 +5,26 @@ from typing import Annotated, Any
 
 import typer
 
-from benchmarks import environments, layout, long_trials, matmul, neighbour, overhead, peer, scaling, start, streaming
+from benchmarks import (
+    bare_loop,
+    environments,
+    layout,
+    long_trials,
+    matmul,
+    neighbour,
+    overhead,
+    peer,
+    scaling,
+    start,
+    streaming,
+)
 from benchmarks.timing import describe_machine
 from mage_pipeline.config.sections import ModelConfig
 from mage_pipeline.errors import InputError, exit_on_error, suggest
 from mage_pipeline.log import say
 
 PARTS = {
+    "bare_loop": bare_loop,
     "long_trials": long_trials,
     "streaming": streaming,
     "start": start,

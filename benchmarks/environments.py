@@ -1,6 +1,6 @@
 """The share of a rollout's time that goes to the game and its scripted players, including making new levels."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from tempfile import TemporaryDirectory
 from time import perf_counter
@@ -12,8 +12,8 @@ from mage_pipeline.config import Settings
 from mage_pipeline.config.sections import ModelConfig
 from mage_pipeline.envs.guard import Guard
 from mage_pipeline.errors import InputError
+from mage_pipeline.experiment.loading import resolve
 from mage_pipeline.log import say
-from mage_pipeline.rollout.experiment import resolve
 
 _GROUPS = {
     # Small games play a whole iteration: the model's work is then shared most, so the game's weighs most.
@@ -44,15 +44,15 @@ def _time_rollout(settings: Settings) -> dict[str, Any]:
     """Time one batch of trials, and within it `Guard.call`, through which all games and scripted players run."""
     spent, call = [], Guard.call
 
-    def timed(guard: Guard, work: Callable[[], Any], by_player: bool = False) -> Any:
+    def timed(guard: Guard, *arguments: Any, **options: Any) -> Any:
         started = perf_counter()
-        result = call(guard, work, by_player)
+        result = call(guard, *arguments, **options)
         spent.append(perf_counter() - started)
         return result
 
     with TemporaryDirectory() as out:
         experiment = resolve(settings, out)
-        experiment.game.start(seed=1)  # A run pays for imports and prepared data only once.
+        experiment.game().game.start(seed=1)  # A run pays for imports and prepared data only once.
         policy = fresh_policy(settings)
         with patch.object(Guard, "call", timed):
             total = seconds(partial(sample, experiment, policy))

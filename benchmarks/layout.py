@@ -12,8 +12,8 @@ from unittest.mock import patch
 
 from benchmarks.timing import Iteration, fresh_policy, iterate, kuhn
 from mage_pipeline.config.sections import ModelConfig
+from mage_pipeline.experiment import Experiment
 from mage_pipeline.models import cpu
-from mage_pipeline.rollout.experiment import Experiment
 
 
 def measure(model: ModelConfig) -> dict[str, Any]:
@@ -30,8 +30,11 @@ def measure(model: ModelConfig) -> dict[str, Any]:
 
 def with_rules(experiment: Experiment) -> Experiment:
     """The experiment with prompts that open with the game's rules, as the authors' do, and not with its title."""
-    play = experiment.spec.templates["play"].source.replace("{{ title }}", "{{ rules }}")
-    return replace(experiment, spec=experiment.spec.with_traits({"prompts": {"play": play}}))
+    spec = experiment.game().spec
+    play = spec.templates["play"].source.replace("{{ title }}", "{{ rules }}")
+    return replace(
+        experiment, games=[replace(experiment.game(), spec=spec.with_hyperparameters({"prompts": {"play": play}}))]
+    )
 
 
 def compare(experiment: Experiment) -> tuple[float, dict[str, float]]:

@@ -15,8 +15,8 @@ from typing import Any
 
 from benchmarks.timing import fresh_policy, sample
 from mage_pipeline.config.sections import ModelConfig, Settings
-from mage_pipeline.rollout.experiment import resolve
-from mage_pipeline.storage.tables import ADVANTAGES
+from mage_pipeline.experiment.loading import resolve
+from mage_pipeline.tables import ADVANTAGES
 
 _CHECKOUT, _RELEASE, _REPEATS = Path(__file__).parent.parent, "bf1fbc1", 3
 _TIME_AN_ITERATION = """

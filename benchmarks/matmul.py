@@ -11,8 +11,8 @@ import torch
 from benchmarks.timing import fresh_policy, kuhn, learn, sample, seconds
 from mage_pipeline.config.sections import ModelConfig
 from mage_pipeline.models.policy import Policy
+from mage_pipeline.models.scoring import Sample, pack_samples, visible_tokens
 from mage_pipeline.models.tree import PrefixTree
-from mage_pipeline.training.scoring import Sample, plan_packs, visible_tokens
 
 _ROUNDS, _PRODUCTS_TIMED = 5, 20
 
@@ -63,9 +63,9 @@ def useful_flops(policy: Policy, steps: Sequence[Sample], pack_tokens: int | Non
     token, apart from its key and value: the gradient does not need it.
     """
     nodes = pairs = predicting_nodes = predicting_pairs = 0
-    for pack in plan_packs(policy, steps, pack_tokens):
+    for pack in pack_samples(policy, steps, pack_tokens):
         tree, predicting = PrefixTree(), set[int]()
-        for step in (steps[index] for index in pack):
+        for step in pack.samples:
             context = visible_tokens(step)
             predicting.update(tree.add(context[:end]) for end in range(len(step.prompt_ids), len(context) + 1))
         nodes += len(tree)

@@ -12,7 +12,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
-from inspect import isgeneratorfunction
 from pathlib import Path
 from pkgutil import resolve_name
 from tempfile import TemporaryDirectory
@@ -28,12 +27,12 @@ LOADING = "load a checkpoint"
 """This is overhead. It has an account of its own since players do it in the middle of an episode."""
 TIMED = {
     "load the model": "mage_pipeline.models.loading._load_model",
-    "warm up": "mage_pipeline.training.learner.warm_up",
-    ITERATION_START: "mage_pipeline.training.opponents.sample_matchups",
-    "play": "mage_pipeline.rollout.trials.Referee.play_episode",
-    "reflect": "mage_pipeline.rollout.trials.Referee.reflect",
-    "assign credit": "mage_pipeline.tasks.training.add_advantages",
-    "update": "mage_pipeline.training.trainer.update",
+    "warm up": "mage_pipeline.training.trainer._report_losses",
+    ITERATION_START: "mage_pipeline.training.state.training_matchups",
+    "play": "mage_pipeline.core.batching.Scheduler.play_out",
+    "reflect": "mage_pipeline.core.players.ModelPlayer.write_notes",
+    "assign credit": "mage_pipeline.core.credit.Credit.assign",
+    "update": "mage_pipeline.core.learner.Learner.update",
     LOADING: "mage_pipeline.models.policy.Policy.load",
 }
 """For each account of the `Stopwatch`, the function that is charged to it, named where its caller looks it up."""
@@ -66,8 +65,7 @@ class Stopwatch:
             if account == ITERATION_START:
                 self._iteration_starts.append(dict(self.seconds))
             try:
-                result = function(*arguments, **options)
-                return list(result) if isgeneratorfunction(function) else result
+                return function(*arguments, **options)
             finally:
                 self._switch_to(outer)
 
@@ -110,15 +108,15 @@ def _train_and_time() -> None:
     """Run the training flow as its command does, and print the figures as the last line."""
     stopwatch = Stopwatch()
     from flows.train import main
-    from mage_pipeline.runtime.launch import _load_libraries
+    from mage_pipeline.pipeline.launch import _load_libraries
 
     def load_libraries(workspace: Any, staged: bool) -> None:
         # Patching imports torch, so it must wait until the command would: while Prefect's server starts.
-        stopwatch.timed("import torch", import_module)("mage_pipeline.training.learner")
+        stopwatch.timed("import torch", import_module)("mage_pipeline.training.trainer")
         patches.enter_context(stopwatch.timing_the_method())
         _load_libraries(workspace, staged)
 
-    with ExitStack() as patches, patch("mage_pipeline.runtime.launch._load_libraries", load_libraries):
+    with ExitStack() as patches, patch("mage_pipeline.pipeline.launch._load_libraries", load_libraries):
         try:
             main()
         finally:  # A command ends by raising SystemExit.

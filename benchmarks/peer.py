@@ -17,13 +17,15 @@ import transformers
 from benchmarks.timing import fresh_policy, learn, now, seconds
 from mage_pipeline.config import Settings
 from mage_pipeline.config.sections import ModelConfig
+from mage_pipeline.core.players import new_step
 from mage_pipeline.engines import Request, Sampling
 from mage_pipeline.engines.transformers_engine import TransformersEngine
 from mage_pipeline.models.families import adapter_targets
 from mage_pipeline.models.loading import choose_device, choose_dtype, load_tokenizer, model_folder
 from mage_pipeline.models.policy import Policy
 from mage_pipeline.models.source import pin_model
-from mage_pipeline.models.tokenizer import Tokenizer, Tokens
+from mage_pipeline.models.tokenizer import Tokenizer
+from mage_pipeline.prompts.styles import Prompt
 
 PROMPTS, GROUP, PROMPT_TOKENS = 4, 8, 200
 _CONTINUOUS = {"page_size": 32, "num_blocks": 512, "max_batch_tokens": 256}
@@ -43,20 +45,6 @@ _CASES = {
     "vs_trl_long": (256, [Tuning(2)]),
 }
 """For each figure, the tokens in a reply and the tunings to try."""
-
-
-class _Reply(NamedTuple):
-    """The fields of a `CreditedStep` that the update reads."""
-
-    prompt_ids: Tokens
-    reply_ids: Tokens
-    logprobs: Sequence[float]
-    advantage: float
-    choices: Sequence[Tokens] = ()
-    temperature: float = 1.0
-    fork: None = None
-    phase: str = "play"
-    trial: int = 0
 
 
 def measure(model: ModelConfig) -> dict[str, Any]:
@@ -97,10 +85,9 @@ def _our_step(settings: Settings, policy: Policy, prompts: Sequence[str], reply_
     replies = engine.generate([Request(row, seed, reply_tokens) for seed, row in enumerate(rows)], Sampling())
     rewards = torch.tensor([_reward(reply.tokens) for reply in replies]).view(-1, GROUP)
     advantages = ((rewards - rewards.mean(1, True)) / (rewards.std(1, keepdim=True) + 1e-4)).flatten().tolist()
-    steps: Any = [
-        _Reply(row, reply.tokens, reply.logprobs, advantage)
-        for row, reply, advantage in zip(rows, replies, advantages, strict=True)
-    ]
+    steps = [new_step(Prompt("", row), 1.0, "", reply, "") for row, reply in zip(rows, replies, strict=True)]
+    for step, advantage in zip(steps, advantages, strict=True):
+        step.advantage = advantage
     if learn(settings, policy, steps)["tokens/trained"] != len(rows) * reply_tokens:
         raise RuntimeError("our side trained on fewer tokens than asked for")
 

@@ -11,8 +11,8 @@ import torch
 from benchmarks.timing import fresh_policy, iterate, kuhn, learn
 from mage_pipeline.config import Settings
 from mage_pipeline.config.sections import ModelConfig
-from mage_pipeline.rollout.experiment import resolve
-from mage_pipeline.storage.tables import CreditedStep
+from mage_pipeline.core.types import Step
+from mage_pipeline.experiment.loading import resolve
 
 _PACK = 768
 
@@ -46,13 +46,13 @@ def _unshared_seconds(groups: int) -> float:
     return iterate(resolve(settings), fresh_policy(settings)).seconds
 
 
-def _update_gigabytes_apart(settings: Settings, steps: Sequence[CreditedStep]) -> float:
+def _update_gigabytes_apart(settings: Settings, steps: Sequence[Step]) -> float:
     """Measure an update in a new process, which has no freed memory to use again."""
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
         return pool.submit(_update_gigabytes, settings, steps).result()
 
 
-def _update_gigabytes(settings: Settings, steps: Sequence[CreditedStep]) -> float:
+def _update_gigabytes(settings: Settings, steps: Sequence[Step]) -> float:
     """An update's peak memory, above what the model and the steps take."""
     policy, process = fresh_policy(settings), psutil.Process()
     on_gpu = policy.device.type == "cuda"

@@ -14,14 +14,14 @@ from typing import Any
 from benchmarks.long_trials import workload
 from benchmarks.timing import seconds
 from mage_pipeline.config.sections import ModelConfig, Settings
+from mage_pipeline.core.rollout import play_episode
+from mage_pipeline.core.types import episodes_of, steps_of
 from mage_pipeline.engines import Completion, Engine, Request, Sampling
 from mage_pipeline.engines.server_engine import ServerEngine
+from mage_pipeline.experiment.loading import resolve
+from mage_pipeline.experiment.trials import new_trials, training_matchups
 from mage_pipeline.models.source import pin_model
-from mage_pipeline.rollout.experiment import resolve
-from mage_pipeline.rollout.lineup import against_pool, load_player
-from mage_pipeline.rollout.matchups import sample_matchups
 from mage_pipeline.storage.checkpoint import Weights
-from mage_pipeline.storage.rollouts import Rollouts
 
 _MODEL, _SEEDS = "tiny-llama", range(3)
 _MEDIAN_SECONDS, _SPREAD = 0.2, 1.0
@@ -40,8 +40,9 @@ def compare(url: str, seed: int, groups: int = 16) -> tuple[float, float]:
     experiment, weights, played = resolve(settings), Weights(pin_model(settings.model)), []
 
     def play(engine: Engine) -> None:
-        referee = against_pool(experiment, load_player(experiment, engine, weights, evaluating=False))
-        played.append(referee.play_episode(Rollouts(sample_matchups(experiment, 1)), 0))
+        trials = new_trials(experiment.games, engine, weights, training_matchups(experiment, 1), evaluating=False)
+        play_episode(trials, 0)
+        played.append((steps_of(trials), episodes_of(trials)))
 
     with closing(ServerEngine(settings.changed(vllm={"urls": [url]}), weights.model)) as engine:
         streamed, in_step = seconds(partial(play, engine)), seconds(partial(play, _LockStep(engine)))

@@ -9,25 +9,24 @@ import torch
 
 from mage_pipeline.config import Settings
 from mage_pipeline.config.sections import ModelConfig
+from mage_pipeline.core.credit import Credit
+from mage_pipeline.core.iteration import train_iteration
+from mage_pipeline.core.learner import Learner
+from mage_pipeline.core.players import ModelPlayer
+from mage_pipeline.core.types import Step
 from mage_pipeline.engines.transformers_engine import TransformersEngine
+from mage_pipeline.experiment import Experiment
+from mage_pipeline.experiment.base_model import base_model
+from mage_pipeline.experiment.loading import resolve
+from mage_pipeline.experiment.trials import against_pool, choose_sampling, style_for, training_matchups
 from mage_pipeline.models import cpu
 from mage_pipeline.models.loading import load_policy
 from mage_pipeline.models.policy import Policy
-from mage_pipeline.rollout.base_model import base_model
-from mage_pipeline.rollout.experiment import Experiment, resolve
-from mage_pipeline.rollout.lineup import against_pool, choose_sampling
-from mage_pipeline.rollout.matchups import sample_matchups
-from mage_pipeline.rollout.speakers import ModelPlayer
-from mage_pipeline.storage.rollouts import Rollouts
-from mage_pipeline.storage.tables import CreditedStep
-from mage_pipeline.training.advantages import add_advantages
-from mage_pipeline.training.optimizer import Optimizer
-from mage_pipeline.training.update import update
 
 
 class Iteration(NamedTuple):
     seconds: float
-    steps: Sequence[CreditedStep]
+    steps: Sequence[Step]
     metrics: dict[str, float]
 
 
@@ -69,22 +68,23 @@ def fresh_policy(settings: Settings) -> Policy:
     return policy
 
 
-def sample(experiment: Experiment, policy: Policy) -> Sequence[CreditedStep]:
+def sample(experiment: Experiment, policy: Policy) -> Sequence[Step]:
     """Play the first iteration's trials, and give their steps with advantages."""
     settings = experiment.settings
     engine = TransformersEngine(policy, settings.rollout.pack_tokens, settings.rollout.cache_tokens)
-    agent = ModelPlayer(experiment.spec, engine, policy.tokenizer, choose_sampling(settings, evaluating=False))
-    rollouts = against_pool(experiment, agent).play(Rollouts(sample_matchups(experiment, 1)), settings.trial.episodes)
-    return add_advantages(experiment, rollouts, {}).advantages
+    setup, sampling = experiment.game(), choose_sampling(settings, evaluating=False)
+    agent = ModelPlayer(style_for(setup.spec, policy.tokenizer), engine, sampling)
+    trials = against_pool(setup, agent, training_matchups(experiment, 1))
+    return train_iteration(trials, settings.trial.episodes, Credit(settings.credit), update=list)
 
 
-def learn(settings: Settings, policy: Policy, steps: Sequence[CreditedStep]) -> dict[str, float]:
+def learn(settings: Settings, policy: Policy, steps: Sequence[Step]) -> dict[str, float]:
     """Update the policy's weights in memory, and give the update's metrics."""
-    return update(policy, Optimizer(policy, settings.train), steps, settings.train, seed=0)
+    return Learner(policy, settings.train).update(steps)
 
 
 def iterate(experiment: Experiment, policy: Policy) -> Iteration:
-    """Time a run's first iteration. Unlike `train_iteration`, it reads and writes no checkpoint."""
+    """Time a run's first iteration. It reads and writes no checkpoint."""
     started = now()
     steps = sample(experiment, policy)
     metrics = learn(experiment.settings, policy, steps)

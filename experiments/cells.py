@@ -9,11 +9,11 @@ from pydantic import Field
 from mage_pipeline.config import Section, Settings
 from mage_pipeline.config.params import flatten, read_params, read_yaml, to_yaml, with_overrides
 from mage_pipeline.config.validation import Name, Options, parse
+from mage_pipeline.core.types import Split
 from mage_pipeline.errors import InputError, exit_on_error, suggest
-from mage_pipeline.rollout.experiment import resolve
-from mage_pipeline.runtime.fingerprint import fingerprint
+from mage_pipeline.experiment.loading import resolve
+from mage_pipeline.pipeline.fingerprint import fingerprint
 from mage_pipeline.storage.files import write_json, write_text
-from mage_pipeline.storage.tables import Split
 
 MATRIX, VARIANTS = Path("experiments/matrix.yaml"), Path("experiments/variants.yaml")
 OUT = Path("experiments/outputs")

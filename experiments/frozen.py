@@ -8,16 +8,15 @@ from tempfile import TemporaryDirectory
 
 from experiments.cells import VARIANTS
 from mage_pipeline.config.params import read_yaml
+from mage_pipeline.config.sections import ALL
 from mage_pipeline.engines.auto import AutoEngine
 from mage_pipeline.errors import exit_on_error
 from mage_pipeline.evaluation.evaluate import evaluate_agent
+from mage_pipeline.experiment.base_model import base_model
+from mage_pipeline.experiment.loading import load_experiment
 from mage_pipeline.report.wording import with_margin
-from mage_pipeline.rollout.base_model import base_model
-from mage_pipeline.rollout.experiment import load_experiment
-from mage_pipeline.storage.checkpoint import Checkpoint
-from mage_pipeline.storage.rollouts import ALL
-from mage_pipeline.training.iteration import train_iteration
-from mage_pipeline.training.learner import Learner
+from mage_pipeline.storage.checkpoint import Checkpoint, Weights
+from mage_pipeline.training.trainer import Trainer
 
 _SHARED = {"population.heldout": [], "train.iterations": 2, "rollout.groups": 12, "evaluate.trials": 128}
 
@@ -28,13 +27,12 @@ def measure(variant: str, adapter: str, folder: Path) -> str:
     experiment = load_experiment("presets/cpu-rps-reasoning.yaml", folder, changes)
     checkpoints = [Checkpoint(folder / str(number)) for number in range(experiment.settings.train.iterations + 1)]
     with closing(AutoEngine(experiment.settings)) as engine:
-        learner = Learner(experiment, base_model(experiment), [engine])
-        learner.start(checkpoints[0])
+        trainer = Trainer(experiment, base_model(experiment), [engine])
+        trainer.start(checkpoints[0])
         for before, after in pairwise(checkpoints):
-            train_iteration(learner, engine, before, after)
-    first, *_, last = (
-        row for row in evaluate_agent(experiment, str(checkpoints[-1]))["results"] if row["opponent"] == ALL
-    )
+            trainer.iterate(before, after)
+    results = evaluate_agent(experiment, Weights(trainer.model, checkpoints[-1]))[""]["results"]
+    first, *_, last = (row for row in results if row["opponent"] == ALL)
     return f"| `{variant}` | {with_margin(first, 'reward')} | {with_margin(last, 'reward')} | {last['forfeit']:.0%} |"
 
 

@@ -9,9 +9,9 @@ from matplotlib.figure import Figure
 
 from experiments.cells import OUT, Cell, read_cells
 from mage_pipeline.errors import exit_on_error
+from mage_pipeline.pipeline.comparison import compare
 from mage_pipeline.report.findings import YARDSTICK_LABELS, read_findings
 from mage_pipeline.report.wording import signed, with_margin
-from mage_pipeline.runtime.comparison import compare
 from mage_pipeline.storage.files import write_json, write_text
 
 _Study = dict[str, Any]

@@ -6,7 +6,7 @@ from pathlib import Path
 from experiments.cells import OUT
 from flows.evaluate import evaluate
 from flows.train import train
-from mage_pipeline.runtime.launch import launch
+from mage_pipeline.pipeline.launch import launch
 from mage_pipeline.storage.files import replacing
 
 

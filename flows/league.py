@@ -4,12 +4,12 @@ from prefect import State, flow
 from prefect.states import Completed
 
 from mage_pipeline.config.params import Overrides
+from mage_pipeline.experiment.loading import load_experiment
 from mage_pipeline.league.night import Night
 from mage_pipeline.log import say
-from mage_pipeline.rollout.experiment import load_experiment
-from mage_pipeline.runtime.launch import launch
-from mage_pipeline.runtime.workers import Workers, open_workers
-from mage_pipeline.runtime.workspace import Workspace
+from mage_pipeline.pipeline.launch import launch
+from mage_pipeline.pipeline.workers import Workers, open_workers
+from mage_pipeline.pipeline.workspace import Workspace
 from mage_pipeline.tasks.league import open_nights, play_match, publish_table, rate_entrants
 from mage_pipeline.tasks.run import name_flow_run
 

@@ -5,52 +5,65 @@ from prefect import flow
 from prefect.artifacts import create_progress_artifact
 
 from mage_pipeline.config.params import Overrides
-from mage_pipeline.runtime.launch import launch
-from mage_pipeline.runtime.training_run import TrainingRun, open_training
+from mage_pipeline.core.iteration import train_iteration
+from mage_pipeline.core.rollout import report_failures
+from mage_pipeline.core.types import Step
+from mage_pipeline.experiment.trials import validation_matchups
+from mage_pipeline.pipeline.launch import launch
+from mage_pipeline.pipeline.training_run import TrainingRun, open_training
 from mage_pipeline.storage.checkpoint import Checkpoint, Weights
-from mage_pipeline.tasks.caching import Shards
+from mage_pipeline.tables import MATCHUPS
+from mage_pipeline.tasks.batch import Batch, grow_bank
 from mage_pipeline.tasks.run import Run, name_flow_run, open_run
 from mage_pipeline.tasks.training import (
     Update,
-    assign_credit,
-    link_notes,
-    open_learner,
+    open_trainer,
     record_iteration,
     sample_population,
     start_policy,
     update_policy,
-    validate_policy,
 )
-
-from .trials import roll_out
+from mage_pipeline.training.state import Parts
 
 if TYPE_CHECKING:
-    from mage_pipeline.training.learner import Learner
+    from mage_pipeline.training.trainer import Trainer
 
 
-def sample(run: Run, training: TrainingRun, checkpoint: Checkpoint, iteration: int, member: int) -> Shards:
-    """The trials of one iteration, as the checkpoint plays them."""
-    label = training.label(iteration, member)
-    matchups = sample_population(run, checkpoint, iteration, label)
-    return roll_out(run, Weights(training.model, checkpoint), matchups, label)
+def sample(run: Run, training: TrainingRun, checkpoint: Checkpoint, iteration: int, member: int) -> Batch:
+    """The trials that the checkpoint is to play in that iteration."""
+    saved = sample_population(run, checkpoint, iteration, label := training.label(iteration, member))
+    batch = Batch(run, label, Weights(training.model, checkpoint), MATCHUPS.load(saved.folder))
+    batch.take("sample_population", [saved], parts=())
+    return batch
 
 
 def learn(
-    run: Run, training: TrainingRun, learner: "Learner", checkpoint: Checkpoint, member: int, ahead: dict[int, Shards]
-) -> Update:
+    run: Run, training: TrainingRun, trainer: "Trainer", checkpoint: Checkpoint, member: int, ahead: dict[int, Batch]
+) -> tuple[Batch, Update]:
     """One iteration of MAGE, for one member of the population. `ahead` holds the trials that were played early."""
-    iteration = training.done + 1
-    label, keep = training.label(iteration, member), training.keeps(iteration)
-    rollouts = ahead.pop(member, None) or sample(run, training, training.sampler(checkpoint), iteration, member)
-    if run.experiment.settings.bank.kind == "amem":
-        rollouts = [link_notes(run, checkpoint, rollouts, label)]
-    credit = assign_credit(run, checkpoint, rollouts, label)
-    if not training.samples_ahead(iteration):
-        return update_policy(run, learner, checkpoint, credit, keep, label)
-    # It is the update that goes to the background, since a game's time limit works in the main thread alone.
-    update = update_policy.submit(run, learner, checkpoint, credit, keep, label)
-    ahead[member] = sample(run, training, checkpoint, iteration + 1, member)
-    return update.result()
+    iteration, parts = training.done + 1, Parts(run.experiment, checkpoint, run.engine)
+    batch = ahead.pop(member, None) or sample(run, training, training.sampler(checkpoint), iteration, member)
+
+    def update(steps: list[Step]) -> Update:
+        if parts.bank:
+            batch.take("grow_bank", [grow_bank(run, batch, batch.saved, checkpoint, [parts.bank])], [parts.bank])
+        arguments = (run, trainer, checkpoint, batch, batch.saved, parts, training.keeps(iteration))
+        if not training.samples_ahead(iteration):
+            return update_policy(*arguments)
+        # It is the update that goes to the background, since a game's time limit works in the main thread alone.
+        updating = update_policy.submit(*arguments)
+        ahead[member] = sample(run, training, checkpoint, iteration + 1, member).play()
+        return updating.result()
+
+    episodes = run.experiment.settings.trial.episodes
+    return batch, train_iteration(batch.trials, episodes, parts.credit, update, run=batch.run_as_task)
+
+
+def validate(run: Run, training: TrainingRun, checkpoint: Checkpoint, label: str) -> Batch:
+    agent, matchups = Weights(training.model, checkpoint), validation_matchups(run.experiment)
+    batch = Batch(run, f"{label}, validation", agent, matchups, evaluating=True).play()
+    report_failures(batch.trials)
+    return batch
 
 
 @flow
@@ -63,23 +76,23 @@ def train(params: str = "params.yaml", out: str = "outputs", overrides: Override
             return
         with (
             open_run(training.experiment, training.key, training.history.folder) as run,
-            open_learner(run, training) as learner,
+            open_trainer(run, training) as trainer,
         ):
             members = range(len(run.experiment.members))
             if not training.started:
-                training.history.add_checkpoint(0, [start_policy(run, learner, member) for member in members])
-            checkpoints = training.resume()
+                training.history.add_checkpoint(0, [start_policy(run, trainer, member) for member in members])
+            checkpoints, ahead = training.resume(), dict[int, Batch]()
             progress = cast(UUID, create_progress_artifact(training.percent_done, description="Iterations done"))
-            ahead: dict[int, Shards] = {}
             for iteration in range(training.done + 1, training.iterations + 1):
-                updates = [learn(run, training, learner, checkpoints[member], member, ahead) for member in members]
+                updates = [learn(run, training, trainer, checkpoints[member], member, ahead) for member in members]
                 validations = {
-                    member: validate_policy(run, updates[member].checkpoint, training.label(iteration, member))
+                    member: validate(run, training, updates[member][1].checkpoint, training.label(iteration, member))
                     for member in training.to_validate(iteration)
                 }
                 first = training.start_to_validate(iteration)
-                start = validate_policy(run, first, "before RL") if first else None
-                checkpoints = record_iteration(run, training, iteration, updates, validations, start, ahead, progress)
+                start = validate(run, training, first, "before RL") if first else None
+                checkpoints = record_iteration(run, training, iteration, updates, validations, start, progress)
+                del updates, validations, start  # Two iterations' trials need not be in memory together.
 
 
 def main() -> None:

@@ -44,7 +44,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def prefect_url(tmp_path_factory):
-    from mage_pipeline.runtime.server import private_server
+    from mage_pipeline.pipeline.server import private_server
 
     with private_server(tmp_path_factory.mktemp("prefect")) as url:
         yield url
@@ -97,7 +97,7 @@ def in_tmp_path(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def blank_mlflow_store(tmp_path_factory):
-    from mage_pipeline.runtime import tracking
+    from mage_pipeline.pipeline import tracking
 
     tracking.create_local_store(out := tmp_path_factory.mktemp("mlflow"))
     return out / tracking.DATABASE
@@ -108,7 +108,7 @@ def connected(prefect_url, blank_mlflow_store, in_tmp_path, monkeypatch):
     """For flows that run in this process, in an empty folder."""
     from prefect.settings import PREFECT_API_URL, temporary_settings
 
-    from mage_pipeline.runtime import tracking
+    from mage_pipeline.pipeline import tracking
 
     def open_local_store(out, real=tracking._open_local_store):
         """MLflow takes seconds to make a store's tables, so each folder gets a copy of one that has them."""

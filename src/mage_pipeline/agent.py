@@ -4,29 +4,29 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 from pydantic import NonNegativeInt
 
 from mage_pipeline.config import Section, Settings
 from mage_pipeline.config.validation import parse
+from mage_pipeline.core.memory import Memory
+from mage_pipeline.core.types import Step, Turn
 from mage_pipeline.engines import Sampling
 from mage_pipeline.engines.auto import AutoEngine
+from mage_pipeline.engines.futures import wait
 from mage_pipeline.envs import Environment
 from mage_pipeline.envs.reading import read_choice
 from mage_pipeline.envs.seeds import derive
-from mage_pipeline.envs.tools import describe, run_tool
 from mage_pipeline.errors import InputError
-from mage_pipeline.rollout.experiment import load_experiment
-from mage_pipeline.rollout.lineup import choose_sampling, load_model_player
-from mage_pipeline.rollout.memory import Memory
-from mage_pipeline.rollout.prompts import PastEpisode, Situation
-from mage_pipeline.rollout.speakers import Ask
-from mage_pipeline.rollout.spec import AgentSpec
+from mage_pipeline.experiment.loading import load_experiment
+from mage_pipeline.experiment.trials import choose_sampling, model_player, with_extensions
+from mage_pipeline.extensions.tools import WithTools
+from mage_pipeline.prompts import PastEpisode, Situation
+from mage_pipeline.prompts.spec import AgentSpec
 from mage_pipeline.storage.checkpoint import Checkpoint, Weights
 from mage_pipeline.storage.files import FORMAT, read_record, write_json
 from mage_pipeline.storage.ownership import is_record, require_own_file
-from mage_pipeline.storage.tables import Reply
 
 
 class _Saved(Section):
@@ -52,19 +52,30 @@ def _fetch(checkpoint: Path | str) -> Path:
         ) from None
 
 
-def _choose_spec(manner: Mapping[str, Any], params: Path | str | None, game: str | None) -> AgentSpec:
+def _choose_spec(record: Mapping[str, Any], params: Path | str | None, game: str | None) -> AgentSpec:
     if params:
-        specs = {label: part.spec for label, part in load_experiment(params).parts.items()}
+        specs = {setup.label: setup.spec for setup in load_experiment(params).games}
     else:
         specs = {
-            label: AgentSpec.from_record({**manner, "texts": texts})
-            for label, texts in manner.get("games", {"": manner["texts"]}).items()
+            label: AgentSpec.from_record({**record, "texts": texts})
+            for label, texts in record.get("games", {"": record["texts"]}).items()
         }
     if (label := game or ("" if len(specs) > 1 else next(iter(specs)))) not in specs:
         raise InputError(
             f"game: should be one of {', '.join(specs)}." if all(specs) else "game: there is only one. Leave it out."
         )
     return specs[label]
+
+
+class _HostGame(NamedTuple):
+    """All that a player needs of a game that runs in the user's own program."""
+
+    actions: Sequence[str]
+    max_tool_calls: int = Environment.max_tool_calls
+    tool_timeout: float = 0  # A time limit would take a signal from that program.
+
+    def read_action(self, text: str) -> str | None:
+        return read_choice(text, self.actions) if self.actions else text
 
 
 class Agent:
@@ -89,11 +100,11 @@ class Agent:
     ) -> None:
         stored = Checkpoint(_fetch(checkpoint).absolute())
         state = stored.read_state()
-        if not (params or state.manner):
+        if not (params or state.spec):
             raise InputError(f"{checkpoint} holds no prompts. Give `params` the file that it was trained with.")
         if explore < 0:
             raise InputError("explore: should be a number of episodes, 0 or more.")
-        spec = _choose_spec(state.manner, params, game)
+        spec = _choose_spec(state.spec, params, game)
         settings = Settings().changed(
             model={"device": device}, rollout={"engine": "transformers"}, evaluate={"temperature": temperature}
         )
@@ -101,7 +112,8 @@ class Agent:
         # It plays from a copy, since training may replace the folder at any time.
         self._folder = TemporaryDirectory(prefix="mage-agent-")
         stored.copy_agent(own := Checkpoint(Path(self._folder.name)), state)
-        self._player = load_model_player(spec, AutoEngine(settings), Weights(state.model, own), self._sampling)
+        self._model = model_player(spec, AutoEngine(settings), Weights(state.model, own), self._sampling)
+        self._player = with_extensions(self._model)
         self._memory = Memory(spec)
         self._tried: Counter[tuple[str, str]] = Counter()
         self._series, self._turn, self._retry = 0, 0, False
@@ -126,7 +138,7 @@ class Agent:
             fewest = min(self._tried[observation, action] for action in offered)
             offered = tuple(action for action in offered if self._tried[observation, action] == fewest)
         situation = Situation(episode, self._memory.shown(episode), observation, offered, self._retry)
-        self._player.sampling = Sampling() if exploring and not offered else self._sampling
+        self._model.sampling = Sampling() if exploring and not offered else self._sampling
         reply = self._reply(situation, {function.__name__: function for function in tools})
         if reply.status == "overflow":
             raise InputError("the observation is too long for the prompt that this agent was trained with.")
@@ -150,9 +162,9 @@ class Agent:
         """Write and keep a note on the last episode. None if it wrote none, or was trained without notes."""
         if not self._memory.episodes:
             raise InputError("there is no episode to reflect on. Call end_episode first.")
-        if not self._memory.spec.reflects:
+        if not self._memory.takes_notes:
             return None
-        self._player.sampling = self._sampling
+        self._model.sampling = self._sampling
         [replies] = self._player.write_notes([self._memory.looking_back()], [self._draw("reflect")])
         note = next((reply.answer for reply in reversed(replies) if reply.answer), None)
         self._memory.note(note or "")
@@ -179,19 +191,14 @@ class Agent:
         )
         self._series, self._turn, self._retry = saved.series, saved.turn, False
 
-    def _reply(self, situation: Situation, tools: Mapping[str, Callable[..., Any]]) -> Reply:
+    def _reply(self, situation: Situation, tools: Mapping[str, Callable[..., Any]]) -> Step:
         """The first reply that is no call of a tool."""
-        offered, situation = situation.actions, situation._replace(tools=tuple(map(describe, tools.values())))
-        while True:
-            situation = situation._replace(may_call=bool(tools) and len(situation.calls) < Environment.max_tool_calls)
-            seed = self._draw("play", self._turn, *["call"] * len(situation.calls))
-            [reply] = self._player.ask(
-                "play", [Ask(situation, seed, lambda text: read_choice(text, offered) if offered else text)]
-            )
-            if not (call := self._player.decide(situation, reply).call):
-                return reply
-            # A time limit would take a signal from the user's program.
-            situation = situation._replace(calls=(*situation.calls, run_tool(tools, call, seconds=0)))
+        player = WithTools(self._player, lambda _: tools) if tools else self._player
+        turn = Turn(cast(Environment, _HostGame(situation.actions)), situation, (), self._draw("play", self._turn))
+        while (decision := wait(next(iter(player.act([turn]))))).again:
+            turn = decision.again
+        assert decision.step
+        return decision.step
 
     def _draw(self, *place: int | str) -> int:
         return derive(self._seed, self._series, len(self._memory.episodes), *place)

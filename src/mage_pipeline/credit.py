@@ -1,25 +1,17 @@
-"""Steps in, advantages out. docs/method.md gives the formulas."""
+"""Credit for users: the built-in rule on a frame of their own, and a rule of their own in place of the built-in one."""
 
-from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
 from mage_pipeline.config import CreditConfig
 from mage_pipeline.config.plugins import load_plugin
+from mage_pipeline.core.credit import COLUMNS, Credit, RunningStats
+from mage_pipeline.core.types import Step
 from mage_pipeline.errors import InputError
-
-RunningStats = dict[str, dict[str, dict[str, float]]]
-"""The running `mean` and `variance` of each signal (`episode` or `step`), by opponent."""
-
-_Values = NDArray[np.float64]
-_COLUMNS = ["group", "trial", "opponent", "episode", "phase", "anchor", "reward"]
-_ANCHOR = ["group", "opponent", "anchor"]
-_EPISODE = ["group", "trial", "episode", "phase"]
-_EPSILON = 1e-6
+from mage_pipeline.tables import STEPS
 
 
 def assign_credit(
@@ -35,145 +27,43 @@ def assign_credit(
     in place: start from `{}`. `function` stands in for `settings.function` when the caller has already loaded it.
     """
     _check(steps)
-    frame = steps.reset_index(drop=True)
-    running = {} if running is None else running
-    score, step_return = _signals(frame, settings) - _penalty(frame, settings)
-    episode_term = _centre(score, "episode", frame, settings, running)
-    step_term = _centre(step_return, "step", frame, settings, running)
-    credited = steps.assign(step_return=step_return, advantage=episode_term + settings.step_weight * step_term)
     if function is None and settings.function:
         function = load_plugin(settings.function).value
-    return credited if function is None else _apply_own(function, credited, settings)
+    return (OwnCredit(settings, function, running) if function else Credit(settings, running)).add_advantages(steps)
+
+
+class OwnCredit(Credit):
+    """A user's function gets every stored column, and has the last word."""
+
+    def __init__(
+        self, settings: CreditConfig, function: Callable[..., Any], running: RunningStats | None = None
+    ) -> None:
+        super().__init__(settings, running)
+        self.function = function
+
+    def frame(self, steps: Sequence[Step]) -> pd.DataFrame:
+        return pd.DataFrame(STEPS.by_column(steps)).assign(**super().frame(steps))
+
+    def add_advantages(self, steps: pd.DataFrame) -> pd.DataFrame:
+        credited, name = super().add_advantages(steps), self.settings.function
+        # Without its own name in the settings, the function can call assign_credit itself.
+        answer = self.function(credited.copy(), self.settings.model_copy(update={"function": None}))
+        is_frame = isinstance(answer, pd.DataFrame) and "advantage" in answer
+        if not is_frame or not answer.index.sort_values().equals(credited.index.sort_values()):
+            raise InputError(f"credit.function: {name} should return the steps with an 'advantage' column.")
+        given = {column: answer[column].astype(float) for column in ("step_return", "advantage") if column in answer}
+        own = credited.assign(**given)
+        if not np.isfinite(own[["step_return", "advantage"]].to_numpy(float)).all():
+            raise InputError(f"credit.function: {name} returned a value that is not finite.")
+        return own
 
 
 def _check(steps: pd.DataFrame) -> None:
-    if missing := [column for column in _COLUMNS if column not in steps]:
+    if missing := [column for column in COLUMNS if column not in steps]:
         raise InputError(f"the steps lack the columns {', '.join(missing)}.")
-    if blank := [
-        column for column in [*_COLUMNS, "valid", "reply_tokens"] if column in steps and steps[column].hasnans
-    ]:
+    if blank := [column for column in [*COLUMNS, "valid", "reply_tokens"] if column in steps and steps[column].hasnans]:
         raise InputError(f"the steps have missing values in {', '.join(blank)}.")
     if not steps["phase"].isin(["play", "reflect"]).all():
         raise InputError("a step's phase should be 'play' or 'reflect'.")
     if not np.isfinite(steps["reward"].to_numpy(float)).all():
         raise InputError("a step's reward should be finite.")
-
-
-def _signals(steps: pd.DataFrame, settings: CreditConfig) -> _Values:
-    """The episode score E and the step return G of every step, as two rows."""
-    rewards = steps["reward"].to_numpy(float)
-    episodes, is_play = steps["episode"].to_numpy(int), (steps["phase"] == "play").to_numpy(bool)
-    score, step_return = signals = np.zeros((2, len(steps)))
-    paid_by_step = settings.reward in ("cumulative", "single")
-    gamma_episode = 0.0 if settings.reward == "single" else settings.gamma_episode
-
-    for trial in steps.groupby(["group", "trial"], sort=False).indices.values():
-        plays: dict[int, list[int]] = defaultdict(list)
-        for row in trial[is_play[trial]]:
-            plays[episodes[row]].append(row)
-        order = sorted({*episodes[trial]})  # In some episodes, the agent may have had no move.
-        outcomes = _episode_signals(np.array([rewards[plays[episode]].sum() for episode in order]), settings)
-        future = 0.0
-        for episode, outcome in zip(reversed(order), reversed(outcomes), strict=True):
-            if not plays[episode]:
-                future = outcome + gamma_episode * future
-            for row in reversed(plays[episode]):
-                last = row == plays[episode][-1]
-                paid = rewards[row] if paid_by_step else outcome * last
-                future = paid + (gamma_episode if last else settings.gamma_step) * future
-                score[row], step_return[row] = outcome, future
-            step_return[trial[~is_play[trial] & (episodes[trial] == episode)]] = future
-    return signals
-
-
-def _episode_signals(totals: _Values, settings: CreditConfig) -> _Values:
-    """The signal D(n) of each episode of one trial, from the episodes' rewards R(n)."""
-    if settings.reward == "differential":
-        return np.diff(totals, prepend=0.0)
-    if settings.reward == "final":
-        return np.where(np.arange(len(totals)) == len(totals) - 1, totals, 0.0)
-    return totals
-
-
-def _penalty(steps: pd.DataFrame, settings: CreditConfig) -> _Values:
-    penalty = np.zeros(len(steps))
-    if "valid" in steps:
-        penalty += settings.invalid_penalty * ~steps["valid"].to_numpy(bool)
-    if settings.length_penalty and "reply_tokens" in steps:
-        if settings.length_limit is None:
-            raise InputError("credit.length_penalty needs credit.length_limit, the longest reply in tokens.")
-        half = settings.length_limit / 2
-        penalty += settings.length_penalty * np.clip((steps["reply_tokens"].to_numpy(float) - half) / half, 0, 1)
-    return penalty
-
-
-def _centre(
-    values: _Values, signal: str, steps: pd.DataFrame, settings: CreditConfig, running: RunningStats
-) -> _Values:
-    """Subtract the baseline, and divide by the deviation of the same set if asked to."""
-    if settings.baseline == "opponent_running":
-        batch = _peers(values, steps, ["opponent"])
-        peers = _running_peers(batch, steps, running.setdefault(signal, {}), settings.running_decay)
-    elif settings.baseline == "global":
-        peers = _peers(values, steps.assign(batch=0), ["batch"])
-    elif settings.baseline == "matched":
-        peers = _peers(values, steps, [*_ANCHOR, "episode"])
-        peers = peers.where(peers["count"] > 1, _peers(values, steps, ["group", "episode", "phase"]))
-    elif settings.baseline == "paper":
-        peers = _peers(values, steps, ["group"] if signal == "episode" else _ANCHOR, by_step=True)
-    else:
-        peers = _peers(values, steps, ["group"] if signal == "episode" else [*_ANCHOR, "episode"])
-    centred: _Values = values - peers["mean"].to_numpy(float)
-    # Equal rewards must give exact zeros, or a division would turn their rounding residue into a signal.
-    centred[np.abs(centred) <= 1e-12 * np.maximum(1, np.abs(values))] = 0
-    if settings.divide_by_std:
-        centred /= np.sqrt(peers["variance"].to_numpy(float)) + _EPSILON
-    return centred
-
-
-def _peers(values: _Values, steps: pd.DataFrame, keys: list[str], by_step: bool = False) -> pd.DataFrame:
-    """For each step, the statistics of the steps that share its keys.
-
-    An episode's steps share one vote, and so do a note's. `by_step` gives each step its own, as the authors' code does.
-    """
-    sets = steps.groupby(keys, sort=False).ngroup().to_numpy(int)
-    voters = steps.groupby([*dict.fromkeys([*keys, *_EPISODE])], sort=False).ngroup().to_numpy(int)
-    weights = np.ones(len(steps)) if by_step else 1 / np.bincount(voters)[voters]
-
-    def total(terms: _Values) -> _Values:
-        return np.asarray(np.bincount(sets, weights * terms)[sets], float)
-
-    count = total(np.ones(len(steps))).round()
-    mean = total(values) / count
-    variance = total((values - mean) ** 2) / np.maximum(count - 1, 1)
-    return pd.DataFrame({"mean": mean, "variance": variance, "count": count})
-
-
-def _running_peers(
-    batch: pd.DataFrame, steps: pd.DataFrame, running: dict[str, dict[str, float]], decay: float
-) -> pd.DataFrame:
-    """Fold the batch's statistics of each opponent into the running ones, and give those for each step."""
-    opponents = steps["opponent"].astype(str)
-    for opponent, rows in batch.groupby(opponents):
-        mean, variance = float(rows["mean"].iloc[0]), float(rows["variance"].iloc[0])
-        if old := running.get(opponent):
-            # The variance of the mixture: a shift of the mean counts as spread.
-            shift = decay * (1 - decay) * (mean - old["mean"]) ** 2
-            variance = decay * old["variance"] + (1 - decay) * variance + shift
-            mean = decay * old["mean"] + (1 - decay) * mean
-        running[opponent] = {"mean": mean, "variance": variance}
-    return pd.DataFrame([running[opponent] for opponent in opponents], columns=["mean", "variance"])
-
-
-def _apply_own(function: Callable[..., Any], credited: pd.DataFrame, settings: CreditConfig) -> pd.DataFrame:
-    # Without its own name in the settings, the function can call assign_credit itself.
-    answer = function(credited.copy(), settings.model_copy(update={"function": None}))
-    is_frame = isinstance(answer, pd.DataFrame) and "advantage" in answer
-    if not is_frame or not answer.index.sort_values().equals(credited.index.sort_values()):
-        raise InputError(f"credit.function: {settings.function} should return the steps with an 'advantage' column.")
-    own = credited.assign(
-        **{name: answer[name].astype(float) for name in ("step_return", "advantage") if name in answer}
-    )
-    if not np.isfinite(own[["step_return", "advantage"]].to_numpy(float)).all():
-        raise InputError(f"credit.function: {settings.function} returned a value that is not finite.")
-    return own

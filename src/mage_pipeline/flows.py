@@ -2,8 +2,6 @@
 
 from mage_pipeline.config.installation import SHIPPED
 from mage_pipeline.process import take_over
-from mage_pipeline.runtime.server import start_early
 
 take_over()
-start_early()
 __path__ = [str(SHIPPED / "flows")]

@@ -5,7 +5,6 @@ import gc
 import io
 import os
 import sys
-from importlib import import_module
 
 _TELEMETRY_OFF = {
     "DO_NOT_TRACK": "1",
@@ -38,14 +37,6 @@ def take_over() -> None:
     if uses_proxy() and (bypassed := os.environ.get("no_proxy") or os.environ.get("NO_PROXY", "")) != "*":
         hosts = dict.fromkeys([*filter(None, bypassed.split(",")), *LOOPBACK])
         os.environ.update(dict.fromkeys(("no_proxy", "NO_PROXY"), ",".join(hosts)))
-
-
-def load_pandera() -> None:
-    """Have pandera make its first check. Where Hypothesis is installed, it would spend a second on importing that."""
-    is_hidden = sys.modules.setdefault("hypothesis", None) is None  # type: ignore[arg-type]
-    import_module("pandera.pandas").DataFrameSchema().validate(import_module("pandas").DataFrame())
-    if is_hidden:
-        del sys.modules["hypothesis"]
 
 
 def uses_proxy() -> bool:

@@ -7,17 +7,18 @@ from pathlib import Path
 
 from mage_pipeline.config.installation import SHIPPED
 from mage_pipeline.errors import InputError, exit_on_error
-from mage_pipeline.league.entrants import league_parts
+from mage_pipeline.experiment import Experiment
+from mage_pipeline.experiment.loading import load_experiment
+from mage_pipeline.experiment.trials import evaluation_matchups
+from mage_pipeline.league.entrants import league_games
 from mage_pipeline.league.ledger import Ledger
 from mage_pipeline.models.source import pin_model
-from mage_pipeline.process import load_pandera, take_over
-from mage_pipeline.rollout.experiment import Experiment, load_experiment
-from mage_pipeline.rollout.matchups import evaluation_matchups
-from mage_pipeline.runtime.fingerprint import fingerprint
-from mage_pipeline.runtime.tracking import DATABASE, describe_store, relocate_artifacts
-from mage_pipeline.runtime.workspace import RUN_RECORD, Workspace
+from mage_pipeline.pipeline.fingerprint import fingerprint
+from mage_pipeline.pipeline.tracking import DATABASE, describe_store, relocate_artifacts
+from mage_pipeline.pipeline.workspace import RUN_RECORD, Workspace
+from mage_pipeline.process import take_over
 from mage_pipeline.storage.files import copy_file, read_json, read_text, write_json
-from mage_pipeline.storage.rollouts import Rollouts
+from mage_pipeline.tables import MATCHUPS
 
 _PARAMS, _PIPELINE = "params.yaml", Path("dvc.yaml")
 _STAGES = ("pin", "train", "evaluate", "report")
@@ -25,7 +26,7 @@ _PAGE, _LEAGUE = "report.html", "league.json"
 
 
 def resolve(workspace: Workspace) -> None:
-    """Freeze each stage's inputs. Later stages read these and never params.yaml, which may be edited meanwhile."""
+    """Freeze each stage's inputs. Future stages read these and never params.yaml, which may be edited meanwhile."""
     if _PIPELINE.is_file() and "outputs/watched" in read_text(_PIPELINE):
         command = shlex.join(["cp", str(SHIPPED / _PIPELINE), str(_PIPELINE)])
         raise InputError(f"{_PIPELINE} is from an earlier release, and would miss some edits. Replace it: {command}")
@@ -37,9 +38,9 @@ def resolve(workspace: Workspace) -> None:
         workspace.write_resolved(stage, inputs[stage])
     if shown := experiment.settings.warmup.demonstrations:  # DVC keeps this copy with each version of the run.
         copy_file(shown, workspace.resolved("train") / "demonstrations.jsonl")
-    ledgers = [*map(Ledger, league_parts(experiment).values())]
+    ledgers = [*map(Ledger, league_games(experiment))]
     write_json(workspace.resolved("report") / _LEAGUE, [*filter(None, map(Ledger.read_table, ledgers))])
-    workspace.adopt_published(experiment.settings.env.timeout)
+    workspace.adopt_published()
     relocate(workspace)
 
 
@@ -53,12 +54,11 @@ def pin(workspace: Workspace) -> None:
 
 def prepare(workspace: Workspace) -> None:
     experiment = _frozen(workspace, "evaluate")
-    load_pandera()
-    for label, part in experiment.parts.items():
-        part.game.prepare_data()
-        Rollouts(evaluation_matchups(part)).save(workspace.prepared_trials / label)
-    folders = {label or "folder": part.game.prepare_data().name for label, part in experiment.trained_parts.items()}
-    write_json(experiment.game.data_root / "current.json", folders)
+    for setup in experiment.games:
+        setup.game.prepare_data()
+        MATCHUPS.save(workspace.prepared_trials / setup.label, evaluation_matchups(setup))
+    folders = {setup.label or "folder": setup.game.prepare_data().name for setup in experiment.trained_games}
+    write_json(experiment.games[0].game.data_root / "current.json", folders)
 
 
 def report(workspace: Workspace) -> None:
@@ -67,7 +67,6 @@ def report(workspace: Workspace) -> None:
     from mage_pipeline.report.page import read_history, write_report
     from mage_pipeline.report.plot import save_overview
 
-    load_pandera()
     tables = read_json(workspace.resolved("report") / _LEAGUE)
     write_report(workspace.report / _PAGE, workspace.train, workspace.evaluation, tables)
     save_overview(workspace.report / "reward.png", read_history(workspace.train), read_findings(workspace.evaluation))

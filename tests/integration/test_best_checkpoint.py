@@ -10,7 +10,7 @@ from support import SMALL, command, merged, write_params
 
 from flows.evaluate import evaluate
 from flows.train import train
-from mage_pipeline.runtime import training_run
+from mage_pipeline.pipeline import training_run
 from mage_pipeline.storage.checkpoint import Checkpoint
 from mage_pipeline.storage.files import digest_path, read_json
 

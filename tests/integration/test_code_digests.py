@@ -17,7 +17,7 @@ DIGESTS = """
 import json, sys
 from pathlib import Path
 from mage_pipeline.rollout.experiment import load_experiment
-from mage_pipeline.runtime.fingerprint import fingerprint
+from mage_pipeline.pipeline.fingerprint import fingerprint
 
 def digests():
     experiment = load_experiment("params.yaml")

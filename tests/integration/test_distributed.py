@@ -17,7 +17,7 @@ from mage_pipeline.rollout.lineup import load_player
 from mage_pipeline.storage.checkpoint import Checkpoint, Weights
 from mage_pipeline.storage.files import digest_path
 from mage_pipeline.storage.rollouts import Rollouts
-from mage_pipeline.storage.tables import CreditedStep
+from mage_pipeline.storage.tables import Step
 from mage_pipeline.training.advantages import add_advantages
 from mage_pipeline.training.learner import Learner
 from mage_pipeline.training.processes import Processes
@@ -31,7 +31,7 @@ class Batch(NamedTuple):
     """A checkpoint that has an optimiser state, and steps that were sampled from it."""
 
     run: PlainRun
-    steps: list[CreditedStep]
+    steps: list[Step]
 
     def update(self, name, **sections):
         """The next checkpoint under changed settings, and the update's metrics."""

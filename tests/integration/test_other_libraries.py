@@ -11,7 +11,7 @@ from support import ROOT, PlainRun, command, make_experiment, play, puppet_playe
 from mage_pipeline.envs.conformance import check_game
 from mage_pipeline.errors import InputError
 from mage_pipeline.rollout.experiment import load_experiment
-from mage_pipeline.runtime.fingerprint import fingerprint
+from mage_pipeline.pipeline.fingerprint import fingerprint
 
 pytestmark = [pytest.mark.extra, pytest.mark.usefixtures("in_tmp_path")]
 SECTION = (ROOT / "docs/environments.md").read_text().partition("These pass `check-env`")[2].partition("\n\n")[0]

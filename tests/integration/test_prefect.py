@@ -15,7 +15,7 @@ from support import SMALL, merged, write_params
 from flows.evaluate import evaluate
 from flows.train import train
 from mage_pipeline.rollout.trials import Referee
-from mage_pipeline.runtime.connection import prefect_api
+from mage_pipeline.pipeline.connection import prefect_api
 from mage_pipeline.training import opponents
 
 pytestmark = pytest.mark.usefixtures("connected")

@@ -11,7 +11,7 @@ from flows.evaluate import evaluate
 from flows.train import train
 from mage_pipeline import stages
 from mage_pipeline.errors import MageError
-from mage_pipeline.runtime.workspace import Workspace
+from mage_pipeline.pipeline.workspace import Workspace
 from mage_pipeline.storage.files import digest_path, read_json
 from mage_pipeline.training.learner import Learner
 

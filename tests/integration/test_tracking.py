@@ -22,8 +22,8 @@ from flows.train import train
 from mage_pipeline import Agent
 from mage_pipeline.config.installation import cache_file
 from mage_pipeline.errors import InputError, MageError
-from mage_pipeline.runtime import registry
-from mage_pipeline.runtime.tracking import local_store, mlflow_name, open_store
+from mage_pipeline.pipeline import registry
+from mage_pipeline.pipeline.tracking import local_store, mlflow_name, open_store
 from mage_pipeline.storage.files import digest_path, write_text
 from mage_pipeline.storage.tables import EPISODES
 from mage_pipeline.training.learner import Learner

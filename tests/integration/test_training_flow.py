@@ -18,8 +18,8 @@ from flows.train import train
 from mage_pipeline.errors import MageError
 from mage_pipeline.report.page import read_history
 from mage_pipeline.report.plot import lineage
-from mage_pipeline.runtime.tracking import local_store
-from mage_pipeline.runtime.training_run import TrainingRun
+from mage_pipeline.pipeline.tracking import local_store
+from mage_pipeline.pipeline.training_run import TrainingRun
 from mage_pipeline.storage.checkpoint import Checkpoint
 from mage_pipeline.storage.files import digest_path, read_json
 from mage_pipeline.storage.tables import ADVANTAGES

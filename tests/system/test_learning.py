@@ -103,7 +103,7 @@ def test_selection_replaces_a_learner_whose_learning_rate_is_useless(tiny_run):
     leader, before = select()
     assert by_learner(before, "validation") == [approx(0, abs=0.15), approx(0.65, abs=0.25)]
     assert (leader, by_learner(before, "parent")) == (1, [1, 1])
-    assert useless.traits["learning_rate"] in (approx(0.003 * 1.25), approx(0.003 / 1.25))
+    assert useless.hyperparameters["learning_rate"] in (approx(0.003 * 1.25), approx(0.003 / 1.25))
     assert useless.optimizer.read_bytes() == sound.optimizer.read_bytes()
     _, after = select()
     assert min(by_learner(after, "validation")) > 0.4

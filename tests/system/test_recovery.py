@@ -16,7 +16,7 @@ import pytest
 from project import TRAIN, Project, assert_nothing_runs_in, assert_one_record, iterations_run
 
 from mage_pipeline.errors import MageError
-from mage_pipeline.runtime.server import private_server
+from mage_pipeline.pipeline.server import private_server
 
 
 @pytest.fixture(scope="module")
@@ -164,7 +164,7 @@ def test_a_full_disk_is_named_though_the_prefect_server_could_not_log_it(project
     program = (
         "from pathlib import Path\n"
         "from mage_pipeline.errors import exit_on_error\n"
-        "from mage_pipeline.runtime.server import private_server\n"
+        "from mage_pipeline.pipeline.server import private_server\n"
         "with exit_on_error(), private_server(Path('outputs/home')): pass"
     )
     assert failure_of(project.start(*small_disk, "python", "-c", program)).startswith("Error: the disk is full")

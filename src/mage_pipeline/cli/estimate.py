@@ -16,16 +16,17 @@ import typer
 
 from mage_pipeline.cli.options import PARAMS, AsJson, Params
 from mage_pipeline.config import Settings
+from mage_pipeline.core.types import Matchup, steps_of
 from mage_pipeline.engines.auto import AutoEngine, choose_engine
 from mage_pipeline.errors import exit_on_error
+from mage_pipeline.experiment import Experiment
+from mage_pipeline.experiment.base_model import base_model
+from mage_pipeline.experiment.loading import load_experiment
+from mage_pipeline.experiment.trials import evaluation_matchups, training_matchups
 from mage_pipeline.log import say
 from mage_pipeline.report.progress import step_warnings, why_idle
-from mage_pipeline.rollout.base_model import base_model
-from mage_pipeline.rollout.experiment import Experiment, load_experiment
-from mage_pipeline.rollout.matchups import evaluation_matchups, sample_matchups
 from mage_pipeline.storage.checkpoint import Checkpoint, Weights
 from mage_pipeline.storage.files import remove
-from mage_pipeline.storage.rollouts import Rollouts
 
 _TOLERATED_SHARE = 0.05
 _TIMES, _QUICK_SECONDS = ("seconds/sampling", "seconds/update"), 5
@@ -66,27 +67,26 @@ class _Batch(NamedTuple):
 
 def _measure(experiment: Experiment, groups: int | None) -> Estimate:
     from mage_pipeline.evaluation.controls import memory_controls
-    from mage_pipeline.training.iteration import train_iteration
-    from mage_pipeline.training.learner import Learner
+    from mage_pipeline.training.trainer import Trainer
 
     settings, source = experiment.settings, base_model(experiment)
     rollout, iterations, members = settings.rollout, settings.train.iterations, len(experiment.members)
     batches: list[_Batch] = []
 
-    experiment.work.mkdir(parents=True, exist_ok=True)  # A vLLM server can read checkpoints there.
+    (work := experiment.games[0].work).mkdir(parents=True, exist_ok=True)  # A vLLM server can read checkpoints there.
     with (
-        TemporaryDirectory(prefix="estimate-", dir=experiment.work) as folder,
+        TemporaryDirectory(prefix="estimate-", dir=work) as folder,
         closing(AutoEngine(settings)) as engine,
-        closing(Learner(experiment, source, [engine])) as learner,
+        closing(Trainer(experiment, source, [engine])) as trainer,
     ):
         started = perf_counter()
-        learner.start(first := Checkpoint(Path(folder, "first")))
+        trainer.start(first := Checkpoint(Path(folder, "first")))
         engine.load(Weights(source, first), rollout.max_prompt_tokens + rollout.reply_limit)
         starting = perf_counter() - started
         while count := _next_size(batches, groups or rollout.groups, rollout.groups):
             say("Playing one iteration." if count == rollout.groups else f"Playing {count} of {rollout.groups} groups.")
             into = Checkpoint(Path(folder, str(number := len(batches) + 1)))
-            rollouts, metrics = train_iteration(learner, engine, first, into, _part(experiment, number, count))
+            trials, metrics = trainer.iterate(first, into, _part(experiment, number, count))
             batches.append(_Batch(count, metrics))
             checkpoint_bytes = sum(file.stat().st_size for file in into.folder.rglob("*") if file.is_file())
             remove(into.folder)
@@ -95,13 +95,13 @@ def _measure(experiment: Experiment, groups: int | None) -> Estimate:
     sampling, update = (members * _project(batches, key, rollout.groups) for key in _TIMES)
     trained = members * rollout.groups * rollout.group_size * settings.trial.episodes
     evaluated = settings.evaluation_episodes * sum(
-        len(evaluation_matchups(part)) * (2 + settings.warms_up + len(memory_controls(part)))
-        for part in experiment.parts.values()
+        len(evaluation_matchups(setup)) * (2 + settings.warms_up + len(memory_controls(setup)))
+        for setup in experiment.games
     )
-    iterating = iterations * (max(sampling, update) if settings.overlaps else sampling + update)
+    iterating = iterations * (max(sampling, update) if settings.train.overlap else sampling + update)
     validated = _count_validations(settings) * settings.validation_trials * settings.evaluation_episodes
     warnings = list(step_warnings(metrics, _TOLERATED_SHARE).values())
-    if reason := why_idle(rollouts.advantages, settings):
+    if reason := why_idle(steps_of(trials), settings):
         warnings.append(f"In this iteration, {reason}")
     if settings.ray.address:
         warnings.append("These times are for one engine. Ray's workers divide those of sampling and evaluation.")
@@ -143,10 +143,10 @@ def _next_size(batches: Sequence[_Batch], asked: int, whole: int) -> int | None:
     return min(4 * groups, whole) if groups < whole and sum(metrics[key] for key in _TIMES) < _QUICK_SECONDS else None
 
 
-def _part(experiment: Experiment, iteration: int, count: int) -> Rollouts:
+def _part(experiment: Experiment, iteration: int, count: int) -> list[Matchup]:
     """The groups to play are evenly spaced, since groups come in the order of their opponents."""
     chosen = {index * experiment.settings.rollout.groups // count for index in range(count)}
-    return Rollouts([matchup for matchup in sample_matchups(experiment, iteration) if matchup.group in chosen])
+    return [matchup for matchup in training_matchups(experiment, iteration) if matchup.group in chosen]
 
 
 def _project(batches: Sequence[_Batch], key: str, whole: int) -> float:

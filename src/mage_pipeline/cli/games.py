@@ -43,10 +43,10 @@ def check_env(
         from mage_pipeline.envs.conformance import check_game
 
         experiment, statuses = load_with(params, name), []
-        for label, part in experiment.parts.items():
-            opponents = [entry.name for split in ("train", "heldout") for entry in part.pool(split)]
-            for check_name, status, reason in check_game(part.game, opponents, seeds):
-                title = f"{label}: {check_name}" if label else check_name
+        for setup in experiment.games:
+            opponents = [entry.name for split in ("train", "heldout") for entry in setup.pool(split)]
+            for check_name, status, reason in check_game(setup.game, opponents, seeds):
+                title = f"{setup.label}: {check_name}" if setup.label and not name else check_name
                 print(f"{status:8}{title}" + (f"\n{textwrap.indent(reason, ' ' * 8)}" if reason else ""))
                 statuses.append(status)
     raise typer.Exit(int("FAILED" in statuses))

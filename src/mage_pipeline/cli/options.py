@@ -1,5 +1,6 @@
 """The options that several commands share."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -7,7 +8,8 @@ import typer
 
 from mage_pipeline.config.params import read_params, with_overrides
 from mage_pipeline.errors import InputError
-from mage_pipeline.rollout.experiment import Experiment, load_experiment, resolve
+from mage_pipeline.experiment import Experiment, GameSetup
+from mage_pipeline.experiment.loading import load_experiment, resolve
 
 PARAMS = Path("params.yaml")
 Params = Annotated[Path, typer.Option(help="The params file.")]
@@ -23,7 +25,8 @@ def load_with(params: Path, game: str | None = None, **evaluate: int | None) -> 
     """
     overrides: dict[str, Any] = {f"evaluate.{key}": value for key, value in evaluate.items() if value is not None}
     if game and params.exists() and game in read_params(params, {"env": None, "population": None}).games:
-        return load_experiment(params, overrides=overrides).parts[game]
+        experiment = load_experiment(params, overrides=overrides)
+        return replace(experiment, games=[experiment.game(game)])
     if game:
         overrides |= {"env": {"name": game}}
         overrides |= dict.fromkeys(("games", "population", "league", "trial.seats", "trial.redeal"))
@@ -32,7 +35,8 @@ def load_with(params: Path, game: str | None = None, **evaluate: int | None) -> 
     return load_experiment(params, overrides=overrides)
 
 
-def only_game(experiment: Experiment) -> Experiment:
-    if experiment.by_game:
-        raise InputError(f"--env: choose one of the file's games: {', '.join(experiment.by_game):.300}.")
-    return experiment
+def only_game(experiment: Experiment) -> GameSetup:
+    if len(experiment.games) > 1:
+        labels = ", ".join(setup.label for setup in experiment.games)
+        raise InputError(f"--env: choose one of the file's games: {labels:.300}.")
+    return experiment.games[0]

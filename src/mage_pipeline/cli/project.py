@@ -16,8 +16,8 @@ from mage_pipeline.config.installation import SHIPPED
 from mage_pipeline.config.params import to_yaml
 from mage_pipeline.config.schema import FILE, MODELINE, params_schema
 from mage_pipeline.errors import InputError, exit_on_error, suggest
+from mage_pipeline.experiment.loading import load_experiment
 from mage_pipeline.models.source import check_model_name
-from mage_pipeline.rollout.experiment import load_experiment
 from mage_pipeline.storage.checkpoint import Checkpoint
 from mage_pipeline.storage.files import read_text, write_text
 
@@ -57,9 +57,9 @@ def check(file: Annotated[Path, typer.Argument(help="The params file.")] = PARAM
         experiment = load_experiment(file)
         settings = experiment.settings
         check_model_name(settings.model.name)
-        for part in experiment.parts.values():
+        for setup in experiment.games:
             try:
-                part.game.environment(part.game.options).digest_data()
+                setup.game.environment(setup.game.options).digest_data()
             except InputError as error:  # The file may be meant for another machine.
                 print(f"Warning: {error}")
     resolved = settings.model_dump(mode="json")

@@ -10,7 +10,10 @@ import typer
 
 from mage_pipeline.cli.options import PARAMS, AsJson, Episodes, OtherGame, Params, load_with, only_game
 from mage_pipeline.errors import InputError, exit_on_error
-from mage_pipeline.rollout.experiment import load_experiment
+from mage_pipeline.experiment.heldout import unseen_by
+from mage_pipeline.experiment.loading import load_experiment
+from mage_pipeline.storage.checkpoint import Weights
+from mage_pipeline.storage.files import FORMAT
 
 
 def evaluate(
@@ -24,18 +27,19 @@ def evaluate(
     with exit_on_error(), redirect_stdout(sys.stderr):
         experiment = load_with(params, trials=trials)
         from mage_pipeline.evaluation.bounds import Yardsticks
-        from mage_pipeline.evaluation.evaluate import evaluate_agent, find_contestant, unseen_by
+        from mage_pipeline.evaluation.evaluate import evaluate_agent, find_player
         from mage_pipeline.report.findings import Findings
         from mage_pipeline.report.text import print_findings
 
-        experiment = unseen_by(find_contestant(experiment, agent, "--agent"), experiment)  # For the tables below.
-        summary = evaluate_agent(experiment, agent, controls)
+        player = find_player(experiment, agent, "--agent")
+        experiment = unseen_by(player.checkpoint if isinstance(player, Weights) else None, experiment)
+        games = evaluate_agent(experiment, player, controls)
     if as_json:
-        print(json.dumps(summary, indent=2))
-    else:
-        for label, part in experiment.parts.items():
-            own, known = summary["games"][label] if label else summary, Yardsticks(part).where_known()
-            print_findings(Findings(part.settings, own, own.get("controls", {}), known, Path(agent).name, label))
+        print(json.dumps(games.get("") or {"format": FORMAT, "games": games}, indent=2))
+        return
+    for setup in experiment.games:
+        own, known = games[setup.label], Yardsticks(setup).where_known()
+        print_findings(Findings(setup.settings, own, own.get("controls", {}), known, Path(agent).name, setup.label))
 
 
 def bounds(
@@ -47,11 +51,11 @@ def bounds(
 ) -> None:
     """Compute what uniform play, the best play without memory, and the best possible play would earn."""
     with exit_on_error(), redirect_stdout(sys.stderr):
-        experiment = only_game(load_with(params, env, episodes=episodes))
+        setup = only_game(load_with(params, env, episodes=episodes))
         from mage_pipeline.evaluation.bounds import Yardsticks
         from mage_pipeline.report.text import print_bounds
 
-        found = Yardsticks(experiment).of_split("heldout" if heldout or not experiment.pool("train") else "train")
+        found = Yardsticks(setup).of_split("heldout" if heldout or not setup.pool("train") else "train")
     if as_json:
         print(json.dumps(found, indent=2))
     else:
@@ -68,15 +72,15 @@ def report(
 ) -> None:
     """Write one HTML file with a run's learning, evaluation and trials, and the league's table."""
     with exit_on_error():
-        from mage_pipeline.league.entrants import league_parts
+        from mage_pipeline.league.entrants import league_games
         from mage_pipeline.league.ledger import Ledger
+        from mage_pipeline.pipeline.workspace import Workspace
         from mage_pipeline.report.page import write_report
         from mage_pipeline.report.trials import Selection
-        from mage_pipeline.runtime.workspace import Workspace
 
         train, evaluation = (folder if folder.is_dir() else None for folder in (out / "train", out / "evaluation"))
-        parts = league_parts(load_experiment(params)) if params.exists() or params != PARAMS else {}
-        tables = [*filter(None, (Ledger(part).read_table() for part in parts.values()))]
+        games = league_games(load_experiment(params)) if params.exists() or params != PARAMS else []
+        tables = [*filter(None, (Ledger(setup).read_table() for setup in games))]
         if train and evaluation:
             Workspace(out).check_evaluated()
         if not (train or evaluation or tables):
@@ -93,8 +97,8 @@ def compare(
 ) -> None:
     """Put evaluated runs side by side, pooling those that differ only in their seed."""
     with exit_on_error():
+        from mage_pipeline.pipeline import comparison
         from mage_pipeline.report.text import print_sheet
-        from mage_pipeline.runtime import comparison
 
         groups = comparison.compare(runs, Path("outputs"))
     if as_json:

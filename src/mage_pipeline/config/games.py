@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from mage_pipeline.config.sections import EnvConfig, GameConfig, OpponentConfig, Settings, TrialConfig
+from mage_pipeline.config.sections import EnvConfig, GameConfig, Settings, TrialConfig
 from mage_pipeline.config.validation import parse
 from mage_pipeline.errors import InputError
 
@@ -65,24 +65,6 @@ def join_games(whole: Settings, parts: Mapping[str, Settings]) -> Settings:
 def prefix(label: str) -> str:
     """In training, the opponents of several games go by this and their name, so that no two share a name."""
     return f"{label}/" if label else ""
-
-
-def label_of(settings: Settings, opponent: str) -> str:
-    """The label of the game that a training opponent belongs to."""
-    return opponent.partition("/")[0] if settings.games else ""
-
-
-def joint_pool(settings: Settings, split: str) -> list[OpponentConfig]:
-    """The training or validation opponents of all games. Each game's weight is shared among its own."""
-    joint = []
-    for label, game in sorted(settings.games.items()):
-        pool = game.population.pool(split) or game.population.pool("train")
-        share = game.weight / (sum(entry.weight for entry in pool) or 1)
-        joint += [
-            entry.model_copy(update={"name": prefix(label) + entry.name, "weight": entry.weight * share})
-            for entry in pool
-        ]
-    return joint
 
 
 @contextmanager

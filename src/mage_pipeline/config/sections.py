@@ -31,7 +31,10 @@ from mage_pipeline.config.validation import (
 
 SCRATCH, SCRATCH_SIZES = "scratch", {"layers": 2, "width": 64, "vocabulary": 1024}
 BUILT_IN_MODELS = ("tiny-llama", "tiny-qwen3", SCRATCH)
-Traits = dict[str, Any]
+
+ALL, SNAPSHOT = "all", "snapshot-"
+"""Two names that no opponent may take: that of all together, and how those of the agent's earlier selves begin."""
+Hyperparameters = dict[str, Any]
 """What sets one learner of a population apart: some of `TUNED`, and the text of its own `prompts` by phase."""
 TUNED = {"temperature": "rollout", "entropy": "train", "learning_rate": "train"}
 """The keys that population-based training may change, each with its section."""
@@ -360,6 +363,9 @@ class TrainConfig(Section):
     """The entropy bonus on note tokens."""
     pull: NonNegativeFloat = 0.0
     kl: NonNegativeFloat = 0.0
+    loss_term: Name | None = None
+    """[A term of your own](method.md#your-own-loss-term) that is added to the loss, as `file.py:name` or
+    `module:name`."""
     epochs: int = Field(1, gt=0, le=1000)
     """Passes over an iteration's steps."""
     minibatch_steps: PositiveInt | None = None
@@ -481,7 +487,7 @@ class Settings(Section):
         warmup = self.warmup
         if warmup.teacher or warmup.demonstrations:
             return 100 if warmup.steps is None else warmup.steps
-        return (warmup.steps or 0) * self.teaches_facts
+        return (warmup.steps or 0) if self.teaches_facts else 0
 
     @property
     def validates(self) -> bool:
@@ -501,15 +507,11 @@ class Settings(Section):
     def warms_up(self) -> bool:
         return self.warmup_steps > 0
 
-    @property
-    def overlaps(self) -> bool:
-        return bool(self.train.overlap)
-
-    def with_traits(self, traits: Traits) -> Self:
+    def with_hyperparameters(self, hyperparameters: Hyperparameters) -> Self:
         """These settings as one learner of a population has them."""
         sections: dict[str, dict[str, Any]] = {}
-        for name in traits.keys() & TUNED.keys():
-            sections.setdefault(TUNED[name], {})[name] = traits[name]
+        for name in hyperparameters.keys() & TUNED.keys():
+            sections.setdefault(TUNED[name], {})[name] = hyperparameters[name]
         return self.changed(**sections) if sections else self
 
     def changed(self, **sections: Mapping[str, Any]) -> Self:

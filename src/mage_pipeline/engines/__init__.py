@@ -3,12 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from mage_pipeline.engines.futures import Later
+from mage_pipeline.engines.futures import Future
 from mage_pipeline.models.tokenizer import Tokens
 from mage_pipeline.storage.checkpoint import Weights
-from mage_pipeline.storage.tables import Stop
+
+Stop = Literal["choice", "stop", "length", "overflow"]
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Engine(ABC):
     @abstractmethod
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]: ...
 
-    def submit(self, requests: Sequence[Request], sampling: Sampling) -> Sequence[Completion | Later[Completion]]:
+    def submit(self, requests: Sequence[Request], sampling: Sampling) -> Sequence[Completion | Future[Completion]]:
         """An engine that `streams` returns at once, and completes each request in its own time."""
         return self.generate(requests, sampling)
 
@@ -57,7 +58,7 @@ class Engine(ABC):
         """How many trials should be in play at once, if it has found that its cache cannot hold them all."""
         return None
 
-    def forget(self) -> None:  # noqa: B027
+    def reset(self) -> None:  # noqa: B027
         """Drop unfinished requests, and any cache that would change how later ones round."""
 
     def sleep(self) -> None:  # noqa: B027

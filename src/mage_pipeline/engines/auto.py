@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 from mage_pipeline.config.sections import BUILT_IN_MODELS, Settings
 from mage_pipeline.engines import Completion, Engine, Request, Sampling
-from mage_pipeline.engines.futures import Later
+from mage_pipeline.engines.futures import Future
 from mage_pipeline.storage.checkpoint import ModelSource, Weights
 
 
@@ -43,7 +43,7 @@ class AutoEngine(Engine):
         self._model: ModelSource | None = None
         self._engine: Engine | None = None
         self._whole_models: set[Weights] = set()
-        """Those in use since `forget`. An adapter counts as its base model."""
+        """Those in use since `reset`. An adapter counts as its base model."""
 
     def load(self, weights: Weights, max_tokens: int) -> None:
         if not self._engine or weights.model != self._model:
@@ -56,7 +56,7 @@ class AutoEngine(Engine):
         assert self._engine, "load some weights first"
         return self._engine.generate(requests, sampling)
 
-    def submit(self, requests: Sequence[Request], sampling: Sampling) -> Sequence[Completion | Later[Completion]]:
+    def submit(self, requests: Sequence[Request], sampling: Sampling) -> Sequence[Completion | Future[Completion]]:
         assert self._engine, "load some weights first"
         return self._engine.submit(requests, sampling)
 
@@ -69,10 +69,10 @@ class AutoEngine(Engine):
     def width(self) -> int | None:
         return self._engine.width if self._engine else None
 
-    def forget(self) -> None:
+    def reset(self) -> None:
         self._whole_models.clear()
         if self._engine:
-            self._engine.forget()
+            self._engine.reset()
 
     def sleep(self) -> None:
         if self._engine:

@@ -14,7 +14,7 @@ import openai
 from filelock import FileLock
 
 from mage_pipeline.config.sections import ChatConfig
-from mage_pipeline.engines.futures import Later, later
+from mage_pipeline.engines.futures import Future, pending
 from mage_pipeline.engines.http import Endpoint, Outage, Refusal, RequestPool
 from mage_pipeline.errors import InputError, MageError
 from mage_pipeline.log import warn_once
@@ -34,15 +34,15 @@ class ChatModel:
             raise InputError(f"the player '{name}' needs a key in the environment variable {settings.api_key_env}.")
         self._name, self.settings, self._folder = name, settings, store / digest_of(name)
         self._api, self._pool = ChatApi(name, settings), RequestPool(settings.concurrency, settings.patience)
-        self._asked: dict[tuple[str, int], Later[ChatReply]] = {}
+        self._asked: dict[tuple[str, int], Future[ChatReply]] = {}
 
-    def ask(self, prompt: str, seed: int) -> Later[ChatReply]:
+    def ask(self, prompt: str, seed: int) -> Future[ChatReply]:
         """Equal prompts with equal seeds share one reply, as the trials of a group should."""
         if (key := (prompt, seed)) not in self._asked:
-            self._asked[key] = later(self._pool.submit(partial(self._pool.persist, partial(self._reply, key))))
+            self._asked[key] = pending(self._pool.submit(partial(self._pool.persist, partial(self._reply, key))))
         return self._asked[key]
 
-    def forget(self) -> None:
+    def reset(self) -> None:
         """Drop the requests that have not been answered."""
         self._pool.cancel()
         self._pool, self._asked = RequestPool(self.settings.concurrency, self.settings.patience), {}

@@ -9,12 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mage_pipeline.engines import Completion, Request, Sampling
+from mage_pipeline.engines import Completion, Request, Sampling, Stop
 from mage_pipeline.errors import MageError
 from mage_pipeline.models.attention import upload
 from mage_pipeline.models.passes import chunks_by_kind, next_branch, read_logits
 from mage_pipeline.models.tokenizer import Tokens
-from mage_pipeline.storage.tables import Stop
 
 NOT_FINITE = "the model's probabilities are not finite. Lower train.learning_rate."
 

@@ -1,6 +1,6 @@
 """vLLM servers by URL. They read adapters from storage that they share with us, and may restart at any time."""
 
-from concurrent.futures import Future
+from concurrent import futures
 from contextlib import suppress
 from functools import partial
 from itertools import count
@@ -40,7 +40,7 @@ class ServerEngine(VllmCalls):
         for server in self._servers:
             server.require_length(min(max_tokens, load_tokenizer(self._source).context))
 
-    def forget(self) -> None:
+    def reset(self) -> None:
         self._pool.cancel()
         self._pool = self._open_pool()
 
@@ -50,7 +50,7 @@ class ServerEngine(VllmCalls):
     def _open_pool(self) -> RequestPool:
         return RequestPool(self._settings.concurrency * len(self._servers), self._settings.patience)
 
-    def _begin(self, reply: PartialCompletion, sampling: Sampling) -> Future[Completion]:
+    def _begin(self, reply: PartialCompletion, sampling: Sampling) -> futures.Future[Completion]:
         pool, ask = self._pool, partial(self._try_each_server, next(self._numbers), self._adapter)
 
         def complete() -> Completion:

@@ -25,7 +25,7 @@ _CACHE_BYTES, _CACHE_TOKENS = 768 << 20, range(1 << 14, 1 << 20)
 
 
 class TransformersEngine(Engine):
-    """It keeps the keys and values of all that it has read until `forget`, so a turn costs only its new tokens."""
+    """It keeps the keys and values of all that it has read until `reset`, so a turn costs only its new tokens."""
 
     def __init__(self, policy: Policy, pack_tokens: int | None, cache_tokens: int | None, snapshots: int = 0) -> None:
         self.policy, self._device, self._snapshots = policy, policy.device.type, snapshots
@@ -51,13 +51,13 @@ class TransformersEngine(Engine):
     def width(self) -> int | None:
         return self._width
 
-    def forget(self) -> None:
+    def reset(self) -> None:
         self._caches.clear()
         self._in_play.clear()
         self._width = None
 
     def sleep(self) -> None:
-        self.forget()
+        self.reset()
         self.policy.leave_gpu()
 
     close = sleep

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from concurrent.futures import Future
+from concurrent import futures
 from functools import cache, lru_cache
 from math import isfinite
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from mage_pipeline.engines import Completion, Engine, Request, Sampling
 from mage_pipeline.engines.decoding import NOT_FINITE, PartialCompletion
-from mage_pipeline.engines.futures import Later, later, wait
+from mage_pipeline.engines.futures import Future, pending, wait
 from mage_pipeline.errors import InputError, MageError
 from mage_pipeline.models.loading import load_config
 from mage_pipeline.models.tokenizer import Tokens
@@ -40,18 +40,18 @@ class VllmCalls(Engine):
     def streams(self) -> bool:
         return True
 
-    def submit(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion | Later[Completion]]:
+    def submit(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion | Future[Completion]]:
         replies = map(PartialCompletion, requests)
-        return [reply.completion() if reply.stop else later(self._begin(reply, sampling)) for reply in replies]
+        return [reply.completion() if reply.stop else pending(self._begin(reply, sampling)) for reply in replies]
 
     def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
         try:
             return [wait(completion) for completion in self.submit(requests, sampling)]
         finally:
-            self.forget()
+            self.reset()
 
     @abstractmethod
-    def _begin(self, reply: PartialCompletion, sampling: Sampling) -> Future[Completion]:
+    def _begin(self, reply: PartialCompletion, sampling: Sampling) -> futures.Future[Completion]:
         """In the background, and with the present weights, `extend` the reply by its `next_call` until it stops."""
 
 

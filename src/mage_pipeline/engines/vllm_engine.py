@@ -2,7 +2,7 @@
 
 import gc
 import os
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent import futures
 from itertools import count
 from queue import SimpleQueue
 from typing import Any, NamedTuple
@@ -76,7 +76,7 @@ class VllmEngine(VllmCalls):
         self._load_whole(checkpoint if checkpoint and checkpoint.is_full else None)
         self._load_adapter(checkpoint if checkpoint and not checkpoint.is_full else None)
 
-    def forget(self) -> None:
+    def reset(self) -> None:
         if self.llm:
             self._loop.cancel()
 
@@ -137,7 +137,7 @@ class VllmEngine(VllmCalls):
                 name, self._ids.setdefault(name, len(self._ids) + 1), str(adapter.folder.absolute())
             )
 
-    def _begin(self, reply: PartialCompletion, sampling: Sampling) -> Future[Completion]:
+    def _begin(self, reply: PartialCompletion, sampling: Sampling) -> futures.Future[Completion]:
         return self._loop.submit(reply, sampling, self._adapter)
 
 
@@ -145,7 +145,7 @@ class _Job(NamedTuple):
     reply: PartialCompletion
     sampling: Sampling
     adapter: Any
-    future: Future[Completion]
+    future: futures.Future[Completion]
 
 
 class VllmLoop:
@@ -155,13 +155,13 @@ class VllmLoop:
     """
 
     def __init__(self, engine: Any) -> None:
-        self._engine, self._thread, self._ids = engine, ThreadPoolExecutor(1), count()
+        self._engine, self._thread, self._ids = engine, futures.ThreadPoolExecutor(1), count()
         self._new: SimpleQueue[_Job] = SimpleQueue()
         self._running: dict[str, _Job] = {}
         self._cancelled = False
 
-    def submit(self, reply: PartialCompletion, sampling: Sampling, adapter: Any) -> Future[Completion]:
-        self._new.put(job := _Job(reply, sampling, adapter, Future()))
+    def submit(self, reply: PartialCompletion, sampling: Sampling, adapter: Any) -> futures.Future[Completion]:
+        self._new.put(job := _Job(reply, sampling, adapter, futures.Future()))
         self._thread.submit(self._run)
         return job.future
 

@@ -5,7 +5,7 @@ import threading
 import traceback
 from collections.abc import Callable
 from functools import cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from mage_pipeline.errors import MageError
 from mage_pipeline.log import printable, warn
@@ -29,13 +29,13 @@ class Guard:
         self.by_player = False
         """Whether the script in the seat to move failed, and not the game."""
 
-    def call(self, work: Callable[[], T], by_player: bool = False) -> T | None:
+    def call(self, work: Callable[..., T], *arguments: Any, by_player: bool = False) -> T | None:
         if self.traceback:
             return None
         try:
             self._set_alarm(self._seconds)
             try:
-                return work()
+                return work(*arguments)
             finally:
                 self._set_alarm(0)
         except MageError:  # Our own errors, such as missing data, are no matter of chance.

@@ -5,17 +5,13 @@ from contextlib import suppress
 from typing import Any
 
 from mage_pipeline.config import OpponentConfig, Settings
-from mage_pipeline.config.sections import ChatConfig
+from mage_pipeline.config.sections import ALL, SNAPSHOT, ChatConfig
 from mage_pipeline.config.validation import respell
 from mage_pipeline.envs import Environment, Family, Opponent
 from mage_pipeline.envs.game import Game
 from mage_pipeline.envs.registry import build_opponent, full_name, opponent_kinds
 from mage_pipeline.errors import InputError
 from mage_pipeline.storage.files import digest_of
-from mage_pipeline.storage.rollouts import ALL
-
-SNAPSHOT = "snapshot-"
-"""An earlier self of the agent is named by this and its iteration."""
 
 _Pool = list[tuple[OpponentConfig, Opponent | ChatConfig]]
 

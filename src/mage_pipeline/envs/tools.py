@@ -35,11 +35,11 @@ class Call(NamedTuple):
 
 
 def tools_of(game: Any) -> dict[str, Callable[..., Any]]:
-    return {name: getattr(game, name) for name in _names(game.__class__)}
+    return {name: getattr(game, name) for name in tool_names(game.__class__)}
 
 
 @cache
-def _names(game: type) -> list[str]:
+def tool_names(game: type) -> list[str]:
     return [name for name, member in inspect.getmembers_static(game) if getattr(member, _MARK, False) is True]
 
 

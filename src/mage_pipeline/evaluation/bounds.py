@@ -17,22 +17,22 @@ from mage_pipeline.envs.games.dilemma.rules import PAYOFFS, Dilemma
 from mage_pipeline.envs.games.matrix import CLASSICS, PURE, Generated, Matrix, Reactive, action_values
 from mage_pipeline.errors import InputError
 from mage_pipeline.evaluation.solver import Array, Solver, Strategy
-from mage_pipeline.rollout.experiment import Experiment
+from mage_pipeline.experiment import GameSetup
 
 
 class Yardsticks:
-    def __init__(self, experiment: Experiment) -> None:
-        self.experiment, self.endings = experiment, experiment.game.endings
+    def __init__(self, setup: GameSetup) -> None:
+        self.setup, self.endings = setup, setup.game.endings
 
     def of_split(self, split: str) -> dict[str, Any]:
         """What `mage-pipeline bounds` prints. It weighs the opponents as the split's `all` does."""
-        pool = {entry.name: entry.weight for entry in self.experiment.pool(split) if entry.weight}
+        pool = {entry.name: entry.weight for entry in self.setup.pool(split) if entry.weight}
         if not pool:
             raise InputError(f"population.{split}: it has no opponent.")
-        episodes = self.experiment.settings.evaluation_episodes
+        episodes = self.setup.settings.evaluation_episodes
         return {
             "episodes": episodes,
-            "seats": [self._of_seat(pool, seat, episodes) for seat in self.experiment.game.seats],
+            "seats": [self._of_seat(pool, seat, episodes) for seat in self.setup.game.seats],
         }
 
     def where_known(self) -> dict[str, Any]:
@@ -51,14 +51,14 @@ class Yardsticks:
             return apart - self._solver({first: 1, second: 1}, seat).best(1)
 
         with suppress(InputError):
-            return any(price_of_doubt(seat) > 1e-9 for seat in self.experiment.game.seats)
+            return any(price_of_doubt(seat) > 1e-9 for seat in self.setup.game.seats)
         return False
 
     def _of_seat(self, pool: dict[str, float], seat: int, episodes: int) -> dict[str, Any]:
-        if issubclass(self.experiment.game.environment, Dilemma):
-            return {"seat": seat, **dilemma_yardsticks(self.experiment.game, pool)}
-        if issubclass(self.experiment.game.environment, Matrix):
-            return {"seat": seat, **matrix_yardsticks(self.experiment.game, pool, seat)}
+        if issubclass(self.setup.game.environment, Dilemma):
+            return {"seat": seat, **dilemma_yardsticks(self.setup.game, pool)}
+        if issubclass(self.setup.game.environment, Matrix):
+            return {"seat": seat, **matrix_yardsticks(self.setup.game, pool, seat)}
         solver = self._solver(pool, seat)
         uniform = _normalised(solver, np.ones(len(solver.choices)))
         known = {name: self._solver({name: 1}, seat).best(episodes) for name in pool}
@@ -79,14 +79,14 @@ class Yardsticks:
         }
 
     def _solver(self, pool: dict[str, float], seat: int, replayed: bool = False) -> Solver:
-        settings = self.experiment.settings
+        settings = self.setup.settings
         if not self.endings:
             raise InputError(f"env.name: {settings.env.name} has no exact yardsticks. rps, kuhn_poker and others do.")
         opponents = [(self._opponent(name), weight) for name, weight in pool.items()]
         return Solver(self.endings, opponents, seat, bool(settings.trial.redeal) and not replayed)
 
     def _opponent(self, name: str) -> MixedOpponent:
-        if not isinstance(opponent := self.experiment.game.opponents[name], MixedOpponent):
+        if not isinstance(opponent := self.setup.game.opponents[name], MixedOpponent):
             raise InputError(f"the odds of '{name}' are unknown, so a pool with it has no exact yardsticks.")
         return opponent
 

@@ -6,43 +6,41 @@ from functools import cache
 from itertools import islice
 
 from mage_pipeline.config.sections import ChatConfig
+from mage_pipeline.core.types import Matchup, Trial
 from mage_pipeline.envs.base import Opponent
 from mage_pipeline.envs.composite import is_drawn, playing
 from mage_pipeline.envs.game import Game
 from mage_pipeline.envs.guard import Guard
 from mage_pipeline.envs.seeds import derive
 from mage_pipeline.evaluation.bounds import Yardsticks
-from mage_pipeline.rollout.experiment import Experiment
-from mage_pipeline.rollout.lineup import Contestant
-from mage_pipeline.rollout.memory import recall
-from mage_pipeline.rollout.prompts import PastEpisode
+from mage_pipeline.experiment import GameSetup
+from mage_pipeline.experiment.trials import PlayerRef
+from mage_pipeline.prompts import PastEpisode
 from mage_pipeline.storage.checkpoint import Checkpoint, Weights
 from mage_pipeline.storage.files import digest_path, read_record
-from mage_pipeline.storage.rollouts import Rollouts
-from mage_pipeline.storage.tables import LentMemory, Matchup
 
 MEMORY_CONTROLS = ("no_memory", "swapped")
 _MOST_LENDERS = 12
 
 
-def choose_controls(experiment: Experiment, agent: Contestant) -> dict[str, Contestant]:
+def choose_controls(setup: GameSetup, agent: PlayerRef) -> dict[str, PlayerRef]:
     """Who plays in each control that applies to the agent."""
-    controls: dict[str, Contestant] = {"random": None} if _can_play_at_random(experiment.game) else {}
+    controls: dict[str, PlayerRef] = {"random": None} if _can_play_at_random(setup.game) else {}
     if isinstance(agent, Weights) and agent.checkpoint:
         controls |= {name: Weights(agent.model, past) for name, past in _earlier_selves(agent.checkpoint).items()}
-    if isinstance(agent, Weights) or isinstance(agent and experiment.game.opponent(agent, ""), ChatConfig):
-        controls |= dict.fromkeys(memory_controls(experiment), agent)
+    if isinstance(agent, Weights) or isinstance(agent and setup.game.opponent(agent, ""), ChatConfig):
+        controls |= dict.fromkeys(memory_controls(setup), agent)
     return controls
 
 
-def memory_controls(experiment: Experiment) -> list[str]:
-    if experiment.spec.memory == "none" or experiment.settings.evaluation_episodes == 1:
+def memory_controls(setup: GameSetup) -> list[str]:
+    if setup.spec.memory == "none" or setup.settings.evaluation_episodes == 1:
         return []
-    entries = (*experiment.pool("train"), *experiment.pool("heldout"))
-    first, *others = (experiment.game.opponents[entry.name] for entry in entries)
+    entries = (*setup.pool("train"), *setup.pool("heldout"))
+    first, *others = (setup.game.opponents[entry.name] for entry in entries)
     # A lone family lends from its other draws, and a game for one from its other tasks.
-    has_more = experiment.settings.evaluate.trials >= 2 * len(experiment.game.seats)
-    varies = has_more and (is_drawn(first) or experiment.game.environment.seats == 1)
+    has_more = setup.settings.evaluate.trials >= 2 * len(setup.game.seats)
+    varies = has_more and (is_drawn(first) or setup.game.environment.seats == 1)
     return ["no_memory", "swapped"] if varies or any(other != first for other in others) else ["no_memory"]
 
 
@@ -71,29 +69,26 @@ def _earlier_selves(checkpoint: Checkpoint) -> dict[str, Checkpoint | None]:
     return selves | ({"warmup": start} if record["warmed_up"] else {})
 
 
-def lend_memories(experiment: Experiment, control: str, played: Rollouts) -> Rollouts:
-    """The same matchups, each with the memory that the control gives it.
+def injected_memories(setup: GameSetup, control: str, played: Sequence[Trial]) -> list[list[PastEpisode]]:
+    """For each of the trials that the agent has played, the memory that the control gives it in place of its own.
 
     `no_memory` gives a blank one. `swapped` gives that of the trial's counterpart, in the same seat, against another
     opponent, or where the pools have no other, that of another trial.
     """
-    pasts, lender_of = recall(played.episodes, played.steps), {}
+    if control == "no_memory":
+        return [[] for _ in played]
     by_opponent: dict[str, list[Matchup]] = defaultdict(list)
-    for matchup in played.matchups:
-        by_opponent[matchup.opponent].append(matchup)
-    for name, lenders in choose_lenders(experiment).items() if control == "swapped" else ():
+    for trial in played:
+        by_opponent[trial.matchup.opponent].append(trial.matchup)
+    pasts, swapped = {trial.matchup: trial.agent.memory.episodes for trial in played}, {}
+    for name, lenders in choose_lenders(setup).items():
         for index, matchup in enumerate(own := by_opponent[name]):
             if lenders:  # Seats alternate, so the lender changes only after each round of them.
-                lender = by_opponent[lenders[index // len(experiment.game.seats) % len(lenders)]][index]
+                lender = by_opponent[lenders[index // len(setup.game.seats) % len(lenders)]][index]
             else:
-                lender = _other_draw(experiment.game, own, index)
-            lender_of[matchup.trial] = lender.trial
-    lent = [
-        LentMemory(matchup.trial, *past)
-        for matchup in played.matchups
-        for past in pasts[lender_of.get(matchup.trial, -1)] or [PastEpisode(0, "", "")]
-    ]
-    return Rollouts(played.matchups, lent=lent)
+                lender = _other_draw(setup.game, own, index)
+            swapped[matchup] = pasts[lender]
+    return [swapped[trial.matchup] for trial in played]
 
 
 def _other_draw(game: Game, trials: Sequence[Matchup], index: int) -> Matchup:
@@ -109,19 +104,19 @@ def _other_draw(game: Game, trials: Sequence[Matchup], index: int) -> Matchup:
     return next((other for other in alike if drawn(other) != own), alike[0])
 
 
-def choose_lenders(experiment: Experiment) -> dict[str, list[str]]:
+def choose_lenders(setup: GameSetup) -> dict[str, list[str]]:
     """For each opponent, the others that call for a different answer, or if that is unknown, all that differ.
 
     Training opponents come first, since the agent has learned to read its notes on those.
     """
-    differ = cache(Yardsticks(experiment).call_for_different_answers)
-    train, heldout = ([entry.name for entry in experiment.pool(split)] for split in ("train", "heldout"))
+    differ = cache(Yardsticks(setup).call_for_different_answers)
+    train, heldout = ([entry.name for entry in setup.pool(split)] for split in ("train", "heldout"))
 
     def candidates(name: str, pool: list[str]) -> list[str]:
         """The pool's opponents that differ from `name`. Of a large pool, only a few, from a random place on."""
         start = derive("lenders", name) % len(pool) if len(pool) > _MOST_LENDERS else 0
         around = (pool[(start + step) % len(pool)] for step in range(len(pool)))
-        unlike = (other for other in around if experiment.game.opponents[other] != experiment.game.opponents[name])
+        unlike = (other for other in around if setup.game.opponents[other] != setup.game.opponents[name])
         return list(islice(unlike, _MOST_LENDERS))
 
     def lenders(name: str) -> list[str]:

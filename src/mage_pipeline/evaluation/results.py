@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import chain
 from typing import Any, NamedTuple, get_args
 
@@ -9,16 +10,53 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mage_pipeline.config import Settings
+from mage_pipeline.config.sections import ALL
+from mage_pipeline.core.types import Episode, Split, Trial, episodes_of, steps_of
+from mage_pipeline.evaluation.behaviour import COLLAPSED, Tallies, strongest_habit
 from mage_pipeline.evaluation.intervals import Estimate, Span, means_of, span_of, span_of_difference, weighted_sum
-from mage_pipeline.rollout.behaviour import COLLAPSED, Tallies, strongest_habit
 from mage_pipeline.storage.files import FORMAT
-from mage_pipeline.storage.rollouts import ALL, Rollouts, whole_trials
-from mage_pipeline.storage.tables import Episode, Result, Split
+from mage_pipeline.storage.parquet import Count, Share, Table
 
 Values = NDArray[Any]
 SUBGROUPS = {"others": False, "apart": True}
 """The two subgroups of a split, each with the value of `apart` that its opponents have."""
 _SHARE = (0.0, 1.0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """How one episode went, over the trials against one opponent or against a split's `all`."""
+
+    split: Split
+    opponent: str
+    episode: Count
+    trials: Count
+    reward: float
+    reward_low: float
+    reward_high: float
+    success: Share | None = None
+    pass_at_k: Share | None = None
+    seat: Count | None = None
+    """The agent's seat, or None for all seats together."""
+    success_low: Share | None = None
+    success_high: Share | None = None
+    draw: Share | None = None
+    draw_low: Share | None = None
+    draw_high: Share | None = None
+    loss: Share | None = None
+    loss_low: Share | None = None
+    loss_high: Share | None = None
+    pass_at_k_low: Share | None = None
+    pass_at_k_high: Share | None = None
+    gain: float | None = None
+    gain_low: float | None = None
+    gain_high: float | None = None
+    forfeit: Share | None = None
+    game: str | None = None
+    """The game's label, in a run of several."""
+
+
+RESULTS = Table("results", Result, ["split", "opponent", "episode", "seat", "game"])
 
 
 class Subset(NamedTuple):
@@ -152,18 +190,28 @@ class Outcomes:
         ]
 
 
+def whole_trials(episodes: Iterable[Episode], length: int) -> dict[tuple[str, int], list[Episode]]:
+    """`length` episodes for each opponent and trial.
+
+    A trial that has stopped keeps its last result. Dropping it would leave only the hard ones in later episodes.
+    """
+    by_trial: dict[tuple[str, int], list[Episode]] = defaultdict(list)
+    for episode in sorted(episodes, key=lambda episode: (episode.opponent, episode.trial, episode.episode)):
+        by_trial[episode.opponent, episode.trial].append(episode)
+    return {key: trial + trial[-1:] * (length - len(trial)) for key, trial in by_trial.items()}
+
+
 def _row(result: Result) -> dict[str, Any]:
     """A summary is of one game, so its rows need not name it."""
     return {name: value for name, value in vars(result).items() if name != "game"}
 
 
-def score(settings: Settings, rollouts: Rollouts, reference: Rollouts) -> dict[str, Any]:
-    """The summary of an agent's rollouts, with the `lead` that the reference agent has over it."""
-    kept = rollouts.without_failed()
-    own, other = (Outcomes(settings, batch.episodes) for batch in (kept, reference.without_failed()))
-    habit = strongest_habit(kept.steps)
+def score(settings: Settings, trials: Sequence[Trial], reference: Sequence[Trial]) -> dict[str, Any]:
+    """The summary of an agent's trials, with the `lead` that the reference agent has over it."""
+    own, other = (Outcomes(settings, episodes_of(batch)) for batch in (trials, reference))
+    habit = strongest_habit(steps_of(trials))
     return own.summary() | {
-        "behaviour": list(_behaviour(settings, kept.episodes)),
+        "behaviour": list(_behaviour(settings, episodes_of(trials))),
         "collapse": habit._asdict() if habit and habit.share >= COLLAPSED else None,
         "lead": other.lead_over(own),
     }

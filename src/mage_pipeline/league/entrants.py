@@ -9,8 +9,8 @@ from typing import Literal
 
 from mage_pipeline.config.sections import ChatConfig
 from mage_pipeline.errors import InputError
+from mage_pipeline.experiment import Experiment, GameSetup
 from mage_pipeline.league.ledger import Ledger
-from mage_pipeline.rollout.experiment import Experiment
 from mage_pipeline.storage.checkpoint import Checkpoint
 from mage_pipeline.storage.files import (
     FORMAT,
@@ -41,22 +41,22 @@ class Entrant:
     """Where the agent has one seat, the name of the pool's opponent that this entrant puts into the other."""
 
 
-def league_parts(experiment: Experiment) -> dict[str, Experiment]:
+def league_games(experiment: Experiment) -> list[GameSetup]:
     """The games that have a league: those for two. A held-out game stays out, so that it chooses no champion."""
-    return {label: part for label, part in experiment.trained_parts.items() if part.game.environment.seats == 2}
+    return [setup for setup in experiment.trained_games if setup.game.environment.seats == 2]
 
 
-def publish(experiment: Experiment, checkpoint: Checkpoint, run: str) -> None:
+def publish(setup: GameSetup, checkpoint: Checkpoint, run: str) -> None:
     """Leave a copy of the checkpoint, without its optimiser, for the next league to find."""
-    settings, ledger, state = experiment.settings, Ledger(experiment), checkpoint.read_state()
-    state = replace(state, manner=experiment.spec.with_traits(state.traits).to_record())
-    digest = digest_of(checkpoint.digest_weights(), state.model, state.manner, *map(digest_path, checkpoint.banks))
+    settings, ledger, state = setup.settings, Ledger(setup), checkpoint.read_state()
+    state = replace(state, spec=setup.spec.with_hyperparameters(state.hyperparameters).to_record())
+    digest = digest_of(checkpoint.digest_weights(), state.model, state.spec, *map(digest_path, checkpoint.tables))
     if (ledger.entrants / digest).exists() or (ledger.inbox / digest).exists():
         return
     with replacing(ledger.open_inbox() / digest) as draft:
         checkpoint.copy_agent(Checkpoint(draft), state)
         name = f"seed{settings.seed}-it{state.iteration}-{digest[:6]}"
-        record = {"name": name, "run": run, "published": datetime.now(UTC).isoformat(), "seats": experiment.game.seats}
+        record = {"name": name, "run": run, "published": datetime.now(UTC).isoformat(), "seats": setup.game.seats}
         write_json(draft / RECORD, {"format": FORMAT, **record})
     _trim_inbox(ledger, run, settings.league.max_checkpoints)
 
@@ -102,26 +102,26 @@ def _folders(parent: Path) -> list[Path]:
     return [folder for folder in parent.glob("[0-9a-f]" * 20) if folder.is_dir()]
 
 
-def regulars(experiment: Experiment) -> list[Entrant]:
+def regulars(setup: GameSetup) -> list[Entrant]:
     """The scripts and chat models, anchor first. Held-out opponents stay out unless named, to choose no champion."""
-    league, guests = experiment.settings.league, [entry.name for entry in experiment.pool("guests")]
-    usual = [*(entry.name for entry in experiment.pool("train")), *guests]
+    league, guests = setup.settings.league, [entry.name for entry in setup.pool("guests")]
+    usual = [*(entry.name for entry in setup.pool("train")), *guests]
     names, anchor = dict.fromkeys(usual if league.players is None else league.players), league.anchor
-    if len(experiment.game.seats) == 2:
-        return [_regular(experiment, name) for name in {anchor: None} | names]
+    if len(setup.game.seats) == 2:
+        return [_regular(setup, name) for name in {anchor: None} | names]
     # With two roles, the anchor and the guests take the agent's, and the others are there to be played against.
-    entrants = [_regular(experiment, name) for name in dict.fromkeys([anchor, *filter(guests.__contains__, names)])]
+    entrants = [_regular(setup, name) for name in dict.fromkeys([anchor, *filter(guests.__contains__, names)])]
     if not (opponents := [name for name in names if name not in guests]):
         raise InputError("league.players: the agent plays one seat, so name an opponent for the other.")
     for name in opponents:
-        entrant, label = _regular(experiment, name), f"{name} as opponent" if name == anchor else name
+        entrant, label = _regular(setup, name), f"{name} as opponent" if name == anchor else name
         entrants.append(replace(entrant, id=digest_of(entrant.id, "opponent"), name=label, opponent=name))
     return entrants
 
 
-def _regular(experiment: Experiment, name: str) -> Entrant:
-    player = experiment.game.opponent(name, "league.players")
+def _regular(setup: GameSetup, name: str) -> Entrant:
+    player = setup.game.opponent(name, "league.players")
     is_chat = isinstance(player, ChatConfig)
     options = player.model_dump(mode="json", exclude=ChatConfig.limits if is_chat else None)
-    memory = [experiment.spec.memory] if is_chat else []
+    memory = [setup.spec.memory] if is_chat else []
     return Entrant(digest_of(name, type(player).__name__, options, *memory), name, "chat" if is_chat else "script")

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 from mage_pipeline.config.sections import LeagueConfig
 from mage_pipeline.envs.registry import BUILT_IN, full_name
 from mage_pipeline.errors import InputError, MageError
-from mage_pipeline.rollout.experiment import Experiment
-from mage_pipeline.storage.checkpoint import LAYOUT, Checkpoint
+from mage_pipeline.experiment import GameSetup
+from mage_pipeline.storage.checkpoint import Checkpoint
 from mage_pipeline.storage.files import FORMAT, copy_folder, digest_of, digest_path, read_record, write_json
-from mage_pipeline.storage.ownership import is_record, require_own_file, require_own_folder
+from mage_pipeline.storage.ownership import CHECKPOINT, is_record, require_own_file, require_own_folder
 
 _GAME = "game.json"
 """This file in a ledger and in its inbox names the game that they belong to."""
@@ -35,11 +35,11 @@ class Verdict(NamedTuple):
 
 
 class Ledger:
-    def __init__(self, experiment: Experiment) -> None:
-        game = experiment.game
+    def __init__(self, setup: GameSetup) -> None:
+        game = setup.game
         self._identity = " ".join(filter(None, (full_name(game.config.name), game.variant, game.label * game.has_twin)))
-        self.game = _choose_name(experiment, self._identity)
-        self.folder = _root(experiment) / self.game
+        self.game = _choose_name(setup, self._identity)
+        self.folder = _root(setup) / self.game
         self.inbox = self.folder.parent / "inbox" / self.game
         """Training writes only here, outside what DVC versions, so that no checkout can take a new entrant away."""
         self.entrants, self.table = self.folder / "entrants", self.folder / "table.json"
@@ -55,7 +55,7 @@ class Ledger:
     def open(self) -> None:
         """Get ready for a night, which will replace the table and the champion."""
         require_own_file(self.table, is_record)
-        require_own_folder(self.champion, LAYOUT, Checkpoint(self.champion).state_file.name)
+        require_own_folder(self.champion, CHECKPOINT, Checkpoint(self.champion).state_file.name)
         self._sign(self.folder)
 
     def _sign(self, folder: Path) -> None:
@@ -88,17 +88,17 @@ class Ledger:
         return read_record(self.table) if self.table.exists() else None
 
 
-def _root(experiment: Experiment) -> Path:
+def _root(setup: GameSetup) -> Path:
     """A queued DVC experiment runs in a copy of the project that is then discarded, so it uses the project's league."""
-    project, folder = Path(os.environ.get("DVC_ROOT", "")), Path(experiment.settings.league.folder)
+    project, folder = Path(os.environ.get("DVC_ROOT", "")), Path(setup.settings.league.folder)
     return project / folder if Path.cwd().is_relative_to(project.resolve() / ".dvc") else folder
 
 
-def _choose_name(experiment: Experiment, identity: str) -> str:
+def _choose_name(setup: GameSetup, identity: str) -> str:
     """The game's short name, or a longer one where another game has that."""
-    root, words = _root(experiment), re.sub(r"\W+", "_", identity).strip("_").lower()[-100:]
-    short = identity if identity in BUILT_IN else re.sub(r"\W", "_", experiment.game.environment.__name__).lower()
-    is_plain = identity == full_name(experiment.game.config.name)
+    root, words = _root(setup), re.sub(r"\W+", "_", identity).strip("_").lower()[-100:]
+    short = identity if identity in BUILT_IN else re.sub(r"\W", "_", setup.game.environment.__name__).lower()
+    is_plain = identity == full_name(setup.game.config.name)
     names = [*[short] * is_plain, words, f"{words}_{digest_of(identity)[:8]}"]
 
     def owner(name: str) -> str | None:
@@ -113,8 +113,8 @@ def _choose_name(experiment: Experiment, identity: str) -> str:
             with suppress(InputError, KeyError):
                 titles.add(Checkpoint(entrant).peek()["manner"]["texts"]["title"])
         if identity == name:
-            return name if experiment.game.environment.title in titles or not titles else "another game"
-        return identity if titles == {experiment.game.environment.title} else name
+            return name if setup.game.environment.title in titles or not titles else "another game"
+        return identity if titles == {setup.game.environment.title} else name
 
     owners = {name: owner(name) for name in names}
     return next(name for wanted in (identity, None) for name in names if owners[name] == wanted)

@@ -13,14 +13,13 @@ from mage_pipeline.envs.probe import probe
 from mage_pipeline.errors import InputError
 from mage_pipeline.evaluation.intervals import Estimate, Span, mean_of, span_of, span_of_difference, weighted_sum
 from mage_pipeline.evaluation.results import Values
+from mage_pipeline.experiment import GameSetup
 from mage_pipeline.league import entrants
 from mage_pipeline.league.entrants import Entrant
 from mage_pipeline.league.ledger import Ledger, Verdict
-from mage_pipeline.league.matches import digest_rules
+from mage_pipeline.league.matches import LEAGUE_GAMES, LeagueGame, digest_rules
 from mage_pipeline.league.ratings import ROUNDING, Ratings, judge
-from mage_pipeline.rollout.experiment import Experiment
 from mage_pipeline.storage.files import FORMAT, digest_of, read_record, remove, write_json
-from mage_pipeline.storage.tables import LEAGUE_GAMES, LeagueGame
 
 
 class Pairing(NamedTuple):
@@ -42,13 +41,13 @@ class Pairing(NamedTuple):
 
 
 class Night:
-    def __init__(self, experiment: Experiment, ledger: Ledger) -> None:
-        self.experiment, self.ledger, self.rules = experiment, ledger, digest_rules(experiment)
-        if played := probe([(experiment.game, experiment.pool("train"))]):
+    def __init__(self, setup: GameSetup, ledger: Ledger) -> None:
+        self.setup, self.ledger, self.rules = setup, ledger, digest_rules(setup)
+        if played := probe([(setup.game, setup.pool("train"))]):
             self.rules = digest_of(self.rules, played)
-        self._seats = experiment.game.seats
+        self._seats = setup.game.seats
         entrants.admit(ledger)
-        regulars, self.checkpoints = entrants.regulars(experiment), entrants.checkpoints(ledger)
+        regulars, self.checkpoints = entrants.regulars(setup), entrants.checkpoints(ledger)
         self.anchor, self.entrants = regulars[0], {entrant.id: entrant for entrant in (*regulars, *self.checkpoints)}
         self.champion = ledger.champion_id()
         if self.champion and self.champion not in self.entrants:
@@ -56,7 +55,7 @@ class Night:
                 f"the champion's folder {ledger.entrants / self.champion} is gone. Restore it: dvc checkout."
             )
         in_role = [entrant for entrant in self.checkpoints if {*entrant.seats} & {*self._seats}]
-        older = in_role[experiment.settings.league.max_checkpoints :]
+        older = in_role[setup.settings.league.max_checkpoints :]
         finals = {
             entrant.run: entrant.id
             for entrant in sorted(self.checkpoints, key=lambda entrant: entrant.iteration)
@@ -74,7 +73,7 @@ class Night:
         """Yields the pairings to play one by one, so that an entrant that breaks is spared its other matches."""
         for pairing in self._pairings():
             pair = {pairing.first.id, pairing.second.id}
-            played = pairing.is_played(self.experiment.settings.env.timeout)
+            played = pairing.is_played(self.setup.settings.env.timeout)
             if not (played or pair & {*self.retired, *self.broken} or pair <= self._overdue):
                 yield pairing
 
@@ -83,7 +82,7 @@ class Night:
         rewards = {
             (first.id, second.id): _last_rewards(file) for first, second, file in self._pairings() if file.exists()
         }
-        stated = self.experiment.settings.env.reward_range or ()
+        stated = self.setup.settings.env.reward_range or ()
         spans = {pair: span_of([*both.flat, *stated]) for pair, both in rewards.items()}
         ratings = self._rate(rewards, spans)
         self._judge_challengers(ratings)
@@ -93,7 +92,7 @@ class Night:
         table = {
             "format": FORMAT,
             "game": self.ledger.game,
-            "trials": self.experiment.settings.league.trials,
+            "trials": self.setup.settings.league.trials,
             "anchor": self.anchor.name,
             "champion": self.champion and self.entrants[self.champion].name,
             "regression": self._regression(ratings),

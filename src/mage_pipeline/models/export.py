@@ -19,7 +19,7 @@ def export_checkpoint(checkpoint: Checkpoint, target: Path, merge: bool) -> None
     try:
         with replacing(target.absolute()) as draft:
             (_write_model if merge or checkpoint.is_full else _write_adapter)(checkpoint, state, draft)
-            for phase, source in state.manner.get("prompts", {}).items():
+            for phase, source in state.spec.get("prompts", {}).items():
                 write_text(draft / "prompts" / f"{phase}.j2", source)
     except OSError as error:
         raise InputError(f"cannot write {target}: {error.strerror}.") from None

@@ -11,8 +11,8 @@ from typing import Any
 from mage_pipeline.config import Settings
 from mage_pipeline.config.games import split_games
 from mage_pipeline.config.params import read_params
+from mage_pipeline.config.sections import ALL
 from mage_pipeline.storage.files import FORMAT, read_json, read_record, write_json
-from mage_pipeline.storage.rollouts import ALL
 from mage_pipeline.training.metrics import FEW_OPPONENTS, shown_episodes
 
 Row = Mapping[str, Any]

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean, median
 from typing import NamedTuple, Self
 
+from mage_pipeline.config.sections import ALL
 from mage_pipeline.report.findings import SPLIT_LABELS, YARDSTICK_LABELS, Findings, Row
 from mage_pipeline.report.wording import Sheet, figure, opponent_columns, signed, with_margin, with_range
-from mage_pipeline.storage.rollouts import ALL
 
 
 class Cell(NamedTuple):

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from mage_pipeline.config.games import prefix
+from mage_pipeline.config.sections import ALL
 from mage_pipeline.report.findings import Findings, Row
-from mage_pipeline.storage.rollouts import ALL
 from mage_pipeline.training.metrics import name_behaviour, quartiles
 
 

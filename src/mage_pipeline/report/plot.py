@@ -14,12 +14,10 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import AutoLocator, MaxNLocator
 
-from mage_pipeline.config.sections import TUNED
-from mage_pipeline.envs.pools import SNAPSHOT
+from mage_pipeline.config.sections import ALL, SNAPSHOT, TUNED
 from mage_pipeline.log import printable
 from mage_pipeline.report.findings import SPLIT_LABELS, YARDSTICK_LABELS, Findings, Row, follows_paper, papers_figures
 from mage_pipeline.storage.files import replacing
-from mage_pipeline.storage.rollouts import ALL
 from mage_pipeline.training.metrics import QUARTILES, VALIDATION_REWARD, by_learner, reward_by_episode
 
 # Okabe and Ito's palette, which suits colour-blind readers.

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 from time import monotonic
 
 from mage_pipeline.config import Settings
+from mage_pipeline.core.types import Step
 from mage_pipeline.errors import MageError
+from mage_pipeline.evaluation.behaviour import COLLAPSED, strongest_habit
 from mage_pipeline.log import say, warn
-from mage_pipeline.rollout.behaviour import COLLAPSED, strongest_habit
-from mage_pipeline.storage.tables import CreditedStep, Step
 from mage_pipeline.training.metrics import BEST_ITERATION, VALIDATION_REWARD, by_learner, reward_by_episode
 
 _WARNINGS = {
@@ -81,7 +81,7 @@ _CAUSES = {
 }
 
 
-def why_idle(steps: Sequence[CreditedStep], settings: Settings) -> str | None:
+def why_idle(steps: Sequence[Step], settings: Settings) -> str | None:
     """Why an iteration's steps teach nothing, with the likely cause. None if they do teach."""
     moves = [step for step in steps if step.phase == "play"]
     if not moves:
@@ -104,7 +104,7 @@ class IdleWatch:
     def __init__(self, settings: Settings) -> None:
         self._settings, self._in_a_row, self._collapsed_onto = settings, 0, set[str]()
 
-    def check(self, iteration: int, steps: Sequence[CreditedStep]) -> None:
+    def check(self, iteration: int, steps: Sequence[Step]) -> None:
         """Warn of an idle iteration, and stop a run that goes on like that."""
         self._check_collapse(iteration, steps)
         train, reason = self._settings.train, why_idle(steps, self._settings)
@@ -117,7 +117,7 @@ class IdleWatch:
         if reason:
             warn(f"in iteration {iteration}, {reason}")
 
-    def _check_collapse(self, iteration: int, steps: Sequence[CreditedStep]) -> None:
+    def _check_collapse(self, iteration: int, steps: Sequence[Step]) -> None:
         """Warn once, and again only if the policy has clearly recovered in between."""
         if not (habit := strongest_habit(steps)):
             return

@@ -14,10 +14,11 @@ import pandas as pd
 from mage_pipeline.errors import InputError
 from mage_pipeline.report.findings import Row
 from mage_pipeline.storage.parquet import Table
-from mage_pipeline.storage.tables import ADVANTAGES, EPISODES, FAILURES, STEPS
+from mage_pipeline.tables import ADVANTAGES, EPISODES, FAILURES, STEPS
 from mage_pipeline.training.metrics import shown_episodes
 
-Trial = dict[str, Any]
+Shown = dict[str, Any]
+"""A trial, as page.js takes it."""
 
 _ITERATIONS = 4
 _LONG, _EXCERPT, _RECAP = 100, 6, 300
@@ -40,7 +41,7 @@ class Selection(NamedTuple):
 
 def select_trials(
     evaluation: Path | None, rollouts: Sequence[Path], history: Sequence[Row], selection: Selection
-) -> list[Trial]:
+) -> list[Shown]:
     """Trials of the evaluation and of a few iterations, and those that failed anywhere."""
     if not selection.first:
         return []
@@ -70,7 +71,7 @@ def _iterations_to_show(history: Sequence[Row]) -> set[int]:
     return {*spaced, *([invalid.index(max(invalid))] if any(invalid) else [])}
 
 
-def _finished(folder: Path, selection: Selection) -> Iterator[Trial]:
+def _finished(folder: Path, selection: Selection) -> Iterator[Shown]:
     table: Table[Any] = ADVANTAGES if (folder / ADVANTAGES.file).exists() else STEPS
     episodes = _columns(folder, EPISODES, ["trial", "episode", "opponent", "seat", "reward"])
     steps = _columns(folder, table, ["trial", "episode", "phase", "turn", "status", "answer"])
@@ -130,7 +131,7 @@ def _rank(episodes: pd.DataFrame, steps: pd.DataFrame, selection: Selection) -> 
     return ranks
 
 
-def _failed(sources: Mapping[str, Path], selection: Selection) -> Iterator[Trial]:
+def _failed(sources: Mapping[str, Path], selection: Selection) -> Iterator[Shown]:
     for source, folder in sources.items():
         for failure in FAILURES.read(file) if (file := folder / FAILURES.file).exists() else ():
             if selection.opponent not in (None, failure.opponent):
@@ -161,7 +162,7 @@ def _shared_length(first: str, second: str) -> int:
     return bisect_left(range(min(len(first), len(second))), True, key=lambda end: first[: end + 1] != second[: end + 1])
 
 
-def _story(episodes: Sequence[tuple[float | None, str]], shown: Mapping[int, Row], length: int) -> Trial:
+def _story(episodes: Sequence[tuple[float | None, str]], shown: Mapping[int, Row], length: int) -> Shown:
     """The episodes and steps as page.js unpacks them. A prompt is stored as what it adds to the one before."""
     steps, last_prompt, last_place = [], "", -1
     for place, step in shown.items():

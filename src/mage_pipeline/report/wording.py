@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from mage_pipeline.config.sections import ALL
 from mage_pipeline.report.findings import SPLIT_LABELS, Findings, Row, follows_paper, papers_figures, yardstick_label
-from mage_pipeline.storage.rollouts import ALL
 from mage_pipeline.training.metrics import quartiles
 
 EXTREMES = 5

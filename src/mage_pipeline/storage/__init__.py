@@ -1,1 +1,1 @@
-"""What is kept on disk: files, tables, rollouts and checkpoints. Importing it loads no heavy library."""
+"""What is kept on disk: files, tables and checkpoints. Importing it loads no heavy library."""

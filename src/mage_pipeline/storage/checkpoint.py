@@ -1,9 +1,9 @@
 """A checkpoint: a peft adapter or a whole model, with the optimiser and all else that training carries forward."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, field, fields
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 from uuid import uuid4
 
 from mage_pipeline.errors import InputError
@@ -18,13 +18,11 @@ from mage_pipeline.storage.files import (
     write_json,
     write_text,
 )
-from mage_pipeline.storage.tables import BANK, NOTES, Case, LinkedNote
+from mage_pipeline.storage.parquet import Table
 
-LAYOUT = (
-    r"((peers|snapshots)/\d+/|initial/|behind/)*"
-    r"((adapter_config|state|entrant)\.json|(adapter_model|optimizer)\.safetensors|(bank|notes)\.parquet|model/.+)"
-)
-"""Matches the name of every file that a checkpoint may hold."""
+_STORED_AS = {"hyperparameters": "traits", "spec": "manner"}
+"""The keys of format 1 that differ from the fields of a state."""
+
 _MET = "opponents.json"
 """A whole model travels without a state, so this file in it lists the opponents that its weights have met."""
 
@@ -45,13 +43,9 @@ class CheckpointState:
     iteration: int
     pool: list[dict[str, Any]]
     """The training opponents, in a run of one game."""
-    running: dict[str, Any] = field(default_factory=dict)
-    """The statistics of the `opponent_running` baseline."""
-    standing: dict[str, float] = field(default_factory=dict)
-    """The moving average of the last episode's reward, by opponent."""
     learner: int = 0
-    traits: dict[str, Any] = field(default_factory=dict)
-    manner: dict[str, Any] = field(default_factory=dict)
+    hyperparameters: dict[str, Any] = field(default_factory=dict)
+    spec: dict[str, Any] = field(default_factory=dict)
     """The agent's `AgentSpec`, as a record. With several games, `games` holds the texts of each."""
     met: list[dict[str, Any]] = field(default_factory=list)
     """Every opponent that these weights met or were shown, in this run or in those that it came from."""
@@ -59,11 +53,41 @@ class CheckpointState:
     """Each `init_adapter` and `resume_from` that led to this run, oldest first."""
     began: dict[str, Any] = field(default_factory=dict)
     """The warm-up and the learners as they were set at iteration 0. Older checkpoints lack it."""
+    parts: dict[str, Any] = field(default_factory=dict)
+    """The JSON values of the parts with state."""
+
+
+class Stateful(Protocol):
+    """A part with state. A `Table` is the key of its rows, and a text the key of a JSON value."""
+
+    def state_dict(self) -> dict[Any, Any]: ...
+
+    def load_state_dict(self, state: Mapping[Any, Any]) -> None: ...
+
+
+def save_parts(folder: Path, parts: Iterable[Stateful]) -> dict[str, Any]:
+    """Write the parts' tables, and return their JSON values."""
+    values = {}
+    for key, value in (item for part in parts for item in part.state_dict().items()):
+        if isinstance(key, Table):
+            key.save(folder, value)
+        else:
+            values[key] = value
+    return values
+
+
+def load_parts(folder: Path, values: Mapping[str, Any], parts: Iterable[Stateful]) -> None:
+    """A part keeps any value that was not stored."""
+    for part in parts:
+        present = part.state_dict().items()
+        part.load_state_dict(
+            {key: key.load(folder) if isinstance(key, Table) else values.get(key, own) for key, own in present}
+        )
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """The folder of a checkpoint, or of a plain peft adapter. No other code knows the names of its files."""
+    """The folder of a checkpoint, or of a plain peft adapter. An extension may keep others inside it."""
 
     folder: Path
 
@@ -92,9 +116,8 @@ class Checkpoint:
         return self.folder / "optimizer.safetensors"
 
     @property
-    def banks(self) -> list[Path]:
-        """Its tables of cases and of linked notes, if it has any."""
-        return [file for table in (BANK, NOTES) if (file := self.folder / table.file).exists()]
+    def tables(self) -> list[Path]:
+        return sorted(self.folder.glob("[!.]*.parquet"))
 
     @property
     def state_file(self) -> Path:
@@ -104,11 +127,6 @@ class Checkpoint:
     def initial(self) -> "Checkpoint":
         """The adapter that a run began with. Its first checkpoint holds it if a warm-up has changed the weights."""
         return Checkpoint(self.folder / "initial")
-
-    @property
-    def behind(self) -> "Checkpoint":
-        """The agent of one iteration earlier, which plays the next one if sampling overlaps the update."""
-        return Checkpoint(self.folder / "behind")
 
     @property
     def is_full(self) -> bool:
@@ -145,10 +163,15 @@ class Checkpoint:
 
     def write_state(self, state: CheckpointState) -> None:
         """Call this last, since the state records the digests of the other files."""
-        folders = (self.folder / "snapshots", self.folder / "peers", self.initial.folder, self.behind.folder)
-        optional = (self.optimizer, *self.banks, *folders)
-        files = {file.name: digest_path(file) for file in (*self.weight_files, *filter(Path.exists, optional))}
-        write_json(self.state_file, {"format": FORMAT, **asdict(state), "model": state.model._asdict(), "files": files})
+        record = {_STORED_AS.get(key, key): value for key, value in vars(state).items()} | {
+            "model": state.model._asdict()
+        }
+        record |= record.pop("parts")
+        files = {file.name: digest_path(file) for file in sorted(self.folder.glob("[!.]*")) if file != self.state_file}
+        write_json(self.state_file, {"format": FORMAT, **record, "files": files})
+
+    def restore(self, *parts: Stateful) -> None:
+        load_parts(self.folder, self.peek(), parts)
 
     def read_state(self) -> CheckpointState:
         """The state. It raises unless every file of the checkpoint is whole."""
@@ -160,9 +183,10 @@ class Checkpoint:
         for name, digest in record["files"].items():
             if not (self.folder / name).exists() or digest_path(self.folder / name) != digest:
                 raise InputError(f"{damaged}: {name} is missing or has changed.")
-        known = {name: record[name] for name in (column.name for column in fields(CheckpointState)) if name in record}
-        known["model"] = ModelSource(**record["model"])
-        return CheckpointState(**known)
+        keys = {column.name: _STORED_AS.get(column.name, column.name) for column in fields(CheckpointState)}
+        known = {name: record.pop(key) for name, key in keys.items() if key in record}
+        parts = {key: value for key, value in record.items() if key not in ("format", "files")}
+        return replace(CheckpointState(**known), model=ModelSource(**known["model"]), parts=parts)
 
     def is_whole(self) -> bool:
         try:
@@ -176,8 +200,8 @@ class Checkpoint:
         return dict(read_json(self.state_file)) if self.state_file.is_file() else {}
 
     @property
-    def traits(self) -> dict[str, Any]:
-        return dict(self.peek().get("traits", {}))
+    def hyperparameters(self) -> dict[str, Any]:
+        return dict(self.peek().get(_STORED_AS["hyperparameters"], {}))
 
     def opponents_met(self) -> list[dict[str, Any]]:
         """The opponents that these weights are known to have met. The folder may also be a plain model's."""
@@ -190,48 +214,12 @@ class Checkpoint:
         """Record the opponents met inside the whole model."""
         write_json(self.whole_model / _MET, {"format": FORMAT, "met": list(met)})
 
-    def read_bank(self) -> list[Case]:
-        return BANK.read(file) if (file := self.folder / BANK.file).exists() else []
-
-    def write_bank(self, cases: Iterable[Case]) -> None:
-        BANK.write(self.folder / BANK.file, cases)
-
-    def read_notes(self) -> list[LinkedNote]:
-        return NOTES.read(file) if (file := self.folder / NOTES.file).exists() else []
-
-    def write_notes(self, notes: Iterable[LinkedNote]) -> None:
-        NOTES.write(self.folder / NOTES.file, notes)
-
-    def snapshot(self, iteration: int) -> "Checkpoint":
-        return Checkpoint(self.folder / "snapshots" / f"{iteration:06}")
-
-    def snapshots(self) -> dict[int, "Checkpoint"]:
-        """The agent's earlier selves by iteration, oldest first."""
-        return {int(folder.name): Checkpoint(folder) for folder in sorted(self.folder.glob("snapshots/[0-9]*"))}
-
-    def learners(self) -> list["Checkpoint"]:
-        """The checkpoint of each learner of a population, by number. This one is the leader's, and holds the rest."""
-        peers = {int(folder.name): Checkpoint(folder) for folder in self.folder.glob("peers/[0-9]*")}
-        return [peers.get(number, self) for number in range(len(peers) + 1)]
-
-    def gather(self, learners: Sequence["Checkpoint"], leader: int) -> None:
-        """Move the learners' checkpoints into this folder, which then opens as the leader's."""
-        learners[leader].folder.rename(self.folder)
-        if peers := {number: peer for number, peer in enumerate(learners) if number != leader}:
-            state = self.read_state()
-            (self.folder / "peers").mkdir()
-            for number, peer in peers.items():
-                peer.folder.rename(self.folder / "peers" / str(number))
-            self.write_state(state)
-
-    def write_behind(self, before: "Checkpoint", state: CheckpointState) -> None:
-        """Hold the checkpoint `before`, whose `state` this is, as far as sampling needs it."""
-        for iteration, snapshot in before.snapshots().items():
-            copy_folder(snapshot.folder, self.behind.snapshot(iteration).folder)
-        before.copy_agent(self.behind, state)
+    def children(self, name: str) -> dict[int, "Checkpoint"]:
+        """The numbered checkpoints in that subfolder, lowest first."""
+        return dict(sorted((int(folder.name), Checkpoint(folder)) for folder in self.folder.glob(f"{name}/[0-9]*")))
 
     def copy_agent(self, target: "Checkpoint", state: CheckpointState | None = None) -> None:
-        """Copy the weights. With a `state`, also store that and the bank: all that the agent needs in order to play."""
+        """Copy the weights. With a `state`, also store that and the tables: all that the agent needs to play."""
         target.folder.mkdir(parents=True, exist_ok=True)
         if self.is_full:
             copy_folder(self.whole_model, target.whole_model)
@@ -239,7 +227,7 @@ class Checkpoint:
             for file in self.weight_files:
                 copy_file(file, target.folder / file.name)
         if state:
-            for file in self.banks:
+            for file in self.tables:
                 copy_file(file, target.folder / file.name)
             target.write_state(state)
 

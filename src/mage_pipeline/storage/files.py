@@ -100,8 +100,9 @@ def claim(
         yield
 
 
-def seal(folder: Path) -> None:
-    (folder / _SEAL).write_text(digest_path(folder))
+def seal(folder: Path) -> str:
+    (folder / _SEAL).write_text(digest := digest_path(folder))
+    return digest
 
 
 def is_intact(folder: Path) -> bool:

@@ -5,8 +5,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 from mage_pipeline.errors import InputError
-from mage_pipeline.storage.checkpoint import LAYOUT as CHECKPOINT
 from mage_pipeline.storage.files import read_json
+
+CHECKPOINT = (
+    r"((peers|snapshots)/\d+/|initial/|behind/)*"
+    r"((adapter_config|state|entrant)\.json|(adapter_model|optimizer)\.safetensors|(bank|notes)\.parquet|model/.+)"
+)
+"""Matches the name of every file that a checkpoint may hold."""
 
 _TABLE = r"(matchups|episodes|steps|advantages|failures|results)\.parquet"
 _RECORDS = r"(run|curve|metrics)\.json|params\.yaml"

@@ -3,9 +3,10 @@
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import MISSING, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from math import inf
+from operator import attrgetter
 from pathlib import Path
 from types import NoneType
 from typing import Annotated, Any, Generic, Literal, NamedTuple, TypeVar, get_args, get_origin, is_typeddict
@@ -27,9 +28,16 @@ class Bounds(NamedTuple):
     high: float = inf
 
 
-@dataclass(frozen=True)
+Count = Annotated[int, Bounds(0)]
+Share = Annotated[float, Bounds(0, 1)]
+
+
+@dataclass(frozen=True, eq=False)
 class Table(Generic[RowT]):
-    """A Parquet table of dataclass rows. A field with a default may be absent from older files, and then reads None."""
+    """A Parquet table of dataclass rows. A field whose default is None may be absent from older files.
+
+    In a field's metadata, `column` gives it another name in the file, or with None, leaves it out.
+    """
 
     name: str
     row: type[RowT]
@@ -37,16 +45,28 @@ class Table(Generic[RowT]):
     """The columns that no two rows may share."""
     checks: Mapping[str, Callable[[Any], bool]] = field(default_factory=dict)
     """More checks of the whole DataFrame, by what each requires."""
+    without: Sequence[str] = ()
 
     @property
     def file(self) -> str:
         return f"{self.name}.parquet"
 
-    def write(self, path: Path, rows: Iterable[RowT]) -> None:
+    def save(self, folder: Path, rows: Sequence[RowT]) -> None:
+        """A table without rows has no file."""
+        if rows:
+            self.write(folder / self.file, rows)
+
+    def load(self, folder: Path) -> list[RowT]:
+        return self.read(folder / self.file) if (folder / self.file).exists() else []
+
+    def by_column(self, rows: Sequence[RowT]) -> dict[str, list[Any]]:
+        return {name: [*map(attrgetter(column.name), rows)] for name, column in self._columns.items()}
+
+    def write(self, path: Path, rows: Sequence[RowT]) -> None:
         import pyarrow as pa
         import pyarrow.parquet as pq
 
-        table = pa.Table.from_pylist([vars(row) for row in rows], self._arrow)
+        table = pa.Table.from_pydict(self.by_column(rows), self._arrow)
         # Most of a prompt repeats the row before. Parquet stores a text's new end, and zstd finds the same in ids.
         texts = {column.name: "DELTA_BYTE_ARRAY" for column in self._arrow if column.type == pa.string()}
         self._validate(table, path)
@@ -64,6 +84,7 @@ class Table(Generic[RowT]):
             if column.name not in table.column_names:
                 table = table.append_column(column.name, pa.nulls(len(table), column.type))
         self._validate(table, path)
+        table = table.rename_columns([self._columns[name].name for name in table.column_names])
         return [self.row(**values) for values in table.to_pylist(maps_as_pydicts="strict")]
 
     def read_columns(self, path: Path, names: Sequence[str]) -> Any:
@@ -103,30 +124,31 @@ class Table(Generic[RowT]):
         stated = metadata.get(b"format", b"")
         check_format(int(stated) if stated.isdigit() else None, path)
         found, wanted = ({column.name: column.type for column in schema} for schema in (stored, self._arrow))
-        found = {column.name: wanted[column.name] for column in self._columns if column.default is not MISSING} | found
+        found = {name: wanted[name] for name, column in self._columns.items() if column.default is None} | found
         if wrong := [name for name in found | wanted if found.get(name) != wanted.get(name)]:
             raise InputError(f"{path} breaks the schema of {self.name} in the columns {', '.join(wrong)}.")
 
-    @property
-    def _columns(self) -> Sequence[Any]:
-        return fields(self.row)  # type: ignore[arg-type]
+    @cached_property
+    def _columns(self) -> dict[str, Any]:
+        named = {own.metadata.get("column", own.name): own for own in fields(self.row)}  # type: ignore[arg-type]
+        return {name: own for name, own in named.items() if name and name not in self.without}
 
     @cached_property
     def _arrow(self) -> Any:
         import pyarrow as pa
 
-        types = [(column.name, _arrow_type(_without_none(column.type), _SCALARS)) for column in self._columns]
+        types = [(name, _arrow_type(_without_none(column.type), _SCALARS)) for name, column in self._columns.items()]
         return pa.schema(types, {"table": self.name, "format": str(FORMAT)})
 
     @cached_property
     def _schema(self) -> Any:
         import pandera.pandas as pandera
 
-        required = [column.name for column in self._columns if _without_none(column.type) is column.type]
+        required = [name for name, column in self._columns.items() if _without_none(column.type) is column.type]
         checks = {
             "no value is missing": lambda frame: not any(frame[name].hasnans for name in required),
             f"no two rows have the same {', '.join(self.key)}": lambda frame: not frame.duplicated(self.key).any(),
-            **dict(check for column in self._columns for check in _checks(column.name, column.type)),
+            **dict(check for name, column in self._columns.items() for check in _checks(name, column.type)),
             **self.checks,
         }
         return pandera.DataFrameSchema(checks=[pandera.Check(holds, error=rule) for rule, holds in checks.items()])

@@ -1,4 +1,4 @@
-"""The tasks of evaluation."""
+"""The tasks of evaluation, besides those of a batch."""
 
 import re
 from collections.abc import Sequence
@@ -8,49 +8,59 @@ from prefect import task
 from prefect.artifacts import create_table_artifact
 
 from mage_pipeline.config.games import prefix
-from mage_pipeline.evaluation import controls
+from mage_pipeline.core.types import Matchup, Trial
 from mage_pipeline.evaluation.bounds import Yardsticks
-from mage_pipeline.evaluation.evaluate import Summary
-from mage_pipeline.evaluation.exploitability import exploitability
+from mage_pipeline.evaluation.evaluate import Evaluation, Memories, Summary
 from mage_pipeline.evaluation.results import score
-from mage_pipeline.report.findings import Findings
+from mage_pipeline.experiment import GameSetup
+from mage_pipeline.experiment.trials import PlayerRef
+from mage_pipeline.log import say
+from mage_pipeline.pipeline.evaluation_run import EvaluationRun
+from mage_pipeline.report.findings import AGENT_LABELS, Findings
 from mage_pipeline.report.wording import behaviour_sheet, extremes_sheet, reward_sheet
-from mage_pipeline.rollout.lineup import Contestant, load_player
-from mage_pipeline.rollout.matchups import evaluation_matchups
-from mage_pipeline.runtime.evaluation_run import EvaluationRun
-from mage_pipeline.storage.rollouts import Rollouts
-from mage_pipeline.tasks.caching import CACHED, CACHED_FOLDER, UNCACHED, RolloutsRef, Shards, load, store
-from mage_pipeline.tasks.run import Run
+from mage_pipeline.tasks.batch import Batch
+from mage_pipeline.tasks.run import CACHED, UNCACHED, Run, Saved
 
 
-@task(task_run_name="draw the matchups", **CACHED_FOLDER)
-def draw_matchups(run: Run) -> RolloutsRef:
-    return store(run, Rollouts(evaluation_matchups(run.experiment)))
+class CachedEvaluation(Evaluation):
+    def __init__(self, run: Run, setup: GameSetup, matchups: Sequence[Matchup]) -> None:
+        super().__init__(setup, run.engine, matchups)
+        self._run, self._batches = run, dict[str, Batch]()
+
+    def play(self, name: str, agent: PlayerRef, memories: Memories) -> list[Trial]:
+        game, label = self.setup.label, self.setup.game.prefix + name
+        say(f"Evaluating in {game}: {AGENT_LABELS[name]}." if game else f"Evaluating: {AGENT_LABELS[name]}.")
+        batch = Batch(self._run, label, agent, self.matchups, evaluating=True, game=game, memories=memories)
+        self._batches[name] = batch.play()
+        return batch.trials
+
+    def score(self, name: str, trials: Sequence[Trial], trained: Sequence[Trial]) -> Summary:
+        reference = self._batches["trained"]
+        batch = reference if name == "trained" else self._batches.pop(name)
+        return dict(score_trials(self._run, self.setup.label, batch, reference, [*batch.saved, *reference.saved]))
+
+    def exploitability(self, name: str, agent: PlayerRef) -> float | None:
+        return measure_exploitability(self._run, self.setup.label, name, agent)
 
 
-@task(task_run_name="{control}: lend memories", **CACHED_FOLDER)
-def lend_memories(run: Run, control: str, played: Shards) -> RolloutsRef:
-    return store(run, controls.lend_memories(run.experiment, control, load(played)))
-
-
-@task(task_run_name="{label}: score", **CACHED)
-def score_trials(run: Run, label: str, rollouts: Shards, trained: Shards) -> Summary:
-    return score(run.experiment.settings, load(rollouts), load(trained))
+@task(task_run_name="{batch.label}: score", **CACHED)
+def score_trials(run: Run, game: str, batch: Batch, trained: Batch, after: Sequence[Saved]) -> Summary:
+    return score(run.experiment.game(game).settings, batch.trials, trained.trials)
 
 
 @task(task_run_name="{label}: measure exploitability", **CACHED)
-def measure_exploitability(run: Run, label: str, agent: Contestant) -> float | None:
-    return exploitability(run.experiment, load_player(run.experiment, run.engine, agent))
+def measure_exploitability(run: Run, game: str, label: str, agent: PlayerRef) -> float | None:
+    return Evaluation(run.experiment.game(game), run.engine, ()).exploitability(label, agent)
 
 
 @task(task_run_name="compute the exact yardsticks", **CACHED)
-def compute_bounds(run: Run) -> dict[str, Any]:
-    return Yardsticks(run.experiment).where_known()
+def compute_bounds(run: Run, game: str) -> dict[str, Any]:
+    return Yardsticks(run.experiment.game(game)).where_known()
 
 
 @task(task_run_name="publish the results", **UNCACHED)
-def publish_results(evaluation: EvaluationRun, games: Sequence[tuple[Findings, Shards]]) -> None:
-    evaluation.publish([findings for findings, _ in games], (load(played) for _, played in games))
+def publish_results(evaluation: EvaluationRun, games: Sequence[tuple[Findings, Sequence[Trial]]]) -> None:
+    evaluation.publish([findings for findings, _ in games], [trials for _, trials in games])
     for findings, split in [(game, split) for game, _ in games for split in game.splits]:
         for ending, make in (("", reward_sheet), ("-opponents", extremes_sheet), ("-play", behaviour_sheet)):
             if sheet := make(findings, split):

@@ -15,11 +15,11 @@ import httpx
 import psutil
 
 from mage_pipeline.errors import InputError, MageError
+from mage_pipeline.experiment.loading import load_experiment
 from mage_pipeline.log import say
+from mage_pipeline.pipeline.server import private_server
+from mage_pipeline.pipeline.tracking import local_store
 from mage_pipeline.process import uses_proxy
-from mage_pipeline.rollout.experiment import load_experiment
-from mage_pipeline.runtime.server import private_server
-from mage_pipeline.runtime.tracking import local_store
 from mage_pipeline.storage.files import claim
 
 _POOL, _STOP_SECONDS, _READY_SECONDS = "mage", 15, 10

@@ -1,1 +1,1 @@
-"""From rollouts to new weights: credit, the loss, the warm-up, the Learner and its populations."""
+"""The core on checkpoints: a run's warm-up, its iterations and their metrics, without Prefect."""

@@ -1,22 +1,18 @@
 """The metrics of a training iteration. docs/pipeline.md explains each."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from itertools import product
 from statistics import fmean
 
 import numpy as np
 
-from mage_pipeline.config import Settings
-from mage_pipeline.config.games import label_of, prefix, split_games
+from mage_pipeline.config.games import prefix
+from mage_pipeline.config.sections import ALL
+from mage_pipeline.core.types import Metrics, Trial, episodes_of, finished, steps_of
 from mage_pipeline.envs.guard import HUNG
-from mage_pipeline.rollout.behaviour import Tallies
-from mage_pipeline.storage.rollouts import ALL, Rollouts, whole_trials
-from mage_pipeline.storage.tables import Episode
+from mage_pipeline.evaluation.behaviour import Tallies
+from mage_pipeline.experiment import Experiment, GameSetup
 
-TIME_LIMIT = "timed_out_after"
-"""The metric of an iteration in which trials timed out: the `env.timeout` that they had."""
 VALIDATION_REWARD = "validation/reward"
 BEST_REWARD, BEST_ITERATION = "validation/best_reward", "validation/best_iteration"
 FEW_OPPONENTS = 20
@@ -25,70 +21,77 @@ QUARTILES = ("worst", "lower_quartile", "median", "upper_quartile", "best")
 _MOST_EPISODES = 10
 
 
-def rollout_metrics(settings: Settings, rollouts: Rollouts) -> dict[str, float]:
-    """The metrics of rollouts that have their advantages."""
-    episodes, steps = rollouts.without_failed().episodes, rollouts.advantages
+def rollout_metrics(experiment: Experiment, trials: Sequence[Trial]) -> Metrics:
+    """The metrics of trials that have their advantages."""
+    settings, episodes, steps = experiment.settings, episodes_of(trials), steps_of(trials)
+    statuses = Counter(step.status for step in steps)
     counts = {
-        "invalid_share": sum(step.status == "illegal" for step in steps),
-        "cut_off_share": sum(step.status == "cut_off" for step in steps),
-        "overflow_share": sum(step.status == "overflow" for step in steps),
+        "invalid_share": statuses["illegal"],
+        "cut_off_share": statuses["cut_off"],
+        "overflow_share": statuses["overflow"],
         "trimmed_share": sum(step.trimmed > 0 for step in steps),
         "zero_advantage_share": sum(step.advantage == 0 for step in steps),
     }
-    timed_out = any(failure.traceback.endswith(HUNG) for failure in rollouts.failures)
-    return {
-        **_episode_metrics(settings, episodes),
+    metrics = _mean_rewards({ALL: finished(trials)}, settings.trial.episodes, in_common_units=True)
+    for setup in experiment.trained_games:
+        own = _game_metrics(setup, [trial for trial in finished(trials) if trial.game is setup.game])
+        metrics |= {name.replace("/", f"/{setup.game.prefix}", 1): value for name, value in own.items()}
+    if any(trial.failure and trial.failure.traceback.endswith(HUNG) for trial in trials):
+        metrics["timed_out_after"] = settings.env.timeout
+    return metrics | {
         **{name: count / max(len(steps), 1) for name, count in counts.items()},
         "forfeit_share": sum(episode.out_of_turns is not None for episode in episodes) / max(len(episodes), 1),
-        "failed_share": len(rollouts.failures) / len(rollouts.matchups),
+        "failed_share": sum(bool(trial.failure) for trial in trials) / len(trials),
         "tokens/prompt": sum(len(step.prompt_ids) for step in steps),
         "tokens/sampled": sum(len(step.reply_ids) for step in steps),
-        **({TIME_LIMIT: settings.env.timeout} if timed_out else {}),
     }
 
 
-def in_common_units(settings: Settings, episodes: Sequence[Episode]) -> Sequence[Episode]:
-    """Training episodes whose rewards can be averaged. Those of several games are multiplied by each one's scale."""
-    if not settings.games:
-        return episodes
-    scales = {label: game.reward_scale or 1 for label, game in settings.games.items()}
-    return [replace(row, reward=row.reward * scales[label_of(settings, row.opponent)]) for row in episodes]
-
-
-def _episode_metrics(settings: Settings, episodes: Sequence[Episode]) -> dict[str, float]:
-    if not settings.games:
-        return _reward_metrics(settings, episodes) | _behaviour_metrics(settings, episodes)
-    overall = _reward_metrics(settings, in_common_units(settings, episodes))
-    metrics = {name: value for name, value in overall.items() if name.startswith(f"reward/{ALL}/")}
-    for label, part in split_games(settings).items():
-        own = (row for row in episodes if label_of(settings, row.opponent) == label)
-        plain = [replace(row, opponent=row.opponent.removeprefix(prefix(label))) for row in own]
-        metrics |= {name.replace("/", f"/{label}/", 1): value for name, value in _episode_metrics(part, plain).items()}
+def _game_metrics(setup: GameSetup, trials: Sequence[Trial]) -> Metrics:
+    length, episodes, by_opponent = setup.settings.trial.episodes, episodes_of(trials), defaultdict(list)
+    for trial in trials:
+        by_opponent[trial.matchup.opponent.removeprefix(setup.game.prefix)].append(trial)
+    metrics = _mean_rewards({ALL: trials} if trials else {}, length)
+    if len(setup.pool("train")) > FEW_OPPONENTS:
+        last = [fmean(trial.agent.episodes[-1].reward for trial in own) for own in by_opponent.values()]
+        metrics |= {f"opponents/{name}": value for name, value in quartiles(last).items()}
+    else:
+        metrics |= _mean_rewards(dict(sorted(by_opponent.items())), length)
+    shown = shown_episodes(length)
+    tallies = Tallies(episode for episode in episodes if episode.episode in shown)
+    for number, behaviour in tallies.by_episode({episode.opponent: 1 for episode in episodes}).items():
+        metrics |= name_behaviour(number, *behaviour)
     return metrics
 
 
-def _reward_metrics(settings: Settings, episodes: Sequence[Episode]) -> dict[str, float]:
-    rewards: dict[tuple[str, int], list[float]] = defaultdict(list)
-    for trial in whole_trials(episodes, settings.trial.episodes).values():
-        for (number, episode), opponent in product(enumerate(trial), (ALL, trial[0].opponent)):
-            rewards[opponent, number].append(episode.reward)
-    means, metrics = {key: fmean(values) for key, values in sorted(rewards.items())}, {}
-    if len(settings.population.pool("train")) > FEW_OPPONENTS:
-        last = [mean for (name, number), mean in means.items() if name != ALL and number == settings.trial.episodes - 1]
-        metrics = {f"opponents/{name}": value for name, value in quartiles(last).items()}
-        means = {key: mean for key, mean in means.items() if key[0] == ALL}
-    return {f"reward/{opponent}/episode_{number}": mean for (opponent, number), mean in means.items()} | metrics
+def _mean_rewards(groups: Mapping[str, Sequence[Trial]], length: int, in_common_units: bool = False) -> Metrics:
+    """A trial that has stopped keeps its last result. Dropping it would leave only the hard ones in later episodes."""
 
+    def reward(trial: Trial, number: int) -> float:
+        episodes = trial.agent.episodes
+        return episodes[min(number, len(episodes) - 1)].reward * (trial.game.common_scale if in_common_units else 1)
 
-def _behaviour_metrics(settings: Settings, episodes: Sequence[Episode]) -> dict[str, float]:
-    shown = shown_episodes(settings.trial.episodes)
-    tallies = Tallies(episode for episode in episodes if episode.episode in shown)
-    by_episode = tallies.by_episode({episode.opponent: 1 for episode in episodes})
     return {
-        name: value
-        for number, behaviour in by_episode.items()
-        for name, value in name_behaviour(number, *behaviour).items()
+        f"reward/{name}/episode_{number}": fmean(reward(trial, number) for trial in trials)
+        for name, trials in groups.items()
+        for number in range(length)
     }
+
+
+def validation_score(trials: Sequence[Trial]) -> float:
+    """The mean reward of each trial's last episode."""
+    return fmean(trial.agent.episodes[-1].reward * trial.game.common_scale for trial in finished(trials))
+
+
+def validation_metrics(iteration: int, trials: Sequence[Trial] | None, before: Mapping[str, float]) -> Metrics:
+    """The iteration's score if it has one, and the best so far, which it takes over from the metrics `before` it."""
+    best = {name: before[name] for name in (BEST_REWARD, BEST_ITERATION) if name in before}
+    if trials is None:
+        return best
+    score = validation_score(trials)
+    if score >= best.get(BEST_REWARD, score):
+        best = {BEST_REWARD: score, BEST_ITERATION: iteration}
+    return {VALIDATION_REWARD: score} | best
 
 
 def name_behaviour(episode: int, actions: Mapping[str, float], metrics: Mapping[str, float]) -> dict[str, float]:

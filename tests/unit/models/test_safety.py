@@ -84,6 +84,6 @@ def test_an_adapter_can_neither_be_a_pickle_nor_name_a_module(checkpoint):
 
 def test_a_stored_prompt_cannot_reach_python(checkpoint):
     manner = {"settings": {}, "texts": {}, "prompts": {"play": "{{ observation.__class__.__mro__ }}"}}
-    checkpoint.write_state(replace(checkpoint.read_state(), manner=manner))
+    checkpoint.write_state(replace(checkpoint.read_state(), spec=manner))
     with pytest.raises(InputError, match="unsafe"):
         Agent(checkpoint.folder)

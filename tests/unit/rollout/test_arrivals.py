@@ -51,7 +51,7 @@ class Streaming(Batching):
 
     def submit(self, requests, sampling):
         self.open += (added := [(Future(), request) for request in requests])
-        return [later(future) for future, _ in added]
+        return [pending(future) for future, _ in added]
 
     def answer(self, future, request):
         self.lengths.append(len(request.prompt))

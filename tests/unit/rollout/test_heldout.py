@@ -7,7 +7,7 @@ from support import STORED, PlainRun, case, command, make_experiment, write_para
 
 from mage_pipeline.errors import InputError
 from mage_pipeline.evaluation.evaluate import unseen_by
-from mage_pipeline.runtime.fingerprint import fingerprint
+from mage_pipeline.pipeline.fingerprint import fingerprint
 from mage_pipeline.storage.checkpoint import Weights
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")

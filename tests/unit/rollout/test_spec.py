@@ -34,6 +34,6 @@ def test_a_spec_comes_back_from_json_with_its_settings_and_prompts(sections):
 
 def test_a_learners_own_prompt_replaces_only_that_of_its_phase():
     spec = make_experiment().spec
-    own = spec.with_traits({"prompts": {"play": "{{ title }} Go!"}})
+    own = spec.with_hyperparameters({"prompts": {"play": "{{ title }} Go!"}})
     assert own.templates["play"].render(SITUATION) == "Rock, paper, scissors. Go!"
     assert own.templates["reflect"] is spec.templates["reflect"]

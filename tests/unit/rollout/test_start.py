@@ -6,7 +6,7 @@ import pytest
 from support import STORED, PlainRun, make_experiment, merged
 
 from mage_pipeline.errors import InputError
-from mage_pipeline.runtime.fingerprint import fingerprint
+from mage_pipeline.pipeline.fingerprint import fingerprint
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 FIRST = {"lora": {"rank": 4}, "warmup": {"demonstrations": "shown.jsonl", "steps": 1, "trials": 1}}

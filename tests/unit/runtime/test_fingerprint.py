@@ -7,7 +7,7 @@ import pytest
 from support import ROOT, make_experiment
 
 from mage_pipeline.config.sources import trace
-from mage_pipeline.runtime.fingerprint import fingerprint
+from mage_pipeline.pipeline.fingerprint import fingerprint
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 

@@ -8,7 +8,7 @@ from mage_pipeline.errors import InputError
 from mage_pipeline.evaluation.evaluate import evaluate_agent
 from mage_pipeline.log import warn_once
 from mage_pipeline.rollout.styles import Prompt, Reasoning
-from mage_pipeline.runtime.fingerprint import fingerprint
+from mage_pipeline.pipeline.fingerprint import fingerprint
 from mage_pipeline.training.imitation import demonstrated, warm_up
 from mage_pipeline.training.lessons import teach
 from mage_pipeline.training.optimizer import Optimizer

@@ -25,7 +25,7 @@ def test_the_training_curve_keeps_the_trials_that_have_already_won():
 
 
 def test_overlap_is_off_unless_asked_for_and_a_large_lag_gets_a_warning(capsys):
-    assert not make_experiment(model={"name": "some/model"}, vllm={"urls": ["http://127.0.0.1:1"]}).settings.overlaps
+    assert not make_experiment(model={"name": "some/model"}, vllm={"urls": ["http://127.0.0.1:1"]}).settings.train.overlap
     progress = TrainingProgress(5)
     for gap, warns in ((0.05, False), (0.95, True)):
         progress.show(1, {"overflow_share": 0, "cut_off_share": 0, "lag_gap": gap}, [])

@@ -18,8 +18,8 @@ from mage_pipeline.league.ledger import Ledger
 from mage_pipeline.rollout.base_model import base_model
 from mage_pipeline.rollout.experiment import resolve
 from mage_pipeline.rollout.matchups import sample_matchups
-from mage_pipeline.runtime.fingerprint import fingerprint
-from mage_pipeline.runtime.recipe import Recipe, unpack
+from mage_pipeline.pipeline.fingerprint import fingerprint
+from mage_pipeline.pipeline.recipe import Recipe, unpack
 from mage_pipeline.storage.checkpoint import Weights
 from mage_pipeline.training.lessons import teach
 

@@ -8,7 +8,7 @@ from mage_pipeline.errors import InputError
 from mage_pipeline.evaluation.evaluate import unseen_by
 from mage_pipeline.rollout.experiment import resolve
 from mage_pipeline.rollout.matchups import validation_matchups
-from mage_pipeline.runtime.fingerprint import fingerprint
+from mage_pipeline.pipeline.fingerprint import fingerprint
 from mage_pipeline.storage.checkpoint import ModelSource, Weights
 from mage_pipeline.training.validation import validate
 
@@ -58,7 +58,7 @@ def test_it_plays_as_the_evaluation_does_on_the_same_trials_and_its_opponents_co
 
 
 def test_a_run_depends_on_how_the_evaluation_plays_only_if_it_validates(monkeypatch):
-    monkeypatch.setattr("mage_pipeline.runtime.fingerprint.digest_code", lambda *_, **__: "")  # It is slow.
+    monkeypatch.setattr("mage_pipeline.pipeline.fingerprint.digest_code", lambda *_, **__: "")  # It is slow.
 
     def key(stage="train", **sections):
         inputs = fingerprint(experiment := make_experiment(**sections), stage)

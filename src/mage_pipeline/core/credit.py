@@ -1,0 +1,179 @@
+"""From rewards to advantages: how much better each step was than its peers. docs/method.md gives the formulas."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from mage_pipeline.config import CreditConfig
+from mage_pipeline.core.types import Step, Trial, finished
+from mage_pipeline.envs.game import Game
+from mage_pipeline.errors import InputError
+
+RunningStats = dict[str, dict[str, dict[str, float]]]
+"""The running `mean` and `variance` of each signal (`episode` or `step`), by opponent."""
+
+COLUMNS = ["group", "trial", "opponent", "episode", "phase", "anchor", "reward"]
+"""Those that the formulas need. They also read `valid` and `reply_tokens`, if the steps have them."""
+
+_Values = NDArray[np.float64]
+_ANCHOR = ["group", "opponent", "anchor"]
+_EPISODE = ["group", "trial", "episode", "phase"]
+_EPSILON = 1e-6
+
+
+class Credit:
+    """A rule for credit. Its state is that of the `opponent_running` baseline."""
+
+    def __init__(self, settings: CreditConfig, running: RunningStats | None = None) -> None:
+        self.settings, self.running = settings, {} if running is None else running
+
+    def assign(self, trials: Sequence[Trial]) -> None:
+        """Give the agent's steps their returns and advantages. No baseline sees the steps of two games together."""
+        by_game: dict[Game, list[Step]] = defaultdict(list)
+        for trial in finished(trials):
+            by_game[trial.game] += _with_unplayed_episodes(trial)
+        for steps in by_game.values():
+            credited = self.add_advantages(self.frame(steps))
+            values = zip(steps, credited["step_return"].tolist(), credited["advantage"].tolist(), strict=True)
+            for step, step_return, advantage in values:
+                step.step_return, step.advantage = step_return, advantage
+
+    def frame(self, steps: Sequence[Step]) -> pd.DataFrame:
+        return pd.DataFrame({name: [*map(attrgetter(name), steps)] for name in (*COLUMNS, "valid", "reply_tokens")})
+
+    def add_advantages(self, steps: pd.DataFrame) -> pd.DataFrame:
+        """A copy of the steps with `step_return` and `advantage`. A trial's rows must be in turn order."""
+        frame, settings = steps.reset_index(drop=True), self.settings
+        score, step_return = _signals(frame, settings) - _penalty(frame, settings)
+        episode_term = _centre(score, "episode", frame, settings, self.running)
+        step_term = _centre(step_return, "step", frame, settings, self.running)
+        return steps.assign(step_return=step_return, advantage=episode_term + settings.step_weight * step_term)
+
+    def state_dict(self) -> dict[Any, Any]:
+        return {"running": self.running}
+
+    def load_state_dict(self, state: Mapping[Any, Any]) -> None:
+        self.running = state["running"]
+
+
+def _with_unplayed_episodes(trial: Trial) -> list[Step]:
+    """An episode that ended before the agent moved gets an empty step, so that its reward reaches the earlier ones."""
+    steps, scale = [*trial.agent.steps], trial.game.config.reward_scale or 1
+    played = {step.episode for step in steps if step.phase == "play"}
+    for episode in trial.agent.episodes:
+        if episode.episode not in played:
+            trial.place(empty := Step("", (), 0, (), 1.0, "", (), (), "stop", "ok", ""), trial.agent, "play", 0)
+            empty.episode, empty.anchor, empty.reward = episode.episode, "<no move>", scale * episode.reward
+            steps.append(empty)
+    return sorted(steps, key=attrgetter("episode"))
+
+
+def _signals(steps: pd.DataFrame, settings: CreditConfig) -> _Values:
+    """The episode score E and the step return G of every step, as two rows."""
+    rewards = steps["reward"].to_numpy(float)
+    episodes, is_play = steps["episode"].to_numpy(int), (steps["phase"] == "play").to_numpy(bool)
+    score, step_return = signals = np.zeros((2, len(steps)))
+    paid_by_step = settings.reward in ("cumulative", "single")
+    gamma_episode = 0.0 if settings.reward == "single" else settings.gamma_episode
+
+    for trial in steps.groupby(["group", "trial"], sort=False).indices.values():
+        plays: dict[int, list[int]] = defaultdict(list)
+        for row in trial[is_play[trial]]:
+            plays[episodes[row]].append(row)
+        order = sorted({*episodes[trial]})  # In some episodes, the agent may have had no move.
+        outcomes = _episode_signals(np.array([rewards[plays[episode]].sum() for episode in order]), settings)
+        future = 0.0
+        for episode, outcome in zip(reversed(order), reversed(outcomes), strict=True):
+            if not plays[episode]:
+                future = outcome + gamma_episode * future
+            for row in reversed(plays[episode]):
+                last = row == plays[episode][-1]
+                paid = rewards[row] if paid_by_step else outcome * last
+                future = paid + (gamma_episode if last else settings.gamma_step) * future
+                score[row], step_return[row] = outcome, future
+            step_return[trial[~is_play[trial] & (episodes[trial] == episode)]] = future
+    return signals
+
+
+def _episode_signals(totals: _Values, settings: CreditConfig) -> _Values:
+    """The signal D(n) of each episode of one trial, from the episodes' rewards R(n)."""
+    if settings.reward == "differential":
+        return np.diff(totals, prepend=0.0)
+    if settings.reward == "final":
+        return np.where(np.arange(len(totals)) == len(totals) - 1, totals, 0.0)
+    return totals
+
+
+def _penalty(steps: pd.DataFrame, settings: CreditConfig) -> _Values:
+    penalty = np.zeros(len(steps))
+    if "valid" in steps:
+        penalty += settings.invalid_penalty * ~steps["valid"].to_numpy(bool)
+    if settings.length_penalty and "reply_tokens" in steps:
+        if settings.length_limit is None:
+            raise InputError("credit.length_penalty needs credit.length_limit, the longest reply in tokens.")
+        half = settings.length_limit / 2
+        penalty += settings.length_penalty * np.clip((steps["reply_tokens"].to_numpy(float) - half) / half, 0, 1)
+    return penalty
+
+
+def _centre(
+    values: _Values, signal: str, steps: pd.DataFrame, settings: CreditConfig, running: RunningStats
+) -> _Values:
+    """Subtract the baseline, and divide by the deviation of the same set if asked to."""
+    if settings.baseline == "opponent_running":
+        batch = _peers(values, steps, ["opponent"])
+        peers = _running_peers(batch, steps, running.setdefault(signal, {}), settings.running_decay)
+    elif settings.baseline == "global":
+        peers = _peers(values, steps.assign(batch=0), ["batch"])
+    elif settings.baseline == "matched":
+        peers = _peers(values, steps, [*_ANCHOR, "episode"])
+        peers = peers.where(peers["count"] > 1, _peers(values, steps, ["group", "episode", "phase"]))
+    elif settings.baseline == "paper":
+        peers = _peers(values, steps, ["group"] if signal == "episode" else _ANCHOR, by_step=True)
+    else:
+        peers = _peers(values, steps, ["group"] if signal == "episode" else [*_ANCHOR, "episode"])
+    centred: _Values = values - peers["mean"].to_numpy(float)
+    # Equal rewards must give exact zeros, or a division would turn their rounding residue into a signal.
+    centred[np.abs(centred) <= 1e-12 * np.maximum(1, np.abs(values))] = 0
+    if settings.divide_by_std:
+        centred /= np.sqrt(peers["variance"].to_numpy(float)) + _EPSILON
+    return centred
+
+
+def _peers(values: _Values, steps: pd.DataFrame, keys: list[str], by_step: bool = False) -> pd.DataFrame:
+    """For each step, the statistics of the steps that share its keys.
+
+    An episode's steps share one vote, and so do a note's. `by_step` gives each step its own, as the authors' code does.
+    """
+    sets = steps.groupby(keys, sort=False).ngroup().to_numpy(int)
+    voters = steps.groupby([*dict.fromkeys([*keys, *_EPISODE])], sort=False).ngroup().to_numpy(int)
+    weights = np.ones(len(steps)) if by_step else 1 / np.bincount(voters)[voters]
+
+    def total(terms: _Values) -> _Values:
+        return np.asarray(np.bincount(sets, weights * terms)[sets], float)
+
+    count = total(np.ones(len(steps))).round()
+    mean = total(values) / count
+    variance = total((values - mean) ** 2) / np.maximum(count - 1, 1)
+    return pd.DataFrame({"mean": mean, "variance": variance, "count": count})
+
+
+def _running_peers(
+    batch: pd.DataFrame, steps: pd.DataFrame, running: dict[str, dict[str, float]], decay: float
+) -> pd.DataFrame:
+    """Fold the batch's statistics of each opponent into the running ones, and give those for each step."""
+    opponents = steps["opponent"].astype(str)
+    for opponent, rows in batch.groupby(opponents):
+        mean, variance = float(rows["mean"].iloc[0]), float(rows["variance"].iloc[0])
+        if old := running.get(opponent):
+            # The variance of the mixture: a shift of the mean counts as spread.
+            shift = decay * (1 - decay) * (mean - old["mean"]) ** 2
+            variance = decay * old["variance"] + (1 - decay) * variance + shift
+            mean = decay * old["mean"] + (1 - decay) * mean
+        running[opponent] = {"mean": mean, "variance": variance}
+    return pd.DataFrame([running[opponent] for opponent in opponents], columns=["mean", "variance"])

@@ -1,0 +1,147 @@
+"""The output folder: what is published in it, and the resume state that DVC never sees."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from mage_pipeline.config.params import Overrides, to_yaml
+from mage_pipeline.errors import InputError, MageError
+from mage_pipeline.experiment import Experiment
+from mage_pipeline.experiment.loading import load_experiment, work_folder
+from mage_pipeline.pipeline.fingerprint import Fingerprint, fingerprint
+from mage_pipeline.pipeline.history import History
+from mage_pipeline.storage import ownership
+from mage_pipeline.storage.checkpoint import Checkpoint, ModelSource
+from mage_pipeline.storage.files import (
+    claim,
+    copy_folder,
+    digest_path,
+    is_intact,
+    read_json,
+    read_record,
+    remove_drafts,
+    write_json,
+    write_text,
+)
+
+RUN_RECORD = "run.json"
+UNPUBLISHED = "unpublished"
+"""The folder of the last or the best checkpoint, whichever is not the result. It is empty if they are the same."""
+
+
+class Workspace:
+    def __init__(self, out: Path | str) -> None:
+        self.out = Path(out)
+        self._pinned_model = self.out / "prepared" / "model.json"
+        self.prepared_trials = self.out / "prepared" / "trials"
+        self.train = self.out / "train"
+        self.evaluation = self.out / "evaluation"
+        self.report = self.out / "report"
+        self.league_report = self.out / "league" / "report.html"
+        self.work = work_folder(out)
+
+    def resolved(self, stage: str) -> Path:
+        return self.out / "resolved" / stage
+
+    def write_resolved(self, stage: str, inputs: Fingerprint) -> None:
+        write_text(self.resolved(stage) / "params.yaml", to_yaml(inputs.params))
+        write_json(self.resolved(stage) / "digests.json", inputs.digests)
+
+    def confirm_resolved(self, stage: str, inputs: Fingerprint) -> None:
+        """Stop unless the loaded inputs have the resolved digests, under which DVC will file the stage's outputs."""
+        resolved = read_json(self.resolved(stage) / "digests.json")
+        if changed := [name for name, digest in inputs.digests.items() if resolved.get(name) != digest]:
+            raise MageError(f"{', '.join(changed)} changed during this run. Run it again; finished work is kept.")
+
+    def is_resolved(self, stage: str, inputs: Fingerprint) -> bool:
+        folder = self.resolved(stage)
+        same_params = (folder / "params.yaml").read_text(encoding="utf-8") == to_yaml(inputs.params)
+        return same_params and read_json(folder / "digests.json") == inputs.digests
+
+    def protect_inputs(self, experiment: Experiment) -> None:
+        settings = experiment.settings
+        for key, folder in {
+            "model.name": settings.model.name,
+            "train.init_adapter": settings.train.init_adapter,
+        }.items():
+            if folder and any(Path(folder).resolve().is_relative_to(own.resolve()) for own in (self.train, self.work)):
+                raise InputError(f"{key}: this run would overwrite {folder}. Copy it, and name the copy.")
+        # Another run's checkpoint in the work folder is safe, since the run that continues it has a key of its own.
+        if (folder := settings.train.resume_from) and Path(folder).resolve().is_relative_to(self.train.resolve()):
+            raise InputError(f"train.resume_from: this run would overwrite {folder}. Copy it, and name the copy.")
+
+    def write_pinned_model(self, model: ModelSource) -> None:
+        write_json(self._pinned_model, model._asdict())
+
+    def read_pinned_model(self) -> ModelSource:
+        return ModelSource(**read_json(self._pinned_model))
+
+    def history(self, key: str, first: int = 0) -> History:
+        return History(self.work / "train" / key, first)
+
+    def latest_history(self) -> History | None:
+        """The history of the run that was at work here last, among those that got past their start."""
+        histories = (History(folder) for folder in (self.work / "train").glob("*/"))
+        trained = (history for history in histories if any(history.kept()))
+        return max(trained, key=lambda history: history.folder.stat().st_mtime, default=None)
+
+    def require_own(self, *stages: str, recorded: bool = True) -> None:
+        """Refuse stages whose folders hold a file of the user's. With `recorded`, they must also hold our record."""
+        for stage in stages:
+            folder, layout = {
+                "train": (self.train, ownership.TRAINING),
+                "evaluate": (self.evaluation, ownership.EVALUATION),
+                "report": (self.report, ownership.REPORT),
+            }[stage]
+            ownership.require_own_folder(folder, layout, RUN_RECORD if recorded else None)
+
+    def training_record(self) -> dict[str, Any]:
+        """The published run's `key`, whether it `warmed_up`, and the digests of its `checkpoints`."""
+        return read_record(self.train / RUN_RECORD)
+
+    def check_evaluated(self) -> None:
+        """Refuse a folder that holds one agent's training and another's evaluation."""
+        trained = {
+            "key": self.training_record()["key"],
+            "iteration": read_json(self.train / "metrics.json")["iteration"],
+        }
+        if read_record(self.evaluation / RUN_RECORD).get("trained") != trained:
+            raise InputError(f"{self.out} was trained again after its evaluation. Evaluate it again.")
+
+    def adopt_published(self) -> None:
+        """Copy the published run into the work folder, so that it can be continued, as after `dvc pull`."""
+        with suppress(InputError):  # Nothing whole is published.
+            record = self.training_record()
+            iterations = {
+                name: Checkpoint(self.train / name).read_state().iteration
+                for name, digest in record["checkpoints"].items()
+                if (self.train / name).exists() and digest_path(self.train / name) == digest
+            }
+            if record["checkpoints"].keys() - {*iterations, UNPUBLISHED}:
+                return  # A partial checkout has mixed two runs.
+            history = self.history(record["key"])
+            if "inputs" in record and not history.folder.exists():
+                history.note_inputs(record["inputs"])
+            for folder in sorted((self.train / "rollouts").glob("[0-9]*")):
+                if not is_intact(history.rollouts(int(folder.name))) and is_intact(folder):
+                    copy_folder(folder, history.rollouts(int(folder.name)))
+            for name, iteration in iterations.items():
+                if not history.checkpoint(iteration).is_whole():
+                    copy_folder(self.train / name, history.checkpoint(iteration).folder)
+
+
+@contextmanager
+def open_stage(
+    stage: str, params: str, out: str, overrides: Overrides, staged: bool
+) -> Iterator[tuple[Experiment, Fingerprint, Workspace]]:
+    """Load a flow's inputs and claim its folder. Under DVC it is `staged`, and they must be the resolved ones."""
+    experiment, workspace = load_experiment(params, out, overrides), Workspace(out)
+    workspace.protect_inputs(experiment)
+    workspace.require_own(stage, recorded=not staged)
+    inputs = fingerprint(experiment, stage)
+    with claim(workspace.out):
+        remove_drafts(workspace.out)
+        if staged:
+            workspace.confirm_resolved(stage, inputs)
+        yield experiment, inputs, workspace

@@ -1,1 +1,0 @@
-"""Where a run happens: its folders and digests, MLflow, Prefect's server, and Ray."""
