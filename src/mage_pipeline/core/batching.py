@@ -4,6 +4,7 @@ import os
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
+from operator import attrgetter
 from queue import SimpleQueue
 
 from mage_pipeline.core.match import Match
@@ -40,7 +41,7 @@ class Scheduler:
         """Give the player as many of its turns as it takes now, and say whether it took any."""
         if not (size := player.batch_size(len(self._waiting[player]), more_to_come=self._awaited > 0)):
             return False
-        waiting = sorted(self._waiting.pop(player), key=lambda match: match.trial.matchup.trial)
+        waiting = sorted(self._waiting.pop(player), key=attrgetter("trial.matchup.trial"))
         if size < len(waiting):
             self._waiting[player] = waiting[size:]
         turns = [match.turn for match in waiting[:size] if match.turn]

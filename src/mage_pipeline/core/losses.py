@@ -22,6 +22,7 @@ class ReplyTokens:
     def __init__(self, steps: Sequence[Step], scores: Scores) -> None:
         self.steps, self.scores = steps, scores
         self.logprobs, self.entropy = scores.logprobs, scores.entropy
+        self._lengths = np.array([len(step.reply_ids) for step in steps])
         self.logged: dict[str, Tensor] = {}
         """A term can put values for each token here. Their means become metrics."""
 
@@ -32,8 +33,7 @@ class ReplyTokens:
 
     def per_step(self, values: Iterable[float]) -> Tensor:
         """From a value for each step, one for each of its tokens."""
-        lengths = [len(step.reply_ids) for step in self.steps]
-        return upload(np.fromiter(values, np.float32).repeat(lengths), self.logprobs.device)
+        return upload(np.fromiter(values, np.float32).repeat(self._lengths), self.logprobs.device)
 
     @property
     def advantages(self) -> Tensor:

@@ -55,30 +55,26 @@ class Pack:
     """Samples that go through the model in one pass: as a prefix tree, or else as padded rows."""
 
     def __init__(self, policy: Policy, samples: Sequence[Any], rows: Sequence[Tokens], indices: Sequence[int]) -> None:
-        """`rows` are the samples' visible tokens, and `indices` their places among all that were packed."""
+        """`rows` are the samples' visible tokens, sorted, and `indices` their places among all that were packed."""
         self.policy, self.samples, self._rows, self.indices = policy, samples, rows, indices
         self.reply_tokens, self.size = sum(len(sample.reply_ids) for sample in samples), 0
 
     def _lay_out(self) -> None:
-        policy, own, first, self._tree = self.policy, self.samples, 0, PrefixTree()
-        ends = {row: self._tree.add(self._rows[row]) for row in sorted(range(len(own)), key=self._rows.__getitem__)}
-        width, skipped = max(map(len, self._rows)), min(len(sample.prompt_ids) for sample in own) - 1
+        policy, own, rows, self._tree = self.policy, self.samples, self._rows, PrefixTree()
+        width, skipped = max(map(len, rows)), min(len(sample.prompt_ids) for sample in own) - 1
         self._kept = width - skipped
         """The positions, at the end of a row, that may predict a reply token."""
         self._spots: dict[_Spot, list[tuple[int, int]]] = defaultdict(list)
         """For each spot, the number of each reply token that was drawn there, and its column in the logits."""
+        first, paths = 0, self._tree.add_sorted(rows if policy.packs else ())
         for row, sample in enumerate(own):
-            node, (branch_point, *branches) = ends[row], sample.branch_point or [-1]
+            states = next(paths) if policy.packs else range(row * self._kept - skipped, (row + 1) * self._kept)
+            branch_point, *branches = sample.branch_point or [-1]
             for place, allowed, column in reversed(_draws(sample)):
-                depth = len(sample.prompt_ids) + place - 1
-                while self._tree.depths[node] > depth:
-                    node = self._tree.parents[node]
-                state = node if policy.packs else row * self._kept + depth - skipped
-                self._spots[state, allowed, sample.temperature].append((first + place, column))
+                state, token = states[len(sample.prompt_ids) + place - 1], first + place
+                self._spots[state, allowed, sample.temperature].append((token, column))
                 if place == branch_point:  # It is scored again as a choice, for its pull alone.
-                    self._spots[state, tuple(branches), sample.temperature].append(
-                        (self.reply_tokens + first + place, 0)
-                    )
+                    self._spots[state, tuple(branches), sample.temperature].append((self.reply_tokens + token, 0))
             first += len(sample.reply_ids)
         self.size = len(self._tree) if policy.packs else len(own) * width
 
@@ -136,8 +132,8 @@ def pack_samples(policy: Policy, samples: Sequence[Sample], budget: int | None, 
 
 
 def _draws(sample: Sample) -> Sequence[_Draw]:
-    if sample.choices:
-        return _branches(tuple(map(tuple, sample.choices)), tuple(sample.reply_ids))
+    if choices := sample.choices:  # Those of a stored step are lists.
+        return _branches(choices if isinstance(choices, tuple) else tuple(map(tuple, choices)), tuple(sample.reply_ids))
     return [(place, (), token) for place, token in enumerate(sample.reply_ids)]
 
 

@@ -1,7 +1,7 @@
 """Token sequences merged by their common prefixes, so that each distinct token is computed once."""
 
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import compress, count
 from operator import ne
 
@@ -45,12 +45,28 @@ class PrefixTree:
             elif (child := self._branches.setdefault((node, token), size)) < size:
                 node = child
             else:
-                added, depth = len(tokens) - done, 0 if node == ROOT else self.depths[node] + 1
-                self.tokens.extend(tokens[done:])
-                self.parents.extend((node, *range(size, size + added - 1)))
-                self.depths.extend(range(depth, depth + added))
-                return size + added - 1
+                return self._grow(node, tokens[done:])[-1]
         return node
+
+    def add_sorted(self, sequences: Iterable[Tokens]) -> Iterator[list[int]]:
+        """Fill an empty tree from sequences in sorted order. Yields the nodes of each, in one list that changes."""
+        previous, path = Tokens(), list[int]()
+        for sequence in sequences:
+            del path[_common(previous, previous := sequence) :]
+            if len(path) < len(sequence):
+                path += self._grow(path[-1] if path else ROOT, sequence[len(path) :])
+            yield path
+
+    def _grow(self, node: int, tokens: Tokens) -> range:
+        added, depth = (
+            range(len(self.tokens), len(self.tokens) + len(tokens)),
+            self.depths[node] + 1 if node >= 0 else 0,
+        )
+        self.tokens.extend(tokens)
+        self.parents.append(node)
+        self.parents.extend(added[:-1])
+        self.depths.extend(range(depth, depth + len(tokens)))
+        return added
 
     def lineages(self, nodes: Nodes, length: int) -> Nodes:
         """[node, length]: each node, its parent, and so on. Places past the root hold 0."""
@@ -99,6 +115,8 @@ def split_into_packs(
 
 def _common(left: Tokens, right: Tokens) -> int:
     """The length of their common prefix."""
+    if right[: len(left)] == left:  # As when a prompt grows from turn to turn.
+        return len(left)
     start, shorter = 0, min(len(left), len(right))
     for stride in (16 * _STRIDE, _STRIDE):
         while start + stride <= shorter and left[start : start + stride] == right[start : start + stride]:
