@@ -29,7 +29,7 @@ TIMED = {
     "load the model": "mage_pipeline.models.loading._load_model",
     "warm up": "mage_pipeline.training.trainer._report_losses",
     ITERATION_START: "mage_pipeline.training.state.training_matchups",
-    "play": "mage_pipeline.core.batching.Scheduler.play_out",
+    "play": "mage_pipeline.core.rollout.Scheduler.play_out",
     "reflect": "mage_pipeline.core.players.ModelPlayer.write_notes",
     "assign credit": "mage_pipeline.core.credit.Credit.assign",
     "update": "mage_pipeline.core.learner.Learner.update",

@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from mage_pipeline.config import Section, Settings
-from mage_pipeline.config.schema import meanings
+from mage_pipeline.config.params import meanings
 
 PAGE = Path(__file__).with_suffix(".md")
 _SIGNS = {"gt": ">", "ge": "≥", "lt": "<", "le": "≤"}

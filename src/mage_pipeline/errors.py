@@ -3,7 +3,7 @@
 import re
 import resource
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from difflib import get_close_matches
 
@@ -40,6 +40,11 @@ def suggest(name: object, valid: Iterable[str], otherwise: str = "") -> str:
     if nearest := swapped or get_close_matches(typed, names, n=1) or begun:
         return f"Did you mean '{nearest[0]}'?"
     return otherwise or (f"Choose from: {', '.join(names)}." if names else "None is accepted here.")
+
+
+def listing(names: Sequence[str], most: int) -> str:
+    shown = ", ".join(names[:most])
+    return f"{shown} and {len(names) - most} more" if len(names) > most else shown
 
 
 @contextmanager

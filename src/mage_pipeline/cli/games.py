@@ -12,7 +12,7 @@ import typer
 from mage_pipeline.cli.options import PARAMS, AsJson, Params, load_with
 from mage_pipeline.config import Section
 from mage_pipeline.envs.registry import BUILT_IN, installed_games, load_environment, opponent_kinds
-from mage_pipeline.errors import exit_on_error
+from mage_pipeline.errors import exit_on_error, listing
 
 _IN_OVERVIEW = 16
 """The most names that the overview lists in one place."""
@@ -24,7 +24,7 @@ def envs(
 ) -> None:
     """List the environments, their opponents and their options."""
     with exit_on_error(), redirect_stdout(sys.stderr):
-        from mage_pipeline.envs.adapters.openspiel_generic import spiel_names
+        from mage_pipeline.envs.adapters.openspiel import spiel_names
 
         games = [_describe_game(game_name) for game_name in ([name] if name else {**BUILT_IN, **installed_games()})]
     if as_json:
@@ -74,7 +74,7 @@ def _as_text(games: Sequence[dict[str, Any]], spiel: Sequence[str] | None) -> st
     for game in games:
         lines.append(f"{game['name']}, for {('one', 'two')[game['seats'] - 1]}")
         lines += [
-            _wrap(f"{label:10}{_listed([*names], is_whole=spiel is None)}")
+            _wrap(f"{label:10}{listing([*names], len(names) if spiel is None else _IN_OVERVIEW) or 'none'}")
             for label, names in (
                 ("options", _spelled(game["options"])),
                 ("training", game["train"]),
@@ -93,11 +93,6 @@ def _as_text(games: Sequence[dict[str, Any]], spiel: Sequence[str] | None) -> st
         lines.append("Other libraries' are named as gymnasium:FrozenLake-v1, pettingzoo:tictactoe_v3 or gem:ID.")
         lines.append("`mage-pipeline envs NAME` describes any of them, with its opponents' options.")
     return "\n".join(lines).rstrip()
-
-
-def _listed(names: Sequence[str], is_whole: bool) -> str:
-    more = 0 if is_whole else max(len(names) - _IN_OVERVIEW, 0)
-    return ", ".join(names[: len(names) - more]) + f" and {more} more" * bool(more) or "none"
 
 
 def _spelled(options: dict[str, Any]) -> list[str]:

@@ -13,8 +13,7 @@ import typer
 
 from mage_pipeline.cli.options import PARAMS, AsJson
 from mage_pipeline.config.installation import SHIPPED
-from mage_pipeline.config.params import to_yaml
-from mage_pipeline.config.schema import FILE, MODELINE, params_schema
+from mage_pipeline.config.params import MODELINE, SCHEMA_FILE, params_schema, to_yaml
 from mage_pipeline.errors import InputError, exit_on_error, suggest
 from mage_pipeline.experiment.loading import load_experiment
 from mage_pipeline.models.source import check_model_name
@@ -100,7 +99,7 @@ def _create_project(folder: Path, preset: str | None) -> None:
     files = {name: read_text(SHIPPED / name) for name in _COPIED} | {
         "params.yaml": MODELINE + read_text(_params_file(preset))
     }
-    files[FILE] = json.dumps(params_schema(), indent=2) + "\n"
+    files[SCHEMA_FILE] = json.dumps(params_schema(), indent=2) + "\n"
     for name in ("train", "evaluate", "league"):
         files[f"flows/{name}.py"] = _ENTRY_POINT.format(name=name, imported=", ".join(sorted([name, "main"])))
     if not shutil.which("git"):

@@ -15,7 +15,7 @@ _ENV_KEYS, _TRIAL_KEYS = (GameConfig.model_fields.keys() & section.model_fields 
 def check_games(settings: Settings) -> None:
     if not (games := settings.games):
         return
-    for key in sorted(settings.env.model_fields_set - EnvConfig.run_wide):
+    if key := min(settings.env.model_fields_set - EnvConfig.run_wide, default=None):
         raise InputError(f"env.{key}: with `games`, each game has its own {key}. Move it there.")
     if settings.population.model_fields_set:
         raise InputError("population: with `games`, each game has its own. Move it there.")

@@ -1,6 +1,5 @@
 """Where this package and the files that ship with it are, and how to install its extras."""
 
-import os
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -9,11 +8,6 @@ from mage_pipeline.errors import InputError
 PACKAGE = Path(__file__).resolve().parent.parent
 SHIPPED = PACKAGE / "repository" if (PACKAGE / "repository").is_dir() else PACKAGE.parent.parent
 """The folder with flows/, presets/ and dvc.yaml: inside an installed package, and around a checked-out one."""
-
-
-def cache_file(name: str) -> Path:
-    """A place for something that only saves time, and that all of a user's projects share."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "mage-pipeline", name)  # noqa: PTH111
 
 
 def is_installed(file: Path) -> bool:

@@ -1,7 +1,10 @@
-"""Reading and writing params files."""
+"""Reading and writing params files, and the JSON Schema with which editors complete and check them."""
 
+import ast
+import inspect
 import io
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +13,9 @@ from ruamel.yaml.constructor import DuplicateKeyError
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.events import AliasEvent, CollectionEndEvent, CollectionStartEvent, Event
 
+from mage_pipeline.config import sections
 from mage_pipeline.config.sections import Settings
-from mage_pipeline.config.validation import parse, respell
+from mage_pipeline.config.validation import Section, parse, respell
 from mage_pipeline.errors import InputError
 from mage_pipeline.storage.files import read_text
 
@@ -103,3 +107,27 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
             yield from flatten(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
+
+
+SCHEMA_FILE = "params.schema.json"
+MODELINE = f"# yaml-language-server: $schema={SCHEMA_FILE}\n"
+
+
+def params_schema() -> dict[str, Any]:
+    schema = sections.Settings.model_json_schema()
+    for name, definition in {"Settings": schema, **schema["$defs"]}.items():
+        definition["type"] = ["object", "null"]  # A heading may have nothing under it.
+        for key, meaning in meanings(getattr(sections, name)).items():
+            if key in definition["properties"]:
+                definition["properties"][key]["description"] = meaning
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema, "patternProperties": {"^x-": {}}}
+
+
+def meanings(model: type[Section]) -> dict[str, str]:
+    """The docstrings of a section's keys. pydantic could read them, but at the start of every command."""
+    [definition] = ast.parse(inspect.getsource(model)).body
+    return {
+        ast.unparse(field.target): " ".join(ast.literal_eval(after.value).split())
+        for field, after in pairwise(ast.iter_child_nodes(definition))
+        if isinstance(field, ast.AnnAssign) and isinstance(after, ast.Expr)
+    }

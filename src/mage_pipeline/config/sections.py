@@ -281,8 +281,8 @@ class VllmConfig(Section):
     @field_validator("options")
     @classmethod
     def _check_options(cls, options: dict[str, Any]) -> dict[str, Any]:
-        for name in sorted({"model", "logprobs_mode", "generation_config", "enable_lora"} & {*options}):
-            raise ValueError(f"{name} cannot be changed, since training depends on it.")
+        if fixed := {"model", "logprobs_mode", "generation_config", "enable_lora"} & {*options}:
+            raise ValueError(f"{min(fixed)} cannot be changed, since training depends on it.")
         return options
 
 

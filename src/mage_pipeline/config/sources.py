@@ -1,24 +1,17 @@
 """Digests of Python code that follow its imports, and that ignore comments, docstrings and formatting."""
 
 import ast
-import json
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from functools import cache, lru_cache
-from hashlib import sha256
 from importlib.machinery import all_suffixes
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mage_pipeline import process
-from mage_pipeline.config.installation import PACKAGE, cache_file
-from mage_pipeline.storage.files import digest_of, digest_path, write_text
-
-_RULES = Path(__file__).read_bytes()
-"""This file's text, on which every digest depends."""
+from mage_pipeline.config.installation import PACKAGE
+from mage_pipeline.storage.files import digest_of, digest_path
 
 
 class _Import(NamedTuple):
@@ -85,25 +78,10 @@ def _files_along(parts: tuple[str, ...], folders: Iterable[Path]) -> Iterator[Pa
 
 
 def _read(file: Path) -> _Source:
-    text, is_ours = file.read_bytes(), file.is_relative_to(PACKAGE)
     try:
-        return _recall(file, text) if is_ours and process.is_ours else _parse(text, is_ours)
+        return _parse(file.read_bytes(), is_ours=file.is_relative_to(PACKAGE))
     except (SyntaxError, ValueError):  # Compiled code, or a broken file that may never be imported.
         return _Source(digest_path(file), ())
-
-
-@lru_cache(maxsize=1024)
-def _recall(file: Path, text: bytes) -> _Source:
-    """Parse a file of this package once for all stages, each of which would spend half a second on them."""
-    kept = cache_file(f"sources/{file.relative_to(PACKAGE)}.json")
-    key = sha256(_RULES + sys.version.encode() + text).hexdigest()
-    with suppress(OSError, ValueError, KeyError):
-        digest, imports = json.loads(kept.read_bytes())[key]
-        return _Source(digest, tuple(_Import(level, tuple(parts)) for level, parts in imports))
-    source = _parse(text, is_ours=True)
-    with suppress(OSError):
-        write_text(kept, json.dumps({key: source}))
-    return source
 
 
 @lru_cache(maxsize=1024)

@@ -49,7 +49,7 @@ def _check_variable(name: str) -> str:
 
 
 def _check_no_secret(options: dict[str, Any]) -> dict[str, Any]:
-    for path in _secrets(options, ""):
+    if path := next(_secrets(options, ""), None):
         raise ValueError(f"{path} would be stored and logged. Give a key through an environment variable.")
     return options
 

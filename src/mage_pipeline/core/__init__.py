@@ -1,3 +1,3 @@
-"""The method, in reading order: types, matchups, rollout, players, memory, credit, losses, learner, imitation and
-iteration. It reads no file, and knows nothing of Prefect or of the extensions.
+"""The method, in reading order: iteration, types, matchups, rollout, match, players, memory, credit, losses, learner
+and imitation. It reads no file, and knows nothing of Prefect or of the extensions.
 """

@@ -16,10 +16,10 @@ from mage_pipeline.envs.game import Game
 from mage_pipeline.envs.guard import Guard
 from mage_pipeline.envs.registry import random_player
 from mage_pipeline.envs.seeds import episode_seed
-from mage_pipeline.envs.tools import Call, describe, run_tool, tools_of
+from mage_pipeline.envs.tools import Call, describe, run_tool, tool_names, tools_of
 from mage_pipeline.log import printable
 
-_TRIED_ACTIONS = 8
+_TRIED_ACTIONS, _EARLY_MOVES = 8, 20
 _ODD_TEXTS = (
     "",
     " ",
@@ -66,6 +66,9 @@ class Case:
             game.step(move.action)
         self.guard.renew()
         return game
+
+    def early_turns(self, game: Environment) -> Iterator[list[Move]]:
+        return (moves for moves in self.walk(game) if game.to_move() is not None and len(moves) < _EARLY_MOVES)
 
     def walk(self, game: Environment) -> Iterator[list[Move]]:
         """The moves so far, in each state up to the end. The opponent meets random play, in either seat by turns."""
@@ -143,8 +146,9 @@ def listed_actions_are_legal(case: Case) -> None:
             _require(
                 game.read_action(action) == action, f"{action!r} is listed, but read_action() does not give it back."
             )
-        for action in rng.sample(actions, min(len(actions), _TRIED_ACTIONS)) if len(moves) < 20 else ():
-            case.after(moves).step(action)
+        if len(moves) < _EARLY_MOVES:
+            for action in rng.sample(actions, min(len(actions), _TRIED_ACTIONS)):
+                case.after(moves).step(action)
 
 
 def episodes_end(case: Case) -> None:
@@ -172,15 +176,15 @@ def rewards_are_finite(case: Case) -> None:
     for _ in case.walk(game):
         scores = [game.score(seat) for seat in range(game.seats)]
         _require(all(map(isfinite, scores)), f"the scores were {scores}.")
-    for seat in range(game.seats) if game.to_move() is None else ():
-        count = len(read_metrics(game, seat))
+    if game.to_move() is None:
+        count = max(len(read_metrics(game, seat)) for seat in range(game.seats))
         _require(count <= MOST_METRICS, f"metrics() gave {count} figures, and only {MOST_METRICS} would be shown.")
 
 
 def random_text_never_crashes_it(case: Case) -> None:
     game, rng = case.start(), Random(case.seed)
-    for moves in case.walk(game):
-        for text in _texts(rng, game) if game.to_move() is not None and len(moves) < 20 else ():
+    for moves in case.early_turns(game):
+        for text in _texts(rng, game):
             case.guard.renew()
             if (action := game.read_action(text)) is not None:
                 _require(isinstance(action, str), f"read_action({text!r:.80}) gave {action!r}.")
@@ -190,10 +194,8 @@ def random_text_never_crashes_it(case: Case) -> None:
 
 def tools_answer_and_change_nothing(case: Case) -> None:
     game, rng = case.start(), Random(case.seed)
-    for moves in case.walk(game):
-        for name, function in (
-            (tools := tools_of(game)).items() if game.to_move() is not None and len(moves) < 20 else ()
-        ):
+    for _ in case.early_turns(game):
+        for name, function in (tools := tools_of(game)).items():
             schema, before = json.loads(describe(function))["function"], view(game)
             _require(schema["description"], f"the tool {name} has no docstring to tell the model what it does.")
             kinds = schema["parameters"].get("properties", {})
@@ -227,8 +229,7 @@ def check_game(game: Game, opponents: Sequence[str], seeds: int) -> Iterator[tup
     """Yields each check's name, its status (`ok`, `FAILED` or `unknown`) and why. An opponent gets `seeds` games."""
     game.prepare_data()
     timeout = game.config.timeout
-    has_tools = bool(tools_of(game.environment(game.options)))
-    for check in (*CHECKS, *[tools_answer_and_change_nothing] * has_tools):
+    for check in (*CHECKS, tools_answer_and_change_nothing) if tool_names(game.environment) else CHECKS:
         cases = (Case(game, name, episode_seed(n, 0), Guard(timeout)) for n in range(seeds) for name in opponents)
         outcomes = (_try(check, case) for case in cases)
         yield check.__name__.replace("_", " "), *next(filter(None, outcomes), ("ok", ""))

@@ -110,7 +110,7 @@ def _load_stepped(library: str, name: str) -> tuple[type[Environment], str]:
 
 
 def _load_spiel(name: str) -> tuple[type[Environment], str]:
-    from mage_pipeline.envs.adapters.openspiel_generic import is_spiel_game, spiel_environment, spiel_names
+    from mage_pipeline.envs.adapters.openspiel import is_spiel_game, spiel_environment, spiel_names
 
     short, bracket, parameters = name.partition("(")
     if not is_spiel_game(short.lower()):

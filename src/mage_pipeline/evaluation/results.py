@@ -119,10 +119,11 @@ class Outcomes:
         """For each split that sets some opponents apart: the others together, and then those."""
         for split in get_args(Split):
             pool = self.settings.population.pool(split)
-            for name, apart in SUBGROUPS.items() if len({entry.apart for entry in pool}) == 2 else ():
-                yield from self._subset(
-                    split, name, {entry.name: entry.weight for entry in pool if entry.apart == apart}
-                )
+            if len({entry.apart for entry in pool}) < 2:
+                continue
+            for name, apart in SUBGROUPS.items():
+                weights = {entry.name: entry.weight for entry in pool if entry.apart == apart}
+                yield from self._subset(split, name, weights)
 
     def _subset(self, split: Split, name: str, weights: dict[str, float], seat: int | None = None) -> Iterator[Subset]:
         """Yields the subset of those opponents' trials, unless there are too few for an interval."""

@@ -6,8 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from mage_pipeline.config.validation import respell
-from mage_pipeline.envs.overlap import AnyOpponent, Overlap
-from mage_pipeline.envs.pools import rebuild_met
+from mage_pipeline.envs.pools import AnyOpponent, Overlap, rebuild_met
 from mage_pipeline.envs.registry import full_name, opponent_kinds
 from mage_pipeline.errors import InputError
 from mage_pipeline.experiment import Experiment, GameSetup
@@ -33,10 +32,11 @@ def require_teachable(setup: GameSetup, opponent: str) -> None:
     """Refuse a trial against a held-out opponent, whatever it is called. One that the game does not know passes."""
     game = setup.game
     name = respell(opponent, known := [*game.opponents, *opponent_kinds(game.environment)])
-    if name in known and name not in ("chat", "switching"):
-        for twin in twins_of(setup, [(name, game.opponent(name, "opponent"))]):
-            alias = f" as '{twin}'" * (twin != name)
-            raise InputError(f"'{opponent}' is held out{alias}, so no trial against it may be taught.")
+    if name not in known or name in ("chat", "switching"):
+        return
+    if twins := twins_of(setup, [(name, game.opponent(name, "opponent"))]):
+        alias = "" if name in twins else f" as '{next(iter(twins))}'"
+        raise InputError(f"'{opponent}' is held out{alias}, so no trial against it may be taught.")
 
 
 def check_heldout(setup: GameSetup, is_listed: bool, lists_validation: bool) -> GameSetup:

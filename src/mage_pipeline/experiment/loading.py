@@ -140,7 +140,7 @@ def _load_teacher(setup: GameSetup) -> GameSetup:
             raise InputError(f"warmup.teacher: {game.config.name} is too large for an exact {BEST_RESPONSE}.")
         return replace(setup, teacher=BestResponse(game.endings))
     teacher = game.opponent(name, "warmup.teacher")
-    for twin in twins_of(setup, [(name, teacher)]):
+    if twin := next(iter(twins_of(setup, [(name, teacher)])), None):
         raise InputError(
             f"warmup.teacher: it plays as '{twin}', which is held out. Take that out of population.heldout."
         )

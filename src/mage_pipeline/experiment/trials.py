@@ -111,9 +111,9 @@ def style_for(spec: AgentSpec, tokenizer: Tokenizer) -> Style:
 def with_extensions(model: ModelPlayer) -> Player:
     """The model with the form that its spec asks for, and with the bank that its checkpoint holds."""
     player = WithForm(model) if model.spec.note_form else model
-    notes, bank = LinkedNotes(model.spec), Bank(model.spec.shown)
-    if model.weights and model.weights.checkpoint and model.weights.checkpoint.tables:
-        model.weights.checkpoint.restore(notes, bank)
+    if not (model.weights and model.weights.checkpoint and model.weights.checkpoint.tables):
+        return player
+    model.weights.checkpoint.restore(notes := LinkedNotes(model.spec), bank := Bank(model.spec.shown))
     return WithBank(player, notes.index() if notes.notes else bank.index()) if notes.notes or bank.cases else player
 
 

@@ -98,9 +98,8 @@ class _Replay(Player):
             if (move := next(self.moves[number - 1], None)) is None:
                 raise InputError(f"episode {number} has too few moves. It needs those of both players, to the end.")
             if (action := turn.read_action(move)) is None:
-                raise InputError(
-                    f"in episode {number}, {move!r:.80} is not a legal move{f': {listed:.200}' * bool(listed)}."
-                )
+                legal = f": {listed:.200}" if listed else ""
+                raise InputError(f"in episode {number}, {move!r:.80} is not a legal move{legal}.")
             yield Decision(action)
 
 

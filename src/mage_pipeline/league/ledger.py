@@ -37,7 +37,9 @@ class Verdict(NamedTuple):
 class Ledger:
     def __init__(self, setup: GameSetup) -> None:
         game = setup.game
-        self._identity = " ".join(filter(None, (full_name(game.config.name), game.variant, game.label * game.has_twin)))
+        self._identity = " ".join(
+            filter(None, (full_name(game.config.name), game.variant, game.label if game.has_twin else ""))
+        )
         self.game = _choose_name(setup, self._identity)
         self.folder = _root(setup) / self.game
         self.inbox = self.folder.parent / "inbox" / self.game
@@ -99,7 +101,8 @@ def _choose_name(setup: GameSetup, identity: str) -> str:
     root, words = _root(setup), re.sub(r"\W+", "_", identity).strip("_").lower()[-100:]
     short = identity if identity in BUILT_IN else re.sub(r"\W", "_", setup.game.environment.__name__).lower()
     is_plain = identity == full_name(setup.game.config.name)
-    names = [*[short] * is_plain, words, f"{words}_{digest_of(identity)[:8]}"]
+    longer = [words, f"{words}_{digest_of(identity)[:8]}"]
+    names = [short, *longer] if is_plain else longer
 
     def owner(name: str) -> str | None:
         folders = (root / name / "entrants", root / "inbox" / name)

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from mage_pipeline import process
-from mage_pipeline.models.neighbours import spin_only_when_alone
 
 _PROCESSOR = torch.cpu.get_capabilities()
 # The choice goes by name, since one made by timing would let reruns round differently.
@@ -22,16 +21,15 @@ _NARROW = 256
 
 def speed_up(model: torch.nn.Module) -> None:
     """Make the model's linear layers multiply through `linear`, on a processor where that is faster."""
-    if process.is_ours:
-        spin_only_when_alone()
     if not PREFERS_ONEDNN:
         return
     for layer in model.modules():
         if type(layer) is torch.nn.Linear and layer.bias is None:
             layer.__class__ = _Linear
     # Nearly every pass brings new shapes, and 1,024 cached kernels would pin over a gigabyte of the heap.
-    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY") if process.is_ours else ():
-        os.environ.setdefault(cache, "128")
+    if process.is_ours:
+        for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+            os.environ.setdefault(cache, "128")
 
 
 def linear(rows: Tensor, weight: Tensor) -> Tensor:

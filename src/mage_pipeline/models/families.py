@@ -23,7 +23,7 @@ def adapter_targets(model: Any, wanted: Sequence[str] | None) -> list[str] | str
     prefix = next(name for name, module in model.named_modules() if module is decoder)
     weighted = [(name, layer) for name, layer in decoder.named_modules() if hasattr(layer, "weight")]
     names = {name.rpartition(".")[2] for name, _ in weighted}
-    for name in sorted({*(wanted or ())} - names - {"lm_head"}):
+    if name := min({*(wanted or ())} - names - {"lm_head"}, default=None):
         raise InputError(f"lora.modules: the model has no layer '{name}'. {suggest(name, sorted(names))}")
     linear = {name.rpartition(".")[2] for name, layer in weighted if isinstance(layer, torch.nn.Linear | Conv1D)}
     if not (chosen := list(wanted or (name for name in _USUAL_LAYERS if name in linear))):

@@ -50,7 +50,9 @@ def download(name: str, revision: str | None) -> Path:
     from huggingface_hub.errors import GatedRepoError
 
     try:
-        patterns = ["*.json", "*.safetensors", "*.txt", "*.jinja", "*.model", *["*.py"] * runs_own_code(name)]
+        patterns = ["*.json", "*.safetensors", "*.txt", "*.jinja", "*.model"]
+        if runs_own_code(name):
+            patterns.append("*.py")
         return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
     except (OSError, ValueError) as error:
         if gated := next((cause for cause in causes(error) if isinstance(cause, GatedRepoError)), None):

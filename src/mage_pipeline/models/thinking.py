@@ -30,5 +30,5 @@ def closer_for(prompt: str) -> str:
 
 def spoken(reply: str, is_thinking: bool = False) -> str:
     """What follows the model's last thinking, up to any that it left open. It may begin in a thought."""
-    text = THINK_OPEN * is_thinking + respell_thinking(reply)
+    text = respell_thinking(THINK_OPEN + reply if is_thinking else reply)
     return text.rpartition(THINK_CLOSE)[2].partition(THINK_OPEN)[0]

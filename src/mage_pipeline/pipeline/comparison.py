@@ -208,4 +208,5 @@ def _sheets(groups: Sequence[dict[str, Any]], heading: str) -> Iterator[Sheet]:
             rows.insert(
                 2, ["last episode, by seed", *(" ".join(map(signed, row.get("by_seed", ()))) for row in results)]
             )
-            yield Sheet([title, *labels], rows, [_ONE_SEED] * any(len(group["seeds"]) == 1 for group in groups))
+            has_one_seed = any(len(group["seeds"]) == 1 for group in groups)
+            yield Sheet([title, *labels], rows, [_ONE_SEED] if has_one_seed else [])

@@ -16,8 +16,8 @@ from mage_pipeline.config.games import prefix
 from mage_pipeline.config.installation import PACKAGE
 from mage_pipeline.core.types import Episode, Step, Trial
 from mage_pipeline.pipeline.fingerprint import Fingerprint
-from mage_pipeline.pipeline.history import History
 from mage_pipeline.pipeline.tracking import Store, Tracker, mlflow_name, run_name, training_tags
+from mage_pipeline.pipeline.workspace import History
 from mage_pipeline.storage.checkpoint import Checkpoint, ModelSource
 from mage_pipeline.storage.files import digest_of, digest_path
 

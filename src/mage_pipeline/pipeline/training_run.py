@@ -16,10 +16,9 @@ from mage_pipeline.league import entrants
 from mage_pipeline.log import say, warn
 from mage_pipeline.models.source import pin_model
 from mage_pipeline.pipeline.fingerprint import Fingerprint
-from mage_pipeline.pipeline.history import History
 from mage_pipeline.pipeline.records import TrainingLog, open_training_log
 from mage_pipeline.pipeline.tracking import open_store
-from mage_pipeline.pipeline.workspace import RUN_RECORD, UNPUBLISHED, Workspace, open_stage
+from mage_pipeline.pipeline.workspace import RUN_RECORD, UNPUBLISHED, History, Workspace, open_stage
 from mage_pipeline.report.progress import IdleWatch, TrainingProgress
 from mage_pipeline.scale.overlap import name_lag, one_behind
 from mage_pipeline.storage.checkpoint import Checkpoint, ModelSource

@@ -112,7 +112,7 @@ def compile_template(source: str, path: Path, texts: Mapping[str, Any]) -> Templ
         compiled = _JINJA.from_string(source, globals=dict(texts))
     except jinja2.TemplateSyntaxError as error:
         raise InputError(f"{path}, line {error.lineno}: {error.message}") from None
-    for name in sorted(jinja2.meta.find_undeclared_variables(_JINJA.parse(source)) - {*known}):
+    if name := min(jinja2.meta.find_undeclared_variables(_JINJA.parse(source)) - {*known}, default=None):
         raise InputError(f"{path} uses the unknown variable '{name}'. {suggest(name, known)}")
     template = Template(path, source, texts, compiled)
     # A trial run finds most other slips before a model loads.

@@ -135,8 +135,10 @@ class Reasoning(Style):
 def find_branch_point(tokenizer: Tokenizer, actions: tuple[str, ...], reply: Tokens) -> Tokens | None:
     """The last place at which a reply tags one of the actions, followed by the tokens that tell those apart there."""
     shared, branches = _shared_start(tokenizer, actions)
+    if len(branches) < 2:
+        return None
     lead = shared[-3:]  # What comes before the tag may change its first token.
-    for place in reversed(range(len(lead), len(reply))) if len(branches) > 1 else ():
+    for place in reversed(range(len(lead), len(reply))):
         if reply[place] in branches and reply[place - len(lead) + 1 : place] == lead[1:]:
             return (place, *branches)
     return None

@@ -58,6 +58,10 @@ class Findings:
         return shown_episodes(self.settings.evaluation_episodes)
 
     @property
+    def where(self) -> str:
+        return f" in {self.game}" if self.game else ""
+
+    @property
     def has_one_episode(self) -> bool:
         return self.settings.evaluation_episodes == 1
 
@@ -141,7 +145,7 @@ def all_have(seats: Sequence[Row], name: str) -> bool:
 def yardstick_label(name: str, seats: Sequence[Row]) -> str:
     """The label, with the name of the strategy that a yardstick stands for, if it has one."""
     names = dict.fromkeys(seat[f"{name}_name"] for seat in seats if seat.get(f"{name}_name"))
-    return YARDSTICK_LABELS[name] + f" ({', '.join(names)})" * bool(names)
+    return f"{YARDSTICK_LABELS[name]} ({', '.join(names)})" if names else YARDSTICK_LABELS[name]
 
 
 _PASS_AT_K = {

@@ -38,7 +38,7 @@ def _split_metrics(findings: Findings, agent: str, split: str) -> dict[str, floa
 def evaluation_curve(games: Sequence[Findings]) -> list[dict[str, float]]:
     """Each agent's reward by episode, for `dvc plots show`. Its plot is of the first game, whose keys have no label."""
     lines = {
-        f"{prefix(findings.game) * (findings is not games[0])}{split}_{agent}": findings.rows(agent, split)
+        f"{'' if findings is games[0] else prefix(findings.game)}{split}_{agent}": findings.rows(agent, split)
         for findings in games
         for agent in findings.agents
         for split in findings.splits

@@ -131,11 +131,11 @@ def diagnostics(history: Sequence[Row]) -> Figure:
 
 
 def lineage(history: Sequence[Row]) -> Figure | None:
-    """A population's figure: who copied whom, their scores and traits, and how differently they play."""
+    """A population's figure: who copied whom, their scores and settings, and how differently they play."""
     if not (count := len(by_learner(history[0], "reward"))):
         return None
-    traits = [name for name in TUNED if by_learner(history[0], name)]
-    figure, (tree, scores, *others, spread) = _panels(3 + len(traits), width=2.7, height=2.6)
+    tuned = [name for name in TUNED if by_learner(history[0], name)]
+    figure, (tree, scores, *others, spread) = _panels(3 + len(tuned), width=2.7, height=2.6)
     colours = [f"C{number}" for number in range(count)]
     for row in history:
         iteration = row["iteration"]
@@ -146,7 +146,7 @@ def lineage(history: Sequence[Row]) -> Figure | None:
                 tree.annotate("", (iteration, number), (iteration, parent), arrowprops={"arrowstyle": "->"})
                 colours[number] = colours[parent]
     tree.set(title="Lineage, by founder", xlabel="iteration", ylabel="learner", yticks=range(count))
-    for axes, name in zip([scores, *others], ["validation", *traits], strict=True):
+    for axes, name in zip([scores, *others], ["validation", *tuned], strict=True):
         for number in range(count):
             axes.plot(*_series(history, f"learners/{number}/{name}"), ".-" if axes is scores else "-", label=number)
         axes.set(title=name.replace("_", " ").capitalize(), xlabel="iteration")

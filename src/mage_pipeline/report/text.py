@@ -34,12 +34,11 @@ def print_sheet(sheet: Sheet) -> None:
 
 
 def print_findings(findings: Findings) -> None:
-    if findings.has_one_episode:
-        how = " The lead is on the same trials." * bool(findings.controls)
-    else:
-        how = " The gain is from the first episode to the last."
-        how += " The lead is in the last episode, on the same trials." * bool(findings.controls)
-    print(f"\n  Reward{f' in {findings.game}' * bool(findings.game)}, with 95% intervals.{how}")
+    how = "" if findings.has_one_episode else " The gain is from the first episode to the last."
+    if findings.controls:
+        when = "" if findings.has_one_episode else " in the last episode,"
+        how += f" The lead is{when} on the same trials."
+    print(f"\n  Reward{findings.where}, with 95% intervals.{how}")
     for make in (reward_sheet, extremes_sheet, pass_sheet, behaviour_sheet):
         for split in findings.splits:
             if sheet := make(findings, split):

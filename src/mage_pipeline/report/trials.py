@@ -133,7 +133,7 @@ def _rank(episodes: pd.DataFrame, steps: pd.DataFrame, selection: Selection) -> 
 
 def _failed(sources: Mapping[str, Path], selection: Selection) -> Iterator[Shown]:
     for source, folder in sources.items():
-        for failure in FAILURES.read(file) if (file := folder / FAILURES.file).exists() else ():
+        for failure in FAILURES.load(folder):
             if selection.opponent not in (None, failure.opponent):
                 continue
             steps = failure.transcript or []

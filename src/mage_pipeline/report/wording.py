@@ -3,7 +3,9 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from mage_pipeline.config import OpponentConfig
 from mage_pipeline.config.sections import ALL
+from mage_pipeline.errors import listing
 from mage_pipeline.report.findings import SPLIT_LABELS, Findings, Row, follows_paper, papers_figures, yardstick_label
 from mage_pipeline.training.metrics import quartiles
 
@@ -29,6 +31,10 @@ def figure(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:#.3g}".rstrip(".")
 
 
+def marked(entry: OpponentConfig) -> str:
+    return f"{entry.name} *" if entry.apart else entry.name
+
+
 def with_margin(row: Row, name: str) -> str:
     """A value with its margin. An interval can be lopsided, and the margin is its longer side."""
     return f"{signed(row[name])} ±{max(row[f'{name}_high'] - row[name], row[name] - row[f'{name}_low']):.2f}"
@@ -46,14 +52,17 @@ def reward_sheet(findings: Findings, split: str) -> Sheet:
     for label, agent, opponent, table in _lines(findings, split):
         rows, lead = findings.rows(agent, split, opponent, table), findings.rows(agent, split, opponent, "lead")
         cells = [label, *(with_margin(*cell) for cell in _reward_columns(findings, rows).values())]
-        lines.append(cells + [with_margin(lead[-1], "difference") if lead else ""] * bool(findings.controls))
+        if findings.controls:
+            cells.append(with_margin(lead[-1], "difference") if lead else "")
+        lines.append(cells)
     if yardsticks := findings.yardsticks(split):
         seats = findings.solved_seats(split)
         exact = ", ".join(f"{yardstick_label(name, seats)} {signed(value)}" for name, value in yardsticks.items())
-        notes.append(f"Exact{', for the last episode' * (not findings.has_one_episode)}: {exact}.")
+        notes.append(f"Exact: {exact}." if findings.has_one_episode else f"Exact, for the last episode: {exact}.")
     notes += _caveats(findings, split)
     titles = _reward_columns(findings, findings.rows("trained", split, findings.opponents(split)[0]))
-    return Sheet([SPLIT_LABELS[split], *titles, *["agent's lead"] * bool(findings.controls)], lines, notes)
+    header = [SPLIT_LABELS[split], *titles]
+    return Sheet([*header, "agent's lead"] if findings.controls else header, lines, notes)
 
 
 def _reward_columns(findings: Findings, rows: Sequence[Row]) -> dict[str, tuple[Row, str]]:
@@ -82,7 +91,8 @@ def extremes_sheet(findings: Findings, split: str) -> Sheet | None:
         columns = opponent_columns(findings, split, names[place])
         lines.append([f"{place + 1}. {names[place]}", *(with_margin(*cell) for cell in columns.values())])
     spread = ", ".join(f"{name.replace('_', ' ')} {signed(v)}" for name, v in quartiles([*rewards.values()]).items())
-    notes = [f"Over the {len(names)} opponents{', in the last episode' * (not findings.has_one_episode)}: {spread}."]
+    when = "" if findings.has_one_episode else ", in the last episode"
+    notes = [f"Over the {len(names)} opponents{when}: {spread}."]
     if "no_memory" in findings.controls:
         leads = [findings.rows("no_memory", split, name, "lead")[-1:] for name in names]
         helps = sum(lead["difference_low"] > 0 for own in leads for lead in own)
@@ -95,8 +105,9 @@ def behaviour_sheet(findings: Findings, split: str, controls: bool = False) -> S
     """The shares of the agent's actions and the game's metrics by episode. With `controls`, also their last episode."""
     own = [row for row in findings.rows("trained", split, table="behaviour") if row["episode"] in findings.episodes]
     columns = {findings.label if findings.has_one_episode else f"episode {row['episode'] + 1}": row for row in own}
-    for name in findings.controls if controls else ():
-        columns |= {findings.label_of(name): row for row in findings.rows(name, split, table="behaviour")[-1:]}
+    if controls:
+        for name in findings.controls:
+            columns |= {findings.label_of(name): row for row in findings.rows(name, split, table="behaviour")[-1:]}
     shares, metrics = ([row[part] for row in columns.values()] for part in ("actions", "metrics"))
     lines = [
         [f"plays {action:.40}", *(f"{named[action]:.0%}" if action in named else "" for named in shares)]
@@ -127,7 +138,7 @@ def headlines(findings: Findings) -> dict[str, str]:
     figures = {}
     for split in findings.splits:
         if rows := findings.rows("trained", split):
-            label = SPLIT_LABELS[split] + ", last episode" * (not findings.has_one_episode)
+            label = SPLIT_LABELS[split] if findings.has_one_episode else f"{SPLIT_LABELS[split]}, last episode"
             figures[label] = with_margin(rows[-1], "reward")
     for split in findings.splits:
         if leads := findings.rows("no_memory", split, table="lead"):
@@ -164,15 +175,16 @@ def _lines(findings: Findings, split: str) -> Iterator[tuple[str, str, str, str]
     for name, label in {"others": "the unmarked together", "apart": "those marked * together"}.items():
         if findings.rows("trained", split, name, "subgroups"):
             yield f"  {label}", "trained", name, "subgroups"
-    for entry in () if findings.is_crowded(split) else findings.settings.population.pool(split):
-        yield f"  {entry.name}{' *' * entry.apart}", "trained", entry.name, "results"
+    if not findings.is_crowded(split):
+        for entry in findings.settings.population.pool(split):
+            yield f"  {marked(entry)}", "trained", entry.name, "results"
 
 
 def _caveats(findings: Findings, split: str) -> Iterator[str]:
     """What the means leave out, and the games that did not end by their own rules."""
     pool, each_got = findings.settings.population.pool(split), findings.settings.evaluate.trials
     if unweighted := [entry.name for entry in pool if not entry.weight]:
-        names = ", ".join(unweighted[:10]) + f" and {len(unweighted) - 10} more" * (len(unweighted) > 10)
+        names = listing(unweighted, 10)
         yield f"With a weight of 0, and so no part of 'all': {names}."
     if "subgroups" not in findings.summary and any(entry.apart for entry in pool):
         yield "The release that made these results left those marked * out of 'all'. Evaluate again to include them."

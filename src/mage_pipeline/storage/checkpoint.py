@@ -34,7 +34,7 @@ class ModelSource(NamedTuple):
     revision: str
     """A commit on the hub, the digest of a folder, or `built-in`."""
     blueprint: str = ""
-    """A `scratch` model's sizes, seed and vocabulary, as JSON. Its revision is their digest."""
+    """A `scratch` model's `ScratchConfig`, as JSON. Its revision is their digest."""
 
 
 @dataclass(frozen=True)

@@ -81,7 +81,7 @@ class Gym(Stepped):
         """Gymnasium's own games need only their newest state. Any other may call for a memory of the episode."""
         if self._module.startswith("gymnasium."):
             return self.trails[0][-1]
-        return f"{self.story(0)}\n{self._suffix * (not self.is_over)}".strip()
+        return (self.story(0) if self.is_over else f"{self.story(0)}\n{self._suffix}").strip()
 
     def succeeded(self, seat: int) -> bool | None:
         return None if self._won is None else bool(self._won)

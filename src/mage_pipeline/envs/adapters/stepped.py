@@ -127,7 +127,7 @@ class Stepped(Environment):
         trail = self.trails[seat]
         lengths = accumulate(len(line) + 1 for line in islice(reversed(trail), 1, None))
         kept = 1 + len([*takewhile(lambda length: self._converses or length <= _MOST_CHARACTERS, lengths)])
-        return "\n".join(["(Earlier turns are left out.)"] * (kept < len(trail)) + trail[-kept:])
+        return "\n".join(["(Earlier turns are left out.)", *trail[-kept:]] if kept < len(trail) else trail)
 
     def legal_actions(self) -> Sequence[str]:
         if (space := self.space()) is None or isinstance(space, spaces.Text):

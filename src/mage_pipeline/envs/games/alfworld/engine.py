@@ -72,8 +72,8 @@ def follow(visit: Visit, command: str) -> Visit:
     state = env._pddl_state = copy(before)
     for name in ("_facts", "_vars_by_name", "_vars_by_type", "_var_counts"):
         table = copy(getattr(before, name))
-        for key in table if name in ("_facts", "_vars_by_type") else ():
-            table[key] = set(table[key])
+        if name in ("_facts", "_vars_by_type"):
+            table.update({key: set(members) for key, members in table.items()})
         setattr(state, name, table)
     env.step(command)
     return Visit(env, (*visit.operators, before._operators[env._last_action.id]))

@@ -49,15 +49,16 @@ def _house(task: str, things: tuple[str, ...], furniture: tuple[str, ...], rng: 
     contents = [(wanted, rng.choice(stores)) for _ in range(1 + (task == "pick_two"))] + [
         (spare, rng.choice(furniture))
     ]
-    contents += [("DeskLamp", furniture[0])] * (task == "look")
+    if task == "look":
+        contents.append(("DeskLamp", furniture[0]))
     items = {_named(kind, number): (kind, place) for number, (kind, place) in enumerate(contents)}
 
     facts = ["atLocation agent1 middle"]
     for kind, place in places.items():
         facts += [f"receptacleType {place} {kind}Type", f"receptacleAtLocation {place} at{kind}"]
-        facts += [f"openable {place}"] * (kind in _OPENABLE) + [
-            f"canContain {kind}Type {thing}Type" for thing in things
-        ]
+        if kind in _OPENABLE:
+            facts.append(f"openable {place}")
+        facts += [f"canContain {kind}Type {thing}Type" for thing in things]
     for item, (kind, place) in items.items():
         facts += [
             f"objectType {item} {kind}Type",

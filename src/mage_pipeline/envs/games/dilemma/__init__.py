@@ -5,8 +5,16 @@ from typing import ClassVar
 
 from mage_pipeline.config import OpponentConfig
 from mage_pipeline.envs.base import Opponent
-from mage_pipeline.envs.games.dilemma.behaviour import Moves, of_machine, of_strategy
-from mage_pipeline.envs.games.dilemma.families import Generated, Lookups, Machines, Punishers, Tallies
+from mage_pipeline.envs.games.dilemma.families import (
+    Generated,
+    Lookups,
+    Machines,
+    Moves,
+    Punishers,
+    Tallies,
+    of_machine,
+    of_strategy,
+)
 from mage_pipeline.envs.games.dilemma.library import ROUNDS, Axelrod, distinct_strategies
 from mage_pipeline.envs.games.dilemma.rules import BestResponse, Dilemma, Machine
 

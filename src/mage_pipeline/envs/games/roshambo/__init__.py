@@ -174,7 +174,8 @@ class Roshambo(RepeatedGame):
         # The window moves in blocks, so that most prompts only add to the one before.
         words, recall = self._words[seat], self.options.recall
         first = max(len(words) // recall - 1, 0) * recall
-        return " ".join(["Throws", *words[first:], *["Behind"] * self.is_behind(seat)])
+        throws = " ".join(["Throws", *words[first:]])
+        return f"{throws} Behind" if self.is_behind(seat) else throws
 
     def legal_actions(self) -> Sequence[str]:
         return THROWS

@@ -178,7 +178,8 @@ class WebShop(Puzzle):
 
     def _navigation(self) -> list[str]:
         more = not self.item and len(self.hits or []) > (self.page + 1) * _PER_PAGE
-        return [_BACK, *[_PREVIOUS] * bool(self.item or self.page), *[_NEXT] * more]
+        offered = {_BACK: True, _PREVIOUS: self.item or self.page, _NEXT: more}
+        return [button for button in offered if offered[button]]
 
     def _labels(self) -> list[str]:
         if not self.item:
