@@ -70,7 +70,7 @@ def measure(model: ModelConfig, overrides: Overrides = None, iterations: int = _
 def bare_iteration(experiment: Experiment, network: Any, optimizer: Any, iteration: int) -> Tensor:
     """Returns the reward of each trial's rounds."""
     settings, matchups = experiment.settings, training_matchups(experiment, iteration)
-    tokens, moves, old_logprobs, rewards = _play(experiment.game(), network, matchups)
+    tokens, moves, old_logprobs, rewards = _play(experiment.setup(), network, matchups)
     returns = rewards.flip(1).cumsum(1).flip(1).unflatten(0, (-1, settings.rollout.group_size))
     advantages = settings.credit.step_weight * (returns - returns.mean(1, keepdim=True)).flatten(0, 1)
     rounds = settings.env.options["rounds"]

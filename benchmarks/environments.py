@@ -52,7 +52,7 @@ def _time_rollout(settings: Settings) -> dict[str, Any]:
 
     with TemporaryDirectory() as out:
         experiment = resolve(settings, out)
-        experiment.game().game.start(seed=1)  # A run pays for imports and prepared data only once.
+        experiment.setup().game.start(seed=1)  # A run pays for imports and prepared data only once.
         policy = fresh_policy(settings)
         with patch.object(Guard, "call", timed):
             total = seconds(partial(sample, experiment, policy))

@@ -30,10 +30,10 @@ def measure(model: ModelConfig) -> dict[str, Any]:
 
 def with_rules(experiment: Experiment) -> Experiment:
     """The experiment with prompts that open with the game's rules, as the authors' do, and not with its title."""
-    spec = experiment.game().spec
+    spec = experiment.setup().spec
     play = spec.templates["play"].source.replace("{{ title }}", "{{ rules }}")
     return replace(
-        experiment, games=[replace(experiment.game(), spec=spec.with_hyperparameters({"prompts": {"play": play}}))]
+        experiment, games=[replace(experiment.setup(), spec=spec.with_hyperparameters({"prompts": {"play": play}}))]
     )
 
 

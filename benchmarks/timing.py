@@ -72,7 +72,7 @@ def sample(experiment: Experiment, policy: Policy) -> Sequence[Step]:
     """Play the first iteration's trials, and give their steps with advantages."""
     settings = experiment.settings
     engine = TransformersEngine(policy, settings.rollout.pack_tokens, settings.rollout.cache_tokens)
-    setup, sampling = experiment.game(), choose_sampling(settings, evaluating=False)
+    setup, sampling = experiment.setup(), choose_sampling(settings, evaluating=False)
     agent = ModelPlayer(style_for(setup.spec, policy.tokenizer), engine, sampling)
     trials = against_pool(setup, agent, training_matchups(experiment, 1))
     return train_iteration(trials, settings.trial.episodes, Credit(settings.credit), update=list)

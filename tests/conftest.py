@@ -4,6 +4,7 @@ import shutil
 import signal
 from importlib.metadata import distributions
 from importlib.util import find_spec
+from traceback import walk_stack
 
 import pytest
 from filelock import FileLock
@@ -75,17 +76,18 @@ def tiny_run(prefect_url, tmp_path_factory):
 
 @pytest.fixture
 def episodes_played(monkeypatch):
-    """Gets an item for each batch of episodes that is really played, and not read from a cache."""
-    from mage_pipeline.rollout.trials import Referee
+    """Gets an item for each batch of episodes that is really played after the warm-up, and not read from a cache."""
+    from mage_pipeline.core.imitation import collect_examples
+    from mage_pipeline.core.rollout import Scheduler
 
-    calls, real = [], Referee.play_episode
+    calls, real = [], Scheduler.play_out
 
-    def play_episode(referee, rollouts, episode):
-        if referee.shard:  # The warm-up and validation play outside the episode's task.
-            calls.append(episode)
-        return real(referee, rollouts, episode)
+    def play_out(scheduler, title):
+        if not any(frame.f_code is collect_examples.__code__ for frame, _ in walk_stack(None)):
+            calls.append(int(title.split()[1]) - 1)
+        real(scheduler, title)
 
-    monkeypatch.setattr(Referee, "play_episode", play_episode)
+    monkeypatch.setattr(Scheduler, "play_out", play_out)
     return calls
 
 
@@ -104,19 +106,23 @@ def blank_mlflow_store(tmp_path_factory):
 
 
 @pytest.fixture
-def connected(prefect_url, blank_mlflow_store, in_tmp_path, monkeypatch):
-    """For flows that run in this process, in an empty folder."""
-    from prefect.settings import PREFECT_API_URL, temporary_settings
-
+def tracked(blank_mlflow_store, in_tmp_path, monkeypatch):
+    """For runs in an empty folder. MLflow takes seconds to make a store's tables, so each gets a copy of them."""
     from mage_pipeline.pipeline import tracking
 
     def open_local_store(out, real=tracking._open_local_store):
-        """MLflow takes seconds to make a store's tables, so each folder gets a copy of one that has them."""
         if not (out / tracking.DATABASE).exists():
             out.mkdir(parents=True, exist_ok=True)
             shutil.copy(blank_mlflow_store, out)
         return real(out)
 
     monkeypatch.setattr(tracking, "_open_local_store", open_local_store)
+
+
+@pytest.fixture
+def connected(prefect_url, tracked):
+    """For flows that run in this process."""
+    from prefect.settings import PREFECT_API_URL, temporary_settings
+
     with temporary_settings({PREFECT_API_URL: prefect_url}):
         yield

@@ -88,7 +88,7 @@ class Project:
         from prefect.settings import PREFECT_API_URL, temporary_settings
 
         from flows.train import train
-        from mage_pipeline.pipeline.connection import prefect_api
+        from mage_pipeline.pipeline.launch import prefect_api
 
         with chdir(self.folder), redirect_stderr(io.StringIO()) as output:
             url = {PREFECT_API_URL: self.env.get("PREFECT_API_URL")}

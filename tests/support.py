@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 from random import Random
+from tempfile import TemporaryDirectory
 
 import pytest
 import torch
@@ -11,23 +12,38 @@ from typer.testing import CliRunner
 from mage_pipeline.cli import app
 from mage_pipeline.config.sections import LoraConfig, Settings
 from mage_pipeline.config.validation import parse
-from mage_pipeline.engines import Completion, Engine, Sampling
+from mage_pipeline.core.credit import Credit
+from mage_pipeline.core.iteration import train_iteration
+from mage_pipeline.core.matchups import sample_groups
+from mage_pipeline.core.players import ModelPlayer, ScriptedPlayer
+from mage_pipeline.core.rollout import play_trials
+from mage_pipeline.core.types import Matchup, Trial, episodes_of, steps_of
+from mage_pipeline.engines import Completion, Engine
 from mage_pipeline.engines.auto import AutoEngine
 from mage_pipeline.engines.transformers_engine import TransformersEngine
 from mage_pipeline.envs.registry import BUILT_IN
+from mage_pipeline.evaluation.evaluate import evaluate_agent, find_player
+from mage_pipeline.experiment import Experiment
+from mage_pipeline.experiment.base_model import base_model
+from mage_pipeline.experiment.loading import resolve
+from mage_pipeline.experiment.trials import (
+    against_pool,
+    choose_sampling,
+    new_trials,
+    style_for,
+    training_matchups,
+    validation_matchups,
+    with_extensions,
+)
+from mage_pipeline.extensions.tools import offer_tools
 from mage_pipeline.models import tiny
 from mage_pipeline.models.policy import Policy
 from mage_pipeline.models.tokenizer import Tokenizer
-from mage_pipeline.rollout.base_model import base_model
-from mage_pipeline.rollout.experiment import resolve
-from mage_pipeline.rollout.lineup import against_pool, choose_sampling
-from mage_pipeline.rollout.matchups import sample_matchups
-from mage_pipeline.rollout.speakers import ModelPlayer
-from mage_pipeline.storage.checkpoint import Checkpoint, ModelSource
-from mage_pipeline.storage.rollouts import Rollouts
-from mage_pipeline.training.advantages import add_advantages
-from mage_pipeline.training.iteration import train_iteration
-from mage_pipeline.training.learner import Learner
+from mage_pipeline.pipeline.training_run import Outcome, open_training
+from mage_pipeline.storage.checkpoint import Checkpoint, ModelSource, Weights
+from mage_pipeline.tables import dropped
+from mage_pipeline.training.trainer import Trainer
+from mage_pipeline.training.warmup import teach
 
 ROOT = Path(__file__).parent.parent
 NEGOTIATION = f"{ROOT}/examples/negotiation.py:Negotiation"
@@ -50,8 +66,23 @@ def merged(base, **sections):
     }
 
 
+WITH_STATE = merged(
+    SMALL,
+    trial={"episodes": 2},
+    credit={"baseline": "opponent_running"},
+    warmup={"steps": 2},
+    snapshots={"every": 2},
+    train={"iterations": 3, "minibatch_steps": 20, "keep_checkpoints": 2},
+)
+"""A run whose checkpoints carry statistics and snapshots."""
+
+
 def make_experiment(**sections):
     return resolve(parse(Settings, merged(SMALL, **sections)))
+
+
+def make_setup(**sections):
+    return make_experiment(**sections).setup()
 
 
 def kuhn_pool(size):
@@ -103,15 +134,57 @@ def shake(policy, seed):
     policy.mark_changed()
 
 
-def policy_player(experiment, policy, evaluating=False):
-    engine, sampling = TransformersEngine(policy, 1024, 16384), choose_sampling(experiment.settings, evaluating)
-    return ModelPlayer(experiment.spec, engine, policy.tokenizer, sampling)
+def policy_player(setup, policy, evaluating=False):
+    return engine_player(setup, TransformersEngine(policy, 1024, 16384), policy.tokenizer, evaluating)
 
 
-def play(experiment, agent):
-    """The rollouts of the first iteration's trials, without those that failed."""
-    matchups = Rollouts(sample_matchups(experiment, 1))
-    return against_pool(experiment, agent).play(matchups, experiment.settings.trial.episodes).without_failed()
+def engine_player(setup, engine, tokenizer=TOKENIZER, evaluating=False):
+    return ModelPlayer(style_for(setup.spec, tokenizer), engine, choose_sampling(setup.settings, evaluating))
+
+
+class Played:
+    """Trials, and the agent's rows in those that have not failed."""
+
+    def __init__(self, trials):
+        self.trials, self.steps, self.episodes = trials, steps_of(trials), episodes_of(trials)
+        self.matchups, self.failures = [trial.matchup for trial in trials], dropped(trials)
+
+
+def alone(setup):
+    """The experiment that has only this game."""
+    return Experiment(setup.settings, [setup], [{}], {}, {})
+
+
+def play(setup, agent, matchups=None, episodes=None):
+    """The first iteration, up to its update. A model gets the game's tools and the spec's form, as in a run."""
+    if isinstance(agent, ModelPlayer):
+        agent = offer_tools(with_extensions(agent), setup.game)
+    trials = against_pool(setup, agent, matchups or training_matchups(alone(setup), 1))
+    train_iteration(trials, episodes or setup.settings.trial.episodes, Credit(setup.settings.credit), update=list)
+    return Played(trials)
+
+
+def trials_of(setup, episodes):
+    """Trials that have had those episodes."""
+    trials = {}
+    for row in episodes:
+        matchup = Matchup(row.group, row.trial, "train", row.opponent, row.seat, 0, 0)
+        nobody = ScriptedPlayer(None)
+        trials.setdefault(row.trial, Trial(matchup, setup.game, nobody, nobody)).agent.add_episode(row)
+    return [*trials.values()]
+
+
+def taught_in(experiment, label=""):
+    """The examples that the first step of a warm-up draws in that game."""
+    setup, settings = experiment.setup(label), experiment.settings
+    matchups = sample_groups(experiment.pool("train"), settings.warmup.trials, 1, (settings.seed, "warmup", 0))
+    own = [matchup for matchup in matchups if matchup.opponent.startswith(setup.game.prefix)]
+    return [step for steps in teach(setup, policy_player(setup, make_policy()), own) for step in steps]
+
+
+def evaluated(experiment, name, controls=False):
+    """The summary of a player or a checkpoint, in an experiment of one game."""
+    return evaluate_agent(experiment, find_player(experiment, str(name), "--agent"), controls)[""]
 
 
 def play_series(agent, theirs, episodes=3):
@@ -125,28 +198,64 @@ def play_series(agent, theirs, episodes=3):
     return own
 
 
-def credited_steps(experiment, policy):
-    return add_advantages(experiment, play(experiment, policy_player(experiment, policy)), {}).advantages
+def credited_steps(setup, policy):
+    return play(setup, policy_player(setup, policy)).steps
 
 
 class PlainRun:
-    """Training with no Prefect. Each iteration's checkpoint is in `folder`, under its number."""
+    """Iterations with no Prefect and no records. Each one's checkpoint is in `folder`, under its number."""
 
     def __init__(self, experiment, folder="run", member=0):
         self.engine, self.folder, self.done = AutoEngine(experiment.settings), Path(folder).absolute(), 0
-        self.learner = Learner(experiment, base_model(experiment), [self.engine])
-        self.learner.start(self.checkpoint, member)
+        self.trainer = Trainer(experiment, base_model(experiment), [self.engine])
+        self.trainer.start(self.checkpoint, member)
 
     @property
     def checkpoint(self):
         return Checkpoint(self.folder / str(self.done))
 
+    @property
+    def weights(self):
+        return Weights(self.trainer.model, self.checkpoint)
+
     def train(self, iterations=1):
-        """Leaves the last iteration's `rollouts` and `metrics`."""
+        """Leaves what the last iteration `played`, and its `metrics`."""
         for _ in range(iterations):
             before, self.done = self.checkpoint, self.done + 1
-            self.rollouts, self.metrics = train_iteration(self.learner, self.engine, before, self.checkpoint)
+            trials, self.metrics = self.trainer.iterate(before, self.checkpoint)
+            self.played = Played(trials)
         return self
+
+
+def validate(trainer, engine, checkpoint):
+    experiment, agent = trainer.experiment, Weights(trainer.model, checkpoint)
+    trials = new_trials(experiment.trained_games, engine, agent, validation_matchups(experiment), evaluating=True)
+    play_trials(trials, experiment.settings.evaluation_episodes)
+    return trials
+
+
+def train_plainly(params="params.yaml", out="outputs", overrides=None):
+    """What the training flow resumes, keeps and publishes, with no Prefect. A test holds the two equal."""
+    with open_training(params, out, overrides, staged=False) as training, TemporaryDirectory(dir=out) as drafts:
+        engine, members = AutoEngine(training.experiment.settings), range(len(training.experiment.members))
+        trainer = Trainer(training.experiment, training.model, [engine])
+        made = [Checkpoint(Path(drafts, str(member))) for member in members]
+        if not training.started:
+            for member in members:
+                trainer.start(made[member], member)
+            training.history.add_checkpoint(0, made)
+        checkpoints = training.resume()
+        for iteration in range(training.done + 1, training.iterations + 1):
+            outcomes = []
+            for member in members:
+                into = Checkpoint(Path(drafts, f"{iteration}-{member}"))
+                trials, metrics = trainer.iterate(checkpoints[member], into)
+                outcomes.append(Outcome(trials, into, metrics))
+            validations = {
+                n: validate(trainer, engine, outcomes[n].checkpoint) for n in training.to_validate(iteration)
+            }
+            first = training.start_to_validate(iteration)
+            checkpoints = training.record(outcomes, validations, first and validate(trainer, engine, first))
 
 
 def plain_logprobs(model, prompt, reply, choices=(), temperature=1.0):
@@ -188,5 +297,9 @@ class Puppet(Engine):
         return Completion(kept, (-1.0,) * len(kept), "stop" if kept == tokens else "length")
 
 
-def puppet_player(experiment, say, context=4096):
-    return ModelPlayer(experiment.spec, Puppet(say), Tokenizer(BACKEND, context=context), Sampling())
+def puppet_player(setup, say, context=4096):
+    return engine_player(setup, Puppet(say), Tokenizer(BACKEND, context=context))
+
+
+def truncate(file):
+    file.write_bytes(file.read_bytes()[:40])

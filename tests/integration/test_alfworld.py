@@ -4,7 +4,7 @@ from pathlib import Path
 from random import Random
 
 import pytest
-from support import command, make_experiment, write_params
+from support import command, make_setup, write_params
 
 from mage_pipeline.errors import InputError
 from mage_pipeline.storage.files import read_json, write_json
@@ -38,16 +38,16 @@ def do_chore(game):
         search(f"move .* to {task[-1]}.*")
 
 
-def games_of(experiment):
-    return read_json(experiment.game.prepare_data() / "games.json")["games"]
+def games_of(setup):
+    return read_json(setup.game.prepare_data() / "games.json")["games"]
 
 
 def test_a_solver_wins_every_sample(monkeypatch):
-    experiment = make_experiment(env={"name": "alfworld"})
-    assert len(games_of(experiment)) == 36
-    for entry in games_of(experiment):
+    setup = make_setup(env={"name": "alfworld"})
+    assert len(games_of(setup)) == 36
+    for entry in games_of(setup):
         monkeypatch.setattr("mage_pipeline.envs.games.alfworld._games", lambda *_, file=entry["file"]: [file])
-        game = experiment.game.start(0)
+        game = setup.game.start(0)
         assert (game.score(0), "help" in game.legal_actions()) == (0, False)
         do_chore(game)
         assert (game.to_move(), game.score(0)) == (None, 10), game.observe(0)
@@ -57,12 +57,12 @@ def test_games_that_take_turns_on_one_planner_play_as_each_does_alone_in_textwor
     import textworld.gym
     from alfworld.agents.environment.alfred_tw_env import AlfredDemangler
 
-    experiment, rng = make_experiment(env={"name": "alfworld"}), Random(0)
+    setup, rng = make_setup(env={"name": "alfworld"}), Random(0)
     pairs = []
     for task in ("heat", "heat", "look", "pick_two"):
-        game = experiment.game.start(0, task)
+        game = setup.game.start(0, task)
         file = Random(0).choice(
-            [entry["file"] for entry in games_of(experiment) if (entry["split"], entry["task"]) == ("train", task)]
+            [entry["file"] for entry in games_of(setup) if (entry["split"], entry["task"]) == ("train", task)]
         )
         infos = textworld.EnvInfos(admissible_commands=True)
         name = textworld.gym.register_games([str(game.data / "json_2.1.1" / file)], infos, wrappers=[AlfredDemangler])
@@ -79,17 +79,17 @@ def test_games_that_take_turns_on_one_planner_play_as_each_does_alone_in_textwor
 
 
 def test_downloaded_data_is_filtered_and_a_change_to_it_is_noticed(monkeypatch):
-    shutil.copytree(make_experiment(env={"name": "alfworld"}).game.prepare_data() / "json_2.1.1", "mine/json_2.1.1")
+    shutil.copytree(make_setup(env={"name": "alfworld"}).game.prepare_data() / "json_2.1.1", "mine/json_2.1.1")
     monkeypatch.setenv("ALFWORLD_DATA", str(Path("mine").absolute()))
     env = {"name": "alfworld", "options": {"data": "$ALFWORLD_DATA"}}
-    assert len(games_of(make_experiment(env=env))) == 36
+    assert len(games_of(make_setup(env=env))) == 36
     first, second, third, *_ = sorted(Path("mine").glob("*/train/pick_and*"))
     first.rename(first.with_name("AppleSliced"))
     write_json(second / "trial/traj_data.json", {"task_type": "pick_and_place_with_movable_recep"})
     write_json(third / "trial/game.tw-pddl", {"solvable": False})
-    experiment = make_experiment(env=env)
-    assert len(games_of(experiment)) == 33
-    assert "Your task is to: put some" in experiment.game.start(0, "pick").observe(0)
+    setup = make_setup(env=env)
+    assert len(games_of(setup)) == 33
+    assert "Your task is to: put some" in setup.game.start(0, "pick").observe(0)
 
 
 def test_missing_data_or_a_missing_extra_gets_a_message(monkeypatch):
@@ -97,4 +97,4 @@ def test_missing_data_or_a_missing_extra_gets_a_message(monkeypatch):
     assert "Run `alfworld-download`" in command("eval", "--agent", "random", status=2)
     monkeypatch.setattr("mage_pipeline.config.installation.find_spec", lambda _: None)
     with pytest.raises(InputError, match=r"needs the package alfworld: .*pip install .*\[alfworld\]"):
-        make_experiment(env={"name": "alfworld"}).game.start(0)
+        make_setup(env={"name": "alfworld"}).game.start(0)

@@ -5,15 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from support import PlainRun, make_experiment, play, puppet_player, write_params
+from support import PlainRun, make_experiment, make_setup, puppet_player, trials_of, write_params
 
 from flows.train import train
+from mage_pipeline.core.types import Episode
 from mage_pipeline.errors import InputError
-from mage_pipeline.rollout.amem import LinkedNotes, grow_notes
-from mage_pipeline.rollout.prompts import Situation
-from mage_pipeline.storage.checkpoint import Checkpoint
-from mage_pipeline.storage.rollouts import Rollouts
-from mage_pipeline.storage.tables import LinkedNote
+from mage_pipeline.extensions import amem
+from mage_pipeline.extensions.amem import LinkedNote, LinkedNotes
 
 pytestmark = pytest.mark.extra
 AMEM = {"kind": "amem", "size": 20, "shown": 1}
@@ -25,9 +23,10 @@ NOTES = [
 
 
 def test_reading_goes_by_meaning_and_follows_links():
-    store = LinkedNotes(NOTES, make_experiment(bank=AMEM).spec)
-    assert store.recall(Situation(0, observation="dog playing fetch")) == (NOTES[1].content, NOTES[0].content)
-    assert store.recall(Situation(0, observation="shares lose value")) == (NOTES[0].content,)
+    (store := LinkedNotes(make_setup(bank=AMEM).spec)).notes = NOTES
+    search = store.index()
+    assert [*search("dog playing fetch")] == [NOTES[1].content, NOTES[0].content]
+    assert [*search("shares lose value")] == [NOTES[0].content]
 
 
 def grown(size):
@@ -38,13 +37,12 @@ def grown(size):
         return " rock" if prompt.endswith("I play") else fields.get(prompt.split()[-1], verdict)
 
     rollout = {"max_reply_tokens": 16}
-    experiment = make_experiment(bank=AMEM, trial={"episodes": 1}, rollout=rollout)
-    player = puppet_player(experiment, say)
-    episode = replace(play(experiment, player).episodes[0], recap="I won.")
-    rollouts = Rollouts(
-        episodes=[episode, replace(episode, trial=1), replace(episode, trial=2, recap=NOTES[0].content)]
-    )
-    return grow_notes(player, NOTES, rollouts, size, seed=0)
+    setup = make_setup(bank=AMEM, rollout=rollout)
+    recaps = ["I won.", "I won.", NOTES[0].content]
+    episodes = [Episode(0, trial, "o", 0, 0, 1, True, recap, "", [], []) for trial, recap in enumerate(recaps)]
+    (store := LinkedNotes(setup.spec, size, puppet_player(setup, say))).notes = NOTES
+    store.learn(trials_of(setup, episodes))
+    return store.notes
 
 
 def test_a_new_episode_is_described_linked_and_may_have_an_older_note_rewritten():
@@ -63,12 +61,12 @@ def test_frozen_weights_gather_notes_in_the_checkpoint_and_are_shown_them():
     write_params(**sections)
     train()
     run = PlainRun(make_experiment(**sections)).train(2)
-    notes = Checkpoint(Path("outputs/train/checkpoint")).read_notes()
-    assert notes == run.checkpoint.read_notes()
-    assert {note.content for note in notes} >= {row.recap for row in run.rollouts.episodes}
-    assert all("Once before: I played" in step.prompt for step in run.rollouts.steps)
+    notes = amem.NOTES.load(Path("outputs/train/checkpoint"))
+    assert notes == amem.NOTES.load(run.checkpoint.folder)
+    assert {note.content for note in notes} >= {row.recap for row in run.played.episodes}
+    assert all("Once before: I played" in step.prompt for step in run.played.steps)
 
 
 def test_an_embedder_that_is_not_there_is_named(tmp_path):
     with pytest.raises(InputError, match=r"bank\.embedder: .* cannot be loaded"):
-        LinkedNotes(NOTES, make_experiment(bank=AMEM | {"embedder": str(tmp_path)}).spec)
+        LinkedNotes(make_setup(bank=AMEM | {"embedder": str(tmp_path)}).spec).index()

@@ -1,5 +1,6 @@
 """The benchmarks compare equal work and count it rightly. Nothing here asserts a speed."""
 
+from collections import Counter
 from dataclasses import replace
 from unittest.mock import Mock
 
@@ -9,12 +10,12 @@ from pytest import approx
 from support import PlainRun, make_experiment, save_tiny_model
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks import environments, layout, matmul, overhead, peer, streaming, timing
+from benchmarks import bare_loop, environments, layout, matmul, overhead, peer, streaming, timing
 from benchmarks.timing import fresh_policy, kuhn, learn, sample
 from mage_pipeline.config.sections import ModelConfig, Settings
+from mage_pipeline.core.learner import Learner
 from mage_pipeline.envs.adapters.openspiel import Mcts
-from mage_pipeline.tasks import training as tasks
-from mage_pipeline.training.optimizer import Optimizer
+from mage_pipeline.training.trainer import Trainer
 
 TINY = ModelConfig(name="tiny-llama", device="cpu")
 aten = torch.ops.aten
@@ -33,12 +34,12 @@ def clock(monkeypatch):
 def test_trees_and_rows_get_the_same_gradient_from_the_same_replies(memory, monkeypatch):
     gradients = []
 
-    def keep_gradient(optimizer):
-        weights = optimizer._weights.values()
+    def keep_gradient(learner):
+        weights = learner.weights.values()
         gradients.append(torch.cat([weight.grad.flatten() for weight in weights]))
         return gradients[-1].norm().item()
 
-    monkeypatch.setattr(Optimizer, "step", keep_gradient)
+    monkeypatch.setattr(Learner, "step", keep_gradient)
     _, detail = layout.compare(kuhn(TINY, memory, groups=1))
     trees, rows, _ = gradients
     assert (trees - rows).norm() < 1e-4 * rows.norm()
@@ -49,7 +50,7 @@ def test_trees_and_rows_get_the_same_gradient_from_the_same_replies(memory, monk
 def test_the_comparison_with_rules_has_them_in_every_prompt():
     experiment = layout.with_rules(kuhn(TINY, groups=1))
     steps = sample(experiment, fresh_policy(experiment.settings))
-    assert {step.prompt.startswith(experiment.game.environment.rules) for step in steps} == {True}
+    assert {step.prompt.startswith(experiment.setup().game.environment.rules) for step in steps} == {True}
 
 
 def test_the_useful_arithmetic_is_what_torch_counts(monkeypatch):
@@ -112,14 +113,34 @@ def test_nested_calls_are_charged_once_and_the_start_and_end_are_no_iteration(cl
     assert (figures["overhead_share"], figures["overhead_share_iterating"]) == approx((22 / 40, 3 / 8))
 
 
-def test_training_reaches_every_function_that_the_overhead_benchmark_times(tmp_path, monkeypatch):
+def test_training_reaches_every_function_that_the_overhead_benchmark_times(tmp_path):
     fresh_policy(Settings(model=ModelConfig(name="tiny-qwen3", device="cpu")))  # So that the run must load its own.
     experiment = make_experiment(trial={"episodes": 2}, warmup={"steps": 1, "trials": 2})
     stopwatch = overhead.Stopwatch()
     with stopwatch.timing_the_method():
-        run = PlainRun(experiment, tmp_path).train()
-        # The flow's task has its own name for the credit function, so its body runs too, with no files.
-        monkeypatch.setattr(tasks, "load", lambda _: run.rollouts)
-        monkeypatch.setattr(tasks, "store", Mock())
-        tasks.assign_credit.fn(Mock(experiment=experiment), run.checkpoint, [], "")
+        PlainRun(experiment, tmp_path).train()
     assert {*stopwatch.seconds} == {overhead.OVERHEAD, *overhead.TIMED}
+
+
+def test_the_bare_loop_plays_as_many_rounds_and_takes_as_many_steps_as_we_do(monkeypatch):
+    def step(optimizer, real=torch.optim.AdamW.step):
+        steps[optimizer] += 1
+        real(optimizer)
+
+    def iterate(*given, real=Trainer.iterate):
+        trials, metrics = real(*given)
+        moves.append(metrics["tokens/trained"] / given[0].experiment.settings.train.epochs)
+        return trials, metrics
+
+    def bare_iteration(*given, real=bare_loop.bare_iteration):
+        moves.append(real(*given).numel())
+
+    steps, moves = Counter(), []
+    monkeypatch.setattr(torch.optim.AdamW, "step", step)
+    monkeypatch.setattr(Trainer, "iterate", iterate)
+    monkeypatch.setattr(bare_loop, "bare_iteration", bare_iteration)
+    small = {"rollout.groups": 4, "env.options": {"rounds": 2}, "train.minibatch_steps": 48, "validation.every": 0}
+    bare_loop.measure(TINY, small | {"train.publish": "last"}, iterations=2)
+    first, bare, second = steps.values()
+    assert (len({*moves}), first + second) == (1, bare)
+    assert first > 1

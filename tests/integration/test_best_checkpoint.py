@@ -6,10 +6,9 @@ from pathlib import Path
 
 import pytest
 from pytest import approx
-from support import SMALL, command, merged, write_params
+from support import SMALL, command, merged, train_plainly, write_params
 
 from flows.evaluate import evaluate
-from flows.train import train
 from mage_pipeline.pipeline import training_run
 from mage_pipeline.storage.checkpoint import Checkpoint
 from mage_pipeline.storage.files import digest_path, read_json
@@ -32,12 +31,11 @@ def trained(monkeypatch):
     """The iterations that are trained. Their validation trials are really played, and then paid by `SCORES`."""
     iterations, real = [], training_run.validation_metrics
 
-    def validation_metrics(iteration, rollouts, before):
-        iterations.extend([iteration] * bool(iteration and rollouts))
-        paid = rollouts and replace(
-            rollouts, episodes=[replace(e, reward=SCORES[iteration]) for e in rollouts.episodes]
-        )
-        return real(iteration, paid, before)
+    def validation_metrics(iteration, trials, before):
+        iterations.extend([iteration] * bool(iteration and trials))
+        for trial in trials or ():
+            trial.agent.episodes = [replace(episode, reward=SCORES[iteration]) for episode in trial.agent.episodes]
+        return real(iteration, trials, before)
 
     monkeypatch.setattr(training_run, "validation_metrics", validation_metrics)
     return iterations
@@ -46,7 +44,7 @@ def trained(monkeypatch):
 def publish(iterations, choice):
     """The iterations of the published checkpoint and of the unpublished one."""
     write_params(BASE, train={"iterations": iterations, "publish": choice})
-    train()
+    train_plainly()
     return [Checkpoint(TRAIN / name).peek().get("iteration") for name in ("checkpoint", "unpublished")]
 
 
@@ -80,7 +78,7 @@ def test_the_best_is_kept_and_can_be_published_without_training_again(trained, c
     assert "the best checkpoint, of iteration 4, is gone" in capsys.readouterr().err
 
     write_params(BASE, validation={"every": 0}, train={"iterations": 5})
-    train("params.yaml", "plain")
+    train_plainly("params.yaml", "plain")
     assert Checkpoint(Path("plain/train/checkpoint")).digest_weights() == last
 
 

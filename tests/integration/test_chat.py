@@ -7,18 +7,16 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
-from support import SMALL, make_experiment, make_policy, merged, play, policy_player
+from support import SMALL, evaluated, make_experiment, make_setup, merged, play, taught_in
 
 from flows.train import train
 from mage_pipeline.config.sections import ChatConfig
+from mage_pipeline.core.players import ScriptedPlayer
 from mage_pipeline.engines.chat import ChatModel
 from mage_pipeline.engines.futures import wait
 from mage_pipeline.envs.base import Uniform
 from mage_pipeline.errors import InputError, MageError
-from mage_pipeline.evaluation.evaluate import evaluate_agent
-from mage_pipeline.rollout.players import ScriptedPlayer
 from mage_pipeline.storage.files import digest_path, read_json
-from mage_pipeline.training.lessons import teach
 
 KEY = "sk-not-for-logs"
 
@@ -68,7 +66,7 @@ class Endpoint(ThreadingHTTPServer):
         try:
             return [wait(reply) for reply in [model.ask("Hello", seed) for seed in seeds]]
         finally:
-            model.forget()
+            model.reset()
 
 
 @pytest.fixture
@@ -81,7 +79,7 @@ def endpoint(in_tmp_path, monkeypatch):
 
 
 def episodes_against(endpoint, **options):
-    return play(make_experiment(population=endpoint.pool(**options)), ScriptedPlayer(Uniform())).episodes
+    return play(make_setup(population=endpoint.pool(**options)), ScriptedPlayer(Uniform())).episodes
 
 
 def test_an_opponent_gets_its_persona_and_a_group_shares_its_replies(endpoint):
@@ -105,7 +103,7 @@ def test_an_evaluated_model_writes_notes_and_is_shown_them(endpoint):
     endpoint.say = say
     rock = {"name": "biased", "options": {"favourite": "rock", "p": 1}}
     population = {"train": [rock], "heldout": [], "guests": endpoint.pool()["train"]}
-    results = evaluate_agent(make_experiment(population=population, evaluate={"trials": 4}), "guest")["results"]
+    results = evaluated(make_experiment(population=population, evaluate={"trials": 4}), "guest")["results"]
     assert [(row["opponent"], row["reward"]) for row in results[:3]] == [("all", 0), ("all", 1), ("all", 1)]
     assert len(results) == 6
 
@@ -279,7 +277,7 @@ def test_a_chat_model_teaches_its_actions_notes_and_thoughts(endpoint, style, re
         rollout={"style": style, "max_reply_tokens": 64},
         warmup={"teacher": "guest", "facts": False, "trials": 2},
     )
-    lessons = teach(experiment, policy_player(experiment, make_policy()), step=0)
-    assert len(lessons) == len(endpoint.requests) == 2 * (3 + 2)
-    assert {lesson.reply for lesson in lessons} == replies
-    assert "rock, I think." in lessons[-1].prompt
+    examples = taught_in(experiment)
+    assert len(examples) == len(endpoint.requests) == 2 * (3 + 2)
+    assert {example.reply for example in examples} == replies
+    assert "rock, I think." in examples[-1].prompt

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("in_tmp_path")
 DIGESTS = """
 import json, sys
 from pathlib import Path
-from mage_pipeline.rollout.experiment import load_experiment
+from mage_pipeline.experiment.loading import load_experiment
 from mage_pipeline.pipeline.fingerprint import fingerprint
 
 def digests():
@@ -37,9 +37,9 @@ def test_an_edit_to_the_package_reaches_the_stages_that_use_it():
     Path("params.yaml").write_text("model: {name: tiny-llama}")
     edits = {
         ("**/*.py", '\n\n# A comment.\n"""A docstring."""\n'): [],
-        ("runtime/training_run.py", "X = 1\n"): ["train"],
-        ("runtime/evaluation_run.py", "X = 1\n"): ["evaluate"],
-        ("storage/tables.py", "X = 1\n"): ["train", "evaluate", "report"],
+        ("pipeline/training_run.py", "X = 1\n"): ["train"],
+        ("pipeline/evaluation_run.py", "X = 1\n"): ["evaluate"],
+        ("storage/parquet.py", "X = 1\n"): ["train", "evaluate", "report"],
         ("envs/games/rps.py", "X = 1\n"): ["train", "evaluate"],
         ("envs/games/sokoban.py", "X = 1\n"): [],
         ("report/progress.py", "X = 1\n"): [],

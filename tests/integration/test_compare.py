@@ -10,7 +10,7 @@ from support import command
 
 from mage_pipeline.config.params import read_params, to_yaml
 from mage_pipeline.storage.files import read_json
-from mage_pipeline.storage.tables import EPISODES
+from mage_pipeline.tables import EPISODES
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 

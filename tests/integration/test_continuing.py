@@ -4,11 +4,12 @@ import re
 from pathlib import Path
 
 import pytest
-from support import SMALL, STORED, command, merged, write_params
+from support import SMALL, STORED, command, merged, train_plainly, write_params
 
 from flows.evaluate import evaluate
 from flows.train import train
 from mage_pipeline.errors import MageError
+from mage_pipeline.extensions.populations import learners_of
 from mage_pipeline.pipeline import training_run
 from mage_pipeline.storage.checkpoint import Checkpoint
 from mage_pipeline.storage.files import digest_path, read_json
@@ -27,7 +28,7 @@ def test_after_a_change_one_line_says_why_and_its_advice_continues_the_run_whole
                 digest_path(own.folder / "snapshots"),
                 own.peek()["running"],
             )
-            for own in Checkpoint(checkpoint).learners()
+            for own in learners_of(Checkpoint(checkpoint))
         ]
 
     base = merged(
@@ -37,20 +38,20 @@ def test_after_a_change_one_line_says_why_and_its_advice_continues_the_run_whole
         learners={"members": [{}, {"entropy": 0.2}], "select_every": 2, "trials": 4},
     )
     write_params(base, train={"iterations": 3})
-    train("params.yaml", "unbroken")
+    train_plainly("params.yaml", "unbroken")
     write_params(base, train={"iterations": 2})
-    train()
+    train_plainly()
     assert "Starting over" not in capsys.readouterr().err
 
     changed = merged(base, rollout={"max_note_chars": 999})  # No note is that long.
     write_params(changed, train={"iterations": 0})
-    train()
+    train_plainly()
     [advice] = re.findall(
         r"Starting over, since rollout\.max_note_chars changed\. .* iteration 2 .*train\.resume_from: (.*)",
         capsys.readouterr().err,
     )
     write_params(changed, train={"iterations": 3, "resume_from": advice})
-    train()
+    train_plainly()
     assert re.findall(r"Starting over|Iteration \d", capsys.readouterr().err) == ["Iteration 3"]
     assert learned(CHECKPOINT) == learned(Path("unbroken/train/checkpoint"))
     assert read_json(Path("outputs/train/run.json"))["origin"] == [{"resume_from": advice, "iteration": 2}]
@@ -66,7 +67,7 @@ def test_a_checkpoint_of_format_1_continues_with_its_optimiser_pool_and_iteratio
         return {int(value) for name, value in load_file(Checkpoint(folder).optimizer).items() if name.endswith("/step")}
 
     write_params(BASE, train={"iterations": 2, "resume_from": str(STORED / "checkpoint")})
-    train()
+    train_plainly()
     state, stored = Checkpoint(CHECKPOINT).read_state(), Checkpoint(STORED / "checkpoint").read_state()
     assert (state.iteration, state.pool) == (2, stored.pool)
     assert (steps_taken(STORED / "checkpoint"), steps_taken(CHECKPOINT)) == ({1}, {2})
@@ -77,7 +78,7 @@ def test_a_revision_that_a_continued_run_could_not_use_is_refused(monkeypatch):
     monkeypatch.setattr(training_run, "pin_model", lambda _: other)
     write_params(BASE, model={"revision": "newer"}, train={"resume_from": str(STORED / "checkpoint")})
     with pytest.raises(MageError, match=r"model\.revision: .* Leave this key out"):
-        train()
+        train_plainly()
 
 
 SLOW_GAME = """
@@ -119,7 +120,7 @@ def test_trials_dropped_under_a_time_limit_are_reported_and_played_once_it_is_ra
         ],
     )
     assert run(60) == (0, 24, [])
-    [kept] = re.findall(r"dropped under a shorter env\.timeout\. .*resume_from: (.*)", capsys.readouterr().err)
+    [kept] = re.findall(r"env\.timeout changed\. .*resume_from: (.*)", capsys.readouterr().err)
     assert Checkpoint(Path(kept)).read_state().iteration == 1
 
 
@@ -127,8 +128,8 @@ def test_a_run_that_stays_idle_stops_and_can_still_be_published(capsys):
     idle = merged(BASE, rollout={"style": "reasoning"}, trial={"episodes": 1})
     write_params(idle, train={"iterations": 999_999_999})
     with pytest.raises(MageError, match=r"in 5 iterations in a row, no reply was a valid .* train\.iterations to 5"):
-        train()
+        train_plainly()
     assert capsys.readouterr().err.count("no reply was a valid action") == 4
     write_params(idle, train={"iterations": 5})
-    train()
+    train_plainly()
     assert Checkpoint(CHECKPOINT).read_state().iteration == 5

@@ -9,22 +9,30 @@ import pytest
 import torch
 from pytest import approx
 from safetensors.torch import load_file
-from support import PlainRun, make_experiment, play
+from support import ROOT, PlainRun, make_experiment, play
 
+from mage_pipeline.core.types import Step
 from mage_pipeline.errors import MageError
+from mage_pipeline.experiment.loading import resolve
+from mage_pipeline.experiment.trials import load_player
 from mage_pipeline.models.loading import _shared_policy, load_policy
-from mage_pipeline.rollout.lineup import load_player
-from mage_pipeline.storage.checkpoint import Checkpoint, Weights
+from mage_pipeline.models.scoring import pack_samples
+from mage_pipeline.scale.processes import Processes
+from mage_pipeline.storage.checkpoint import Checkpoint
 from mage_pipeline.storage.files import digest_path
-from mage_pipeline.storage.rollouts import Rollouts
-from mage_pipeline.storage.tables import Step
-from mage_pipeline.training.advantages import add_advantages
-from mage_pipeline.training.learner import Learner
-from mage_pipeline.training.processes import Processes
-from mage_pipeline.training.scoring import plan_packs
+from mage_pipeline.training.state import Parts
+from mage_pipeline.training.trainer import Trainer
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-TRAIN = {"pack_tokens": 90, "kl": 0.1, "pull": 0.1, "learning_rate": 1e-3, "gradient_checkpointing": True}
+TERM = f"{ROOT}/examples/explore_first.py:explore_first"
+TRAIN = {
+    "loss_term": TERM,
+    "pack_tokens": 90,
+    "kl": 0.1,
+    "pull": 0.1,
+    "learning_rate": 1e-3,
+    "gradient_checkpointing": True,
+}
 
 
 class Batch(NamedTuple):
@@ -35,24 +43,24 @@ class Batch(NamedTuple):
 
     def update(self, name, **sections):
         """The next checkpoint under changed settings, and the update's metrics."""
-        with closing(self.learner(**sections)) as learner:
-            return self.update_with(learner, self.run.checkpoint, name)
+        with closing(self.trainer(**sections)) as trainer:
+            return self.update_with(trainer, self.run.checkpoint, name)
 
-    def learner(self, **sections):
-        experiment = self.run.learner.experiment
-        return Learner(replace(experiment, settings=experiment.settings.changed(**sections)), self.run.learner.model)
+    def trainer(self, **sections):
+        return Trainer(resolve(self.run.trainer.experiment.settings.changed(**sections)), self.run.trainer.model)
 
-    def update_with(self, learner, checkpoint, name, keep=True):
-        into = Checkpoint(self.run.folder / name)
-        return into, learner.update(checkpoint, Rollouts(advantages=self.steps), {}, into, keep)
+    def update_with(self, trainer, checkpoint, name, keep=True):
+        into, [trial, *_] = Checkpoint(self.run.folder / name), self.run.played.trials
+        trial.agent.steps, parts = self.steps, Parts(trainer.experiment, checkpoint, self.run.engine)
+        return into, trainer.update(checkpoint, [trial], parts, into, keep)
 
 
 def prepare(folder, device, dtype, **train):
     model = {"name": "tiny-qwen3", "device": device, "dtype": dtype}
     experiment, rng = make_experiment(model=model, trial={"memory": "both"}, train=TRAIN | train), Random(0)
     run = PlainRun(experiment, folder).train()
-    agent = load_player(experiment, run.engine, Weights(run.learner.model, run.checkpoint), evaluating=False)
-    steps = add_advantages(experiment, play(experiment, agent), {}).advantages
+    agent = load_player(experiment.setup(), run.engine, run.weights, evaluating=False)
+    steps = play(experiment.setup(), agent).steps
     return Batch(run, [replace(step, advantage=rng.gauss(0, 1)) for step in steps])
 
 
@@ -65,7 +73,7 @@ def started():
 
 @pytest.fixture
 def reused_processes(started, monkeypatch):
-    """Each Learner gets the last one's processes, without their model, which saves seconds of imports."""
+    """Each Trainer gets the last one's processes, without their model, which saves seconds of imports."""
 
     def reuse(environments):
         if not started:
@@ -76,7 +84,7 @@ def reused_processes(started, monkeypatch):
             started[0].ask(torch.distributed.destroy_process_group)
         return started[0]
 
-    monkeypatch.setattr("mage_pipeline.training.remote.Processes", reuse)
+    monkeypatch.setattr("mage_pipeline.scale.remote.Processes", reuse)
 
 
 def moments(checkpoint):
@@ -102,15 +110,15 @@ def test_two_processes_give_the_gradient_of_one_and_keep_their_state(
     # An inexact sampler makes them score everything first. The last minibatch is one pack, so one process idles.
     batch = Batch(run, [replace(step, logprobs=[logprob - 0.1 for logprob in step.logprobs]) for step in steps])
     train = {"minibatch_steps": len(steps) - 1, "strategy": strategy}
-    assert len(plan_packs(load_policy(run.learner.model, run.learner.experiment.settings.model), steps, 90)) > 4
+    assert len(pack_samples(load_policy(run.trainer.model, run.trainer.experiment.settings.model), steps, 90)) > 4
 
     alone, one = batch.update("alone", train=train)
-    with closing(batch.learner(train=train | {"processes": 2})) as learner:
-        shared, two = batch.update_with(learner, run.checkpoint, "shared")
+    with closing(batch.trainer(train=train | {"processes": 2})) as trainer:
+        shared, two = batch.update_with(trainer, run.checkpoint, "shared")
         # They go back to an earlier checkpoint, on from one that has no optimiser, and then read the same from disk.
-        passing, _ = batch.update_with(learner, run.checkpoint, "passing", keep=False)
-        held, _ = batch.update_with(learner, passing, "held")
-        read, _ = batch.update_with(learner, shared, "read")
+        passing, _ = batch.update_with(trainer, run.checkpoint, "passing", keep=False)
+        held, _ = batch.update_with(trainer, passing, "held")
+        read, _ = batch.update_with(trainer, shared, "read")
     assert (passing.optimizer.exists(), digest_path(held.folder)) == (False, digest_path(read.folder))
     for name in {"gpu_gigabytes", "tokens/computed"} & {*one}:  # Two processes cut other packs.
         del one[name], two[name]

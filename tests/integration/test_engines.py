@@ -18,6 +18,7 @@ from support import (
     TOKENIZER,
     assert_replies_end_as_asked,
     command,
+    evaluated,
     make_experiment,
     make_policy,
     merged,
@@ -31,18 +32,17 @@ from transformers import AutoModelForCausalLM, TopKLogitsWarper, TopPLogitsWarpe
 
 from flows.evaluate import evaluate
 from flows.train import train
+from mage_pipeline.core.learner import Learner
+from mage_pipeline.core.rollout import Scheduler
 from mage_pipeline.engines import Request, Sampling, server_engine
 from mage_pipeline.engines.auto import start_engine
 from mage_pipeline.engines.futures import wait
 from mage_pipeline.engines.vllm_engine import VllmEngine
 from mage_pipeline.errors import InputError, MageError
-from mage_pipeline.evaluation.evaluate import evaluate_agent
+from mage_pipeline.experiment.trials import load_player
 from mage_pipeline.models.source import pin_model
-from mage_pipeline.rollout.lineup import load_player
-from mage_pipeline.rollout.trials import Referee
 from mage_pipeline.storage.checkpoint import Checkpoint, Weights
 from mage_pipeline.storage.files import read_json
-from mage_pipeline.training import trainer
 
 CLOSE = 2e-4 if DTYPE == "float32" else 0.25
 PROMPTS = [TOKENIZER.encode("Rock, paper, scissors. " * count + "I play") for count in (1, 2, 40)]
@@ -133,7 +133,7 @@ class Bench:
         write_params(merged(self.params, **short), **sections)
         self.close()  # The flow starts an engine of its own, and a process holds one vLLM.
         train()
-        return [read_json(file) for file in sorted(Path("outputs/train/rollouts").glob("*/metrics.json"))]
+        return [read_json(file) for file in sorted(Path("outputs/train/played").glob("*/metrics.json"))]
 
 
 @pytest.fixture
@@ -198,7 +198,9 @@ class TestContract:
             env={"name": "tic_tac_toe", "max_turns": 3}, trial={"episodes": 2}, rollout={"style": style, "groups": 1}
         )
         weights = Weights(pin_model(experiment.settings.model), adapters[1])
-        steps = play(experiment, load_player(experiment, bench.open(None), weights, evaluating=False)).steps
+        steps = play(
+            experiment.setup(), load_player(experiment.setup(), bench.open(None), weights, evaluating=False)
+        ).steps
         assert {step.phase for step in steps} == {"play", "reflect"}
         assert all(bool(step.choices) == (style == "direct" and step.phase == "play") for step in steps)
         reference = bench.reference(adapters[1])
@@ -213,7 +215,7 @@ def test_replies_arrive_one_by_one_each_from_the_weights_that_it_was_asked_of(be
     [long] = engine.submit([Request(PROMPTS[0], 0, 300)], Sampling())
     [short] = engine.submit([Request(PROMPTS[0], 1, 1)], Sampling())
     assert (len(wait(short).tokens), long.arrival.done()) == (1, False)
-    engine.forget()
+    engine.reset()
     asked = [bench.open(adapter).submit(REQUESTS, Sampling()) for adapter in adapters]
     for adapter, replies in zip(adapters, asked, strict=True):
         assert bench.largest_error([*map(wait, replies)], adapter) < CLOSE
@@ -245,10 +247,10 @@ def test_in_process_a_whole_model_and_the_base_replace_each_other_without_a_rest
 @only("vllm")
 @pytest.mark.parametrize("method", ["lora", "full"])
 def test_the_flows_run_in_process_and_vllm_sleeps_while_the_learner_works(bench, connected, monkeypatch, method):
-    started, sleeping, start, update = [], [], VllmEngine._start, trainer.update
+    started, sleeping, start, update = [], [], VllmEngine._start, Learner.update
     monkeypatch.setattr(VllmEngine, "_start", lambda engine: started.append(engine) or start(engine))
     monkeypatch.setattr(
-        trainer, "update", lambda *a, **k: sleeping.append(started[-1].llm.llm_engine.is_sleeping()) or update(*a, **k)
+        Learner, "update", lambda *a, **k: sleeping.append(started[-1].llm.llm_engine.is_sleeping()) or update(*a, **k)
     )
     metrics = bench.train(train={"method": method, "kl": 0.01, "checkpoint_every": 2})
     assert (sleeping, len(started)) == ([True] * 3, 1)
@@ -268,7 +270,7 @@ def test_learners_snapshots_and_the_form_take_turns_on_one_vllm(bench, connected
         learners={"members": members, "select_every": 1, "trials": 4},
     )
     assert any("snapshot" in name for name in metrics[-1])
-    every = map(read_json, Path("outputs/train/rollouts").rglob("metrics.json"))
+    every = map(read_json, Path("outputs/train/played").rglob("metrics.json"))
     assert max(iteration["sampler_mismatch"] for iteration in every) < CLOSE
 
 
@@ -323,7 +325,7 @@ def test_a_real_chat_endpoint_is_evaluated(bench, server, model, in_tmp_path):
     options = {"url": server.url, "model": str(model), "api_key_env": "VLLM_API_KEY", "max_tokens": 2}
     population = {"train": [{"name": "random"}], "heldout": [], "guests": [{"name": "chat", "options": options}]}
     experiment = bench.experiment(env={"max_turns": 1}, population=population, evaluate={"trials": 2})
-    assert {row["success"] for row in evaluate_agent(experiment, "chat")["results"]} == {0}  # It babbles, and forfeits.
+    assert {row["success"] for row in evaluated(experiment, "chat")["results"]} == {0}  # It babbles, and forfeits.
     stored = [read_json(file) for file in Path("outputs/.work/chat").glob("*/replies/*")]
     assert len(stored) == 2 * (3 + 2)
     assert all(reply["tokens"] > 100 for reply in stored)
@@ -331,16 +333,16 @@ def test_a_real_chat_endpoint_is_evaluated(bench, server, model, in_tmp_path):
 
 @only("server")
 def test_the_flows_run_through_a_server_and_survive_its_restart(bench, server, connected, monkeypatch, caplog, capfd):
-    calls, real = [], Referee.play_episode
+    calls, real = [], Scheduler.play_out
 
-    def play_episode(*arguments):
+    def play_out(*arguments):
         calls.append(1)
         if len(calls) == 4:  # Between two episodes of the second iteration, so that it loses the adapter in use.
             server.kill()
             server.start()
         return real(*arguments)
 
-    monkeypatch.setattr(Referee, "play_episode", play_episode)
+    monkeypatch.setattr(Scheduler, "play_out", play_out)
     caplog.set_level(logging.DEBUG, "httpx")
     metrics = bench.train(train={"kl": 0.01})
     evaluate()

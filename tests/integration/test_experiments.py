@@ -17,7 +17,7 @@ from mage_pipeline.config.validation import parse
 from mage_pipeline.report.findings import read_findings
 from mage_pipeline.storage.checkpoint import Checkpoint
 from mage_pipeline.storage.files import read_json
-from mage_pipeline.storage.tables import EPISODES
+from mage_pipeline.tables import EPISODES
 
 VARIANTS = read_yaml(ROOT / "experiments/variants.yaml")
 

@@ -4,14 +4,14 @@ import json
 from pathlib import Path
 
 import pytest
-from support import SMALL, command, make_experiment, merged, play, puppet_player, write_params
+from support import SMALL, command, make_setup, merged, play, puppet_player, write_params
 
 from flows.evaluate import evaluate
 from flows.league import league
 from flows.train import train
 from mage_pipeline.errors import MageError
 from mage_pipeline.storage.files import read_json
-from mage_pipeline.storage.tables import ADVANTAGES, FAILURES
+from mage_pipeline.tables import ADVANTAGES, FAILURES
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 GAME = """
@@ -55,10 +55,10 @@ def write_game(where, fault, when):
 
 
 def play_all(**env):
-    experiment = make_experiment(
+    setup = make_setup(
         **merged(BASE, env={"timeout": 1, **env}, rollout={"style": "reasoning", "max_reply_tokens": 40})
     )
-    return play(experiment, puppet_player(experiment, lambda _: "<action>paper</action><note>Hm.</note>"))
+    return play(setup, puppet_player(setup, lambda _: "<action>paper</action><note>Hm.</note>"))
 
 
 @pytest.mark.parametrize(

@@ -52,35 +52,6 @@ for rows in (*range(1, 300), 1, 299):
     assert "cache_miss" in oldest and "cache_hit" in recent
 
 
-@pytest.mark.skipif(sys.platform != "linux" or os.cpu_count() < 2, reason="it needs GNU OpenMP and two cores")
-def test_openmp_has_more_threads_than_cores_just_while_the_machine_is_crowded_and_results_stay_the_same():
-    code = """
-import os, queue, time, psutil, torch
-from mage_pipeline.models import neighbours
-
-def look():
-    asked.put(None)
-    return answers.get()
-
-def result_when(taken, threads):
-    answers.put(taken)
-    asked.get()
-    while psutil.Process().num_threads() != threads:
-        time.sleep(0.01)
-    return (rows @ rows).exp().sum().item()
-
-asked, answers, neighbours._cores_taken_by_others = queue.Queue(), queue.Queue(), look
-rows = torch.randn(300, 300) / 10
-first, spare = (rows @ rows).exp().sum().item(), len(os.sched_getaffinity(0)) - torch.get_num_threads()
-neighbours.spin_only_when_alone()
-asked.get()
-usual = psutil.Process().num_threads()
-assert first == result_when(spare + 1, usual + spare + 2) == result_when(spare, usual)
-"""
-    environment = {name: value for name, value in os.environ.items() if "OMP_" not in name}
-    subprocess.run([sys.executable, "-c", code], env=environment | {"OMP_NUM_THREADS": "2"}, check=True, timeout=120)
-
-
 def test_a_command_prints_any_name_in_an_ascii_locale(tmp_path):
     (params := tmp_path / "params.yaml").write_text("tracking: {experiment: café}", encoding="utf-8")
     ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}

@@ -1,18 +1,40 @@
 """Every game and preset, through iterations with no Prefect and then an evaluation."""
 
 import pytest
-from support import GAMES, ROOT, PlainRun, case, make_experiment
+from pytest import approx
+from support import GAMES, ROOT, PlainRun, case, evaluated, make_experiment
 
 from mage_pipeline.config.params import read_params
-from mage_pipeline.evaluation.evaluate import evaluate_agent
+from mage_pipeline.envs.seeds import episode_seed
+from mage_pipeline.experiment.loading import resolve
 from mage_pipeline.report.findings import Findings
 from mage_pipeline.report.wording import reward_sheet
-from mage_pipeline.rollout.experiment import resolve
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
 LONG = ("connect_four", "matrix_game", "prisoners_dilemma", "roshambo", "TicTacToe-v0")
 """These cannot end within three turns, and an unfinished game gives no note to learn from."""
+
+
+def assert_replays(trial, setup):
+    """The game itself, given the recorded moves, shows what the agent was shown and pays what it was paid."""
+    matchup = trial.matchup
+    assert len(trial.agent.episodes) == 2
+    for episode in trial.agent.episodes:
+        steps = [step for step in trial.agent.steps if (step.episode, step.phase) == (episode.episode, "play")]
+        answered = iter(step for step in steps if step.answer is not None)
+        seed = episode_seed(matchup.world_seed, episode.episode if setup.game.redeal else 0)
+        game = setup.game.start(seed, matchup.opponent if len(trial.seats) == 1 else None)
+        for mover, action in zip(episode.movers, episode.actions, strict=True):
+            assert game.to_move() == mover
+            if mover == matchup.seat:
+                step = next(answered)
+                assert (step.answer, game.observe(mover) in step.prompt) == (action, True)
+            game.step(action)
+        forfeit = {None: 0, matchup.seat: 1, 1 - matchup.seat: -1}[episode.out_of_turns] * game.forfeit_reward
+        assert episode.reward == approx(game.score(matchup.seat) + forfeit)
+        if steps:
+            assert sum(step.reward for step in steps) == approx(setup.settings.env.reward_scale * episode.reward)
 
 
 @pytest.mark.parametrize("game", [case(game) for game in GAMES])
@@ -24,10 +46,16 @@ def test_every_game_trains_and_is_evaluated(game):
         warmup={"steps": int(game not in LONG), "trials": 2},
         evaluate={"trials": 2},
     )
-    run = PlainRun(experiment).train()
-    assert run.metrics["tokens/trained"] == run.metrics["tokens/sampled"] > 0
+    run = PlainRun(experiment)
+    start = run.checkpoint.digest_weights()
+    run.train()
     assert run.metrics["failed_share"] == run.metrics["overflow_share"] == 0
-    summary, pools = evaluate_agent(experiment, str(run.checkpoint)), experiment.settings.population
+    assert run.metrics["sampler_mismatch"] < 1e-3
+    assert run.checkpoint.digest_weights() != start
+    for trial in run.played.trials:
+        assert_replays(trial, experiment.setup())
+
+    summary, pools = evaluated(experiment, run.checkpoint), experiment.settings.population
     opponents = {"all", *(entry.name for entry in pools.train + pools.heldout)}
     assert {row["opponent"] for row in summary["results"]} == opponents
     findings = Findings(experiment.settings, summary, {}, {})

@@ -1,4 +1,4 @@
-"""The league flow, against a real Prefect server, MLflow store and DVC."""
+"""The league's rules, and its flow against a real Prefect server, MLflow store and DVC."""
 
 import json
 import os
@@ -12,17 +12,21 @@ from mlflow import MlflowClient
 from mlflow.artifacts import download_artifacts
 from prefect import get_client
 from prefect.artifacts import Artifact
-from support import SMALL, PlainRun, command, merged, write_params
+from support import SMALL, PlainRun, command, merged, train_plainly, write_params
 
 from flows.league import league
 from flows.train import train
+from mage_pipeline.core.learner import Learner
 from mage_pipeline.errors import InputError, MageError
+from mage_pipeline.experiment.loading import load_experiment
 from mage_pipeline.league import entrants, matches, ratings
-from mage_pipeline.rollout.experiment import load_experiment
-from mage_pipeline.rollout.speakers import ModelPlayer
+from mage_pipeline.pipeline.workers import open_workers
+from mage_pipeline.pipeline.workspace import Workspace
+from mage_pipeline.prompts.styles import Style
+from mage_pipeline.report.wording import warnings_of
 from mage_pipeline.storage.checkpoint import Checkpoint
 from mage_pipeline.storage.files import claim, digest_path, read_json
-from mage_pipeline.training.learner import Learner
+from mage_pipeline.tasks import league as tasks
 
 pytestmark = pytest.mark.usefixtures("connected")
 BASE = merged(SMALL, trial={"memory": "history"}, league={"trials": 64})
@@ -65,20 +69,28 @@ class Stall(Environment):
 """
 
 
+def play_plainly(experiment):
+    with tasks.open_nights(experiment, Workspace("outputs")) as nights, open_workers(experiment) as workers:
+        for pairing in nights[""].missing():
+            nights[""].broken |= tasks.play_match.fn(experiment, "", workers.engines[0], pairing)
+        nights[""].conclude()
+
+
 @pytest.fixture
 def night(monkeypatch):
-    """Plays one, and returns its table with the run's `state` and the pairs `played`."""
+    """Plays one, and returns its table with the pairs `played`. Only one `as_flow` is mirrored, and has a `state`."""
     pairs, real = [], matches.play_match
 
-    def play_match(experiment, engine, first, second):
+    def play_match(setup, engine, first, second):
         pairs.append({first.name, second.name})
-        return real(experiment, engine, first, second)
+        return real(setup, engine, first, second)
 
-    def run(game="rps", **sections):
+    def run(game="rps", as_flow=False, **sections):
         pairs.clear()
         write_params(BASE, **sections)
-        state = league(return_state=True)
-        state.result()
+        state = league(return_state=True) if as_flow else play_plainly(load_experiment("params.yaml"))
+        if as_flow:
+            state.result()
         table = read_json(Path("league", game, "table.json"))
         return table | {"state": state, "played": list(pairs), "by_name": {e["name"]: e for e in table["entrants"]}}
 
@@ -93,7 +105,7 @@ def enter(tiny_run):
     def publish(which, run="run", **sections):
         write_params(BASE, **sections)
         before = {*Path("league/inbox").glob("*/*/entrant.json")}
-        entrants.publish(load_experiment("params.yaml"), Checkpoint(tiny_run / "train" / which), run)
+        entrants.publish(load_experiment("params.yaml").setup(), Checkpoint(tiny_run / "train" / which), run)
         [record] = {*Path("league/inbox").glob("*/*/entrant.json")} - before
         return read_json(record)["name"]
 
@@ -117,7 +129,8 @@ def test_stronger_search_ranks_higher_in_tic_tac_toe(night):
 def test_with_two_roles_nobody_changes_sides_and_a_rating_is_what_the_role_earns(night):
     def publish(name, **sections):
         write_params(BASE, env=env, **sections)
-        entrants.publish(experiment := load_experiment("params.yaml"), PlainRun(experiment, name).checkpoint, name)
+        experiment = load_experiment("params.yaml")
+        entrants.publish(experiment.setup(), PlainRun(experiment, name).checkpoint, name)
 
     Path("stall.py").write_text(STALL)
     env = {"name": "stall.py:Stall"}
@@ -126,7 +139,7 @@ def test_with_two_roles_nobody_changes_sides_and_a_rating_is_what_the_role_earns
     guests = [{"name": bid, "kind": "bidder", "options": {"bid": bid}} for bid in ("low", "fair", "high")]
     table = night("stall", env=env, population={"guests": guests})
     rows = table["by_name"]
-    assert (table["state"].name, rows["seller"]["opponent"], rows["seller"]["rating"]) == ("Completed", True, None)
+    assert (warnings_of(table), rows["seller"]["opponent"], rows["seller"]["rating"]) == ([], True, None)
     assert [rows[bid]["rating"] - rows["low"]["rating"] for bid in ("fair", "high")] == pytest.approx([2, 1])
     assert sorted(name[:5] for name, row in rows.items() if row["retired"]) == ["seed1"]
     assert [len(pair - {"seller"}) for pair in table["played"]] == [1] * 5
@@ -149,12 +162,12 @@ def test_the_champion_is_earned_mirrored_and_defended(night, enter, tiny_run, mo
     # The seeds follow the weights, which vary with the processor. At the usual level, 1 in 40 would promote an equal.
     monkeypatch.setattr(ratings, "TAIL", 1e-5)
     enter("start", trial={"memory": "none"})
-    table = night()
+    table = night(as_flow=True)
     assert (table["champion"], table["state"].name) == (None, "Completed")
     assert registry().search_registered_models() == []
 
     strong = enter("checkpoint")
-    table = night()
+    table = night(as_flow=True)
     assert table["champion"] == table["entrants"][0]["name"] == strong
     assert [(verdict["incumbent"], verdict["promoted"]) for verdict in table["verdicts"]] == [
         ("random", False),
@@ -170,7 +183,7 @@ def test_the_champion_is_earned_mirrored_and_defended(night, enter, tiny_run, mo
     assert (night()["champion"], len(night()["verdicts"])) == (strong, 3)
 
     weak = enter("checkpoint", trial={"memory": "none"})
-    table = night()
+    table = night(as_flow=True)
     assert (table["champion"], table["regression"]["name"]) == (strong, weak)
     with get_client(sync_client=True) as client:
         assert client.read_flow_run(table["state"].state_details.flow_run_id).state_name == "Regression"
@@ -183,9 +196,9 @@ def test_a_better_challenger_takes_the_alias(night, enter):
     night(league={"anchor": "rock_100", "players": []})
     verdicts = Path("league/rps/verdicts.json")
     verdicts.write_text(verdicts.read_text().replace("false", "true"))
-    old = night()["champion"]
+    old = night(as_flow=True)["champion"]
     strong = enter("checkpoint")
-    table = night()
+    table = night(as_flow=True)
     assert (table["champion"], table["verdicts"][-1]["incumbent"]) == (strong, old)
     version = registry().get_model_version_by_alias("mage-rps", "champion")
     assert (version.version, version.tags["entrant"]) == (2, table["by_name"][strong]["id"])
@@ -220,9 +233,10 @@ def test_checkpoints_meet_with_their_own_memories_and_prompts(night, enter, monk
     enter("start", trial={"memory": "reflection"}, prompts={"play": "mine.j2"})
     enter("checkpoint")
     Path("mine.j2").unlink()
-    prompts, real = set(), ModelPlayer.prompt
-    monkeypatch.setattr(ModelPlayer, "prompt", lambda *given: prompts.add((made := real(*given)).text) or made)
-    assert night(trial={"memory": "none"}, league={"players": [], "trials": 8})["state"].name == "Completed"
+    prompts, real = set(), Style.prompt
+    monkeypatch.setattr(Style, "prompt", lambda *given: prompts.add((made := real(*given)).text) or made)
+    table = night(trial={"memory": "none"}, league={"players": [], "trials": 8})
+    assert [row["broken"] for row in table["entrants"]] == [None] * 3
     mine, usual = (
         [prompt for prompt in prompts if prompt.startswith(start) and prompt.endswith("I play")]
         for start in ("Mine", "Rock")
@@ -246,7 +260,7 @@ def test_broken_entrants_do_not_stop_the_night_and_catch_up_once_mended(night, e
     weights.write_bytes(b"")
     strong = enter("checkpoint", env=env)
 
-    table = night("game", **sections)
+    table = night("game", as_flow=True, **sections)
     assert (table["state"].name, table["champion"], len(table["payoffs"])) == ("Incomplete", strong, 2 * 10)
     assert len(table["played"]) == 10 + 3
     for name, reason in {"faulty": "FileNotFoundError", "chat": "NO_SUCH_KEY", damaged: "is damaged"}.items():
@@ -262,7 +276,7 @@ def test_broken_entrants_do_not_stop_the_night_and_catch_up_once_mended(night, e
 def test_deals_lost_to_a_time_limit_are_counted_and_played_once_it_is_raised(night):
     def deals(timeout):
         table = night("game", env={"name": "game.py:Game", "timeout": timeout}, league={"players": ["faulty"]})
-        return len(table["played"]), table["payoffs"][0]["deals"], "Dropped: 1 deals" in table["state"].message
+        return len(table["played"]), table["payoffs"][0]["deals"], "Dropped: 1 deals" in " ".join(warnings_of(table))
 
     hang_once = (
         "if not Path('hung').exists(): Path('hung').touch(); __import__('time').sleep(600)\n        return 'rock'"
@@ -294,7 +308,7 @@ def test_a_league_finds_the_checkpoints_of_a_run_that_is_still_going(night, monk
 
 def test_without_a_league_a_run_keeps_only_its_newest_copies():
     write_params(BASE, train={"iterations": 4}, league={"publish_every": 1, "max_checkpoints": 2})
-    train()
+    train_plainly()
     assert sorted(read_json(file)["iteration"] for file in Path("league/inbox/rps").glob("*/state.json")) == [3, 4]
 
 
@@ -313,11 +327,11 @@ def test_a_teammate_pulls_the_table_and_the_champion(night, enter, tiny_run, tmp
     run(*dvc, "init")
     enter("checkpoint")
     with pytest.raises(MageError, match=r"the night is in league/rps, but: dvc push failed.*remote"):
-        night(league={"push": True})
+        night(as_flow=True, league={"push": True})
     assert registry().get_model_version_by_alias("mage-rps", "champion")
 
     run(*dvc, "remote", "add", "store", str(shared / "remote"))
-    table = night(league={"push": True, "remote": "store"})
+    table = night(as_flow=True, league={"push": True, "remote": "store"})
     shutil.rmtree("outputs")
     run("git", "add", "--all")
     run("git", "-c", "user.name=test", "-c", "user.email=test", "commit", "--message", "League")

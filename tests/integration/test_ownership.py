@@ -14,7 +14,7 @@ from flows.league import league
 from flows.train import train
 from mage_pipeline import Agent, stages
 from mage_pipeline.errors import InputError
-from mage_pipeline.pipeline.connection import prefect_api
+from mage_pipeline.pipeline.launch import prefect_api
 from mage_pipeline.pipeline.workspace import Workspace
 from mage_pipeline.storage.files import write_text
 

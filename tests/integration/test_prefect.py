@@ -14,9 +14,9 @@ from support import SMALL, merged, write_params
 
 from flows.evaluate import evaluate
 from flows.train import train
-from mage_pipeline.rollout.trials import Referee
-from mage_pipeline.pipeline.connection import prefect_api
-from mage_pipeline.training import opponents
+from mage_pipeline.core.rollout import Scheduler
+from mage_pipeline.pipeline.launch import prefect_api
+from mage_pipeline.training import state
 
 pytestmark = pytest.mark.usefixtures("connected")
 ONCE = merged(SMALL, trial={"episodes": 2}, train={"iterations": 1}, evaluate={"trials": 2})
@@ -34,14 +34,14 @@ def read_when(read, is_complete):
 
 
 def test_a_run_shows_its_graph_retries_logs_progress_and_results(monkeypatch):
-    hiccups, real = [OSError(errno.ESTALE, "Stale file handle")], opponents.sample_population
+    hiccups, real = [OSError(errno.ESTALE, "Stale file handle")], state.sample_population
 
     def sample(*arguments):
         if hiccups:
             raise hiccups.pop()
         return real(*arguments)
 
-    monkeypatch.setattr(opponents, "sample_population", sample)
+    monkeypatch.setattr(state, "sample_population", sample)
     write_params(ONCE)
     ids = [flow(return_state=True).state_details.flow_run_id for flow in (train, evaluate)]
     with get_client(sync_client=True) as client:
@@ -67,13 +67,13 @@ def test_a_run_shows_its_graph_retries_logs_progress_and_results(monkeypatch):
 
 
 def test_tasks_inherit_a_users_tags_but_not_the_one_that_marks_the_flow_run(monkeypatch):
-    seen, real = set(), Referee.play_episode
+    seen, real = set(), Scheduler.play_out
 
-    def play_episode(*arguments):
+    def play_out(*arguments):
         seen.add((len(runtime.flow_run.tags), *runtime.task_run.tags))
         return real(*arguments)
 
-    monkeypatch.setattr(Referee, "play_episode", play_episode)
+    monkeypatch.setattr(Scheduler, "play_out", play_out)
     write_params(ONCE)
     with tags("gpu"), prefect_api(Path("outputs"), ".prefect", meanwhile=lambda: None):
         train()

@@ -14,7 +14,7 @@ from flows.evaluate import evaluate
 from flows.league import league
 from flows.train import train
 from mage_pipeline.storage.files import read_json
-from mage_pipeline.storage.tables import ADVANTAGES, EPISODES, FAILURES, STEPS, Failure, as_exchange
+from mage_pipeline.tables import ADVANTAGES, EPISODES, FAILURES, STEPS, DroppedTrial
 
 pytestmark = [pytest.mark.extra, pytest.mark.usefixtures("connected")]
 MARKUP = "</script><img src=x onerror=\"document.title='run'\"><b>&amp; {{ 7 }} $\\frac$ <!--"
@@ -104,12 +104,9 @@ def test_what_models_and_users_wrote_stays_text(browser):
         flow()
     file = Path("outputs/evaluation/trials", STEPS.file)
     STEPS.write(file, [replace(step, reply=MARKUP, prompt=MARKUP) for step in STEPS.read(file)])
-    said = [
-        as_exchange(replace(step, prompt=f"🎲{MARKUP}{n}"), 0, n, "play")
-        for n in (0, 1)
-        for step in STEPS.read(file)[:1]
-    ]
-    FAILURES.write(file.with_name(FAILURES.file), [Failure(99, MARKUP, 0, None, MARKUP, 0, said)])
+    reply = {"episode": 0, "phase": "play", "reply": MARKUP, "status": "ok", "answer": "bet"}
+    said = [reply | {"turn": turn, "prompt": f"🎲{MARKUP}{turn}"} for turn in (0, 1)]
+    FAILURES.write(file.with_name(FAILURES.file), [DroppedTrial(99, MARKUP, 0, None, MARKUP, 0, said)])
     show(browser)
     choose(browser, list="failed")
     assert texts(browser, ".prompt, pre.warning") == [f"🎲{MARKUP}0", f"🎲{MARKUP}1", MARKUP]

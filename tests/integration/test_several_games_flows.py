@@ -9,10 +9,11 @@ from flows.evaluate import evaluate
 from flows.league import league
 from flows.train import train
 from mage_pipeline import stages
-from mage_pipeline.report.findings import read_findings
+from mage_pipeline.evaluation.results import RESULTS
 from mage_pipeline.pipeline.workspace import Workspace
+from mage_pipeline.report.findings import read_findings
 from mage_pipeline.storage.files import read_json
-from mage_pipeline.storage.tables import EPISODES, RESULTS
+from mage_pipeline.tables import EPISODES
 
 pytestmark = pytest.mark.usefixtures("connected")
 

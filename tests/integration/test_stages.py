@@ -13,7 +13,7 @@ from mage_pipeline import stages
 from mage_pipeline.errors import MageError
 from mage_pipeline.pipeline.workspace import Workspace
 from mage_pipeline.storage.files import digest_path, read_json
-from mage_pipeline.training.learner import Learner
+from mage_pipeline.training.trainer import Trainer
 
 pytestmark = pytest.mark.usefixtures("connected")
 OUT = Workspace("outputs")
@@ -29,9 +29,9 @@ def train_staged(meanwhile=lambda: None):
     """Returns the digest of the checkpoint. `meanwhile` is called during each update."""
     for stage in (stages.resolve, stages.pin, stages.prepare):
         stage(OUT)
-    real = Learner.update
+    real = Trainer.update
     with pytest.MonkeyPatch.context() as patched:
-        patched.setattr(Learner, "update", lambda *given: meanwhile() or real(*given))
+        patched.setattr(Trainer, "update", lambda *given: meanwhile() or real(*given))
         train("outputs/resolved/train/params.yaml", staged=True)
     return digest_path(OUT.train / "checkpoint")
 

@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-from support import make_experiment
+from support import make_setup
 
 from mage_pipeline.errors import InputError
 
@@ -14,7 +14,7 @@ pytestmark = [pytest.mark.extra, pytest.mark.usefixtures("in_tmp_path")]
     ("name", "move"), [("Countdown-v0", "[0 1 +]"), ("Cryptarithm-v0", "[S 9]"), ("Slitherlink-v0", "[h 0 0]")]
 )
 def test_games_that_garble_a_players_message_show_the_move(name, move):
-    game = make_experiment(env={"name": name}).game.start(0)
+    game = make_setup(env={"name": name}).game.start(0)
     game.step(move)
     assert f"\nI: {move}" in game.observe(0)
     assert move in game.recap(0)
@@ -25,7 +25,7 @@ def test_games_that_garble_a_players_message_show_the_move(name, move):
     [("TowerOfHanoi-v0", {"num_disks": 5, "max_turns": 62}, 124), ("Othello-v0-huge", {}, None)],
 )
 def test_the_turns_follow_the_games_own_limit(name, arguments, turns):
-    assert make_experiment(env={"name": name, "options": {"arguments": arguments}}).settings.env.max_turns == turns
+    assert make_setup(env={"name": name, "options": {"arguments": arguments}}).settings.env.max_turns == turns
 
 
 @pytest.mark.parametrize(
@@ -42,4 +42,4 @@ def test_the_turns_follow_the_games_own_limit(name, arguments, turns):
 def test_a_refusal_gives_the_true_reason(monkeypatch, env, reason):
     monkeypatch.delenv("OPENROUTER_API_KEY", raising=False)
     with pytest.raises(InputError, match=reason):
-        make_experiment(env=env)
+        make_setup(env=env)

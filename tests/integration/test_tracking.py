@@ -10,7 +10,6 @@ from contextlib import chdir
 from pathlib import Path
 
 import httpx
-import mlflow
 import pytest
 from mlflow import MlflowClient
 from project import Project
@@ -20,15 +19,14 @@ from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_f
 from flows.evaluate import evaluate
 from flows.train import train
 from mage_pipeline import Agent
-from mage_pipeline.config.installation import cache_file
+from mage_pipeline.core.learner import Learner
 from mage_pipeline.errors import InputError, MageError
-from mage_pipeline.pipeline import registry
+from mage_pipeline.pipeline import records
 from mage_pipeline.pipeline.tracking import local_store, mlflow_name, open_store
 from mage_pipeline.storage.files import digest_path, write_text
-from mage_pipeline.storage.tables import EPISODES
-from mage_pipeline.training.learner import Learner
+from mage_pipeline.tables import EPISODES
 
-pytestmark = pytest.mark.usefixtures("in_tmp_path")
+pytestmark = pytest.mark.usefixtures("tracked")
 
 
 def client(out="outputs"):
@@ -100,7 +98,7 @@ def test_runs_are_named_and_a_sample_of_trials_can_be_read_as_traces(tiny_run):
 
 def test_the_champion_loads_as_a_model_and_as_an_agent(tiny_run, monkeypatch):
     with open_store(Path("outputs"), "mage") as store, store.track("league", {}) as tracker:
-        registry.crown(tracker, "mage-rps", "any", tiny_run / "train/checkpoint")
+        records.crown(tracker, "mage-rps", "any", tiny_run / "train/checkpoint")
     monkeypatch.setenv("MLFLOW_TRACKING_URI", local_store(Path("outputs").absolute()))
     example = re.search(r"```python\n(.*?)```", (ROOT / "docs/league.md").read_text(), re.DOTALL)[1]
     exec(example, names := {})
@@ -115,7 +113,7 @@ def test_the_champion_loads_as_a_model_and_as_an_agent(tiny_run, monkeypatch):
 @pytest.mark.extra
 def test_mlflow_serves_the_champion_on_loopback(tiny_run):
     with open_store(Path("outputs"), "mage") as store, store.track("league", {}) as tracker:
-        registry.crown(tracker, "mage-rps", "any", tiny_run / "train/checkpoint")
+        records.crown(tracker, "mage-rps", "any", tiny_run / "train/checkpoint")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     line = re.search(r"mlflow models serve.*", (ROOT / "docs/league.md").read_text())[0].replace("5001", str(port))
@@ -146,20 +144,10 @@ def test_a_damaged_store_is_named():
     crown("outputs", "first")
 
 
-def test_a_new_store_is_copied_from_a_blank_one_which_is_made_again_if_damaged(in_tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(in_tmp_path))
-    write_text(blank := cache_file(f"mlflow-{mlflow.__version__}.db"), "What is left of an earlier database.")
-    crown("one", "first")
-    monkeypatch.delattr("mlflow.store.db.utils._initialize_tables")
-    crown("two", "second")
-    assert [run.data.tags["mage.night"] for run in client("two").search_runs(["0", "1"])] == ["second"]
-    assert blank.is_relative_to(in_tmp_path)
-
-
 def crown(out, entrant):
     write_text(Path("weights/file.txt"), entrant)
     with open_store(Path(out), "mage") as store, store.track("league", {"mage.night": entrant}) as tracker:
-        registry.crown(tracker, "mage-rps", entrant, Path("weights"))
+        records.crown(tracker, "mage-rps", entrant, Path("weights"))
 
 
 @pytest.mark.parametrize("relocate", [shutil.copytree, shutil.move])

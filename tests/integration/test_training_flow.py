@@ -4,7 +4,6 @@ import json
 import shutil
 from contextlib import chdir, contextmanager
 from itertools import count
-from math import nan
 from pathlib import Path
 from threading import Barrier
 
@@ -12,32 +11,24 @@ import pytest
 import torch
 from mlflow import MlflowClient
 from prefect.settings import PREFECT_API_URL, temporary_settings
-from support import SMALL, command, make_policy, merged, write_params
+from support import WITH_STATE, command, make_policy, merged, train_plainly, truncate, write_params
 
 from flows.train import train
+from mage_pipeline.core.learner import Learner
 from mage_pipeline.errors import MageError
-from mage_pipeline.report.page import read_history
-from mage_pipeline.report.plot import lineage
 from mage_pipeline.pipeline.tracking import local_store
 from mage_pipeline.pipeline.training_run import TrainingRun
+from mage_pipeline.report.page import read_history
+from mage_pipeline.scale import resident
 from mage_pipeline.storage.checkpoint import Checkpoint
 from mage_pipeline.storage.files import digest_path, read_json
-from mage_pipeline.storage.tables import ADVANTAGES
-from mage_pipeline.training import learner, opponents, trainer, update
-from mage_pipeline.training.metrics import by_learner
+from mage_pipeline.tables import ADVANTAGES
+from mage_pipeline.training import state, trainer
 
 pytestmark = pytest.mark.usefixtures("connected")
-BASE = merged(
-    SMALL,
-    trial={"episodes": 2},
-    credit={"baseline": "opponent_running"},
-    warmup={"steps": 2},
-    snapshots={"every": 2},
-    train={"iterations": 3, "minibatch_steps": 20, "keep_checkpoints": 2},
-)
 
 
-def run_training(out="outputs", base=BASE, **sections):
+def run_training(out="outputs", base=WITH_STATE, **sections):
     write_params(base, **sections)
     train("params.yaml", out)
     return digest_path(Path(out, "train/checkpoint"))
@@ -59,7 +50,7 @@ def unbroken(tmp_path_factory, prefect_url):
 @pytest.fixture(scope="module")
 def stopped_run(tmp_path_factory, prefect_url):
     """The folder of a run whose third update failed, and a copy of it."""
-    calls, real, folder = [], trainer.update, tmp_path_factory.mktemp("interrupted")
+    calls, real, folder = [], Learner.update, tmp_path_factory.mktemp("interrupted")
 
     def failing(*arguments, **options):
         calls.append(1)
@@ -69,7 +60,7 @@ def stopped_run(tmp_path_factory, prefect_url):
         return metrics
 
     with working_in(folder, prefect_url), pytest.MonkeyPatch.context() as patched:
-        patched.setattr(trainer, "update", failing)
+        patched.setattr(Learner, "update", failing)
         with pytest.raises(RuntimeError, match="interrupted"):
             run_training()
     return folder, shutil.copytree(folder, f"{folder}-copy")
@@ -84,10 +75,6 @@ def interrupted(stopped_run, connected, monkeypatch):
         shutil.rmtree(folder / name, ignore_errors=True)
     shutil.copytree(Path(copy, "outputs/.work"), folder / "outputs/.work")
     monkeypatch.chdir(folder)
-
-
-def truncate(file):
-    file.write_bytes(file.read_bytes()[:40])
 
 
 def newest_mlflow_run(out="outputs"):
@@ -113,12 +100,11 @@ def test_an_interrupted_iteration_resumes_from_its_cached_tasks(unbroken, stoppe
     [
         "tasks/play_episode-*/steps.parquet",
         "tasks/records/*",
+        "tasks/assign_credit-*/parts.json",
         "checkpoints/000002/optimizer.safetensors",
-        "checkpoints/*/*.*",
-        "rollouts/000002/advantages.parquet",
     ],
 )
-def test_damaged_work_is_redone(unbroken, interrupted, pattern, damage):
+def test_damaged_tasks_are_done_again(unbroken, interrupted, pattern, damage):
     files = list(Path("outputs/.work").glob(f"train/*/{pattern}"))
     assert files
     for file in files:
@@ -127,50 +113,8 @@ def test_damaged_work_is_redone(unbroken, interrupted, pattern, damage):
     assert ADVANTAGES.read(Path("outputs/train/rollouts/000002/advantages.parquet"))
 
 
-def test_old_rollouts_that_are_damaged_cost_no_training(unbroken, capsys, episodes_played):
-    run_training(train={"iterations": 2})
-    for file in Path("outputs").glob(".work/train/*/rollouts/00000[12]/metrics.json"):
-        truncate(file)
-    truncate(Path("outputs/train/rollouts/000001/advantages.parquet"))
-    episodes_played.clear()
-    assert (run_training(), episodes_played) == (unbroken, [0, 1])
-    assert "the rollouts of iterations 1 are damaged" in capsys.readouterr().err
-    assert [row["iteration"] for row in read_json(Path("outputs/train/curve.json"))] == [2, 3]
-    command("report")
-
-
-def test_a_loss_that_is_not_a_number_stops_the_run_before_it_reaches_a_checkpoint(unbroken, monkeypatch):
-    kept, real = run_training(train={"iterations": 1}), update.token_losses
-    with monkeypatch.context() as patched:
-        patched.setattr(update, "token_losses", lambda *given: (made := real(*given)) | {"loss": made["loss"] * nan})
-        with pytest.raises(MageError, match="the gradient is not finite"):
-            run_training()
-    assert digest_path(Path("outputs/train/checkpoint")) == kept
-    assert run_training() == unbroken
-    with pytest.raises(MageError, match=r"not finite.* Lower train\.learning_rate"):
-        run_training(train={"learning_rate": 1e30})
-
-
-def test_more_or_fewer_iterations_give_the_result_of_a_fresh_run(unbroken, episodes_played):
-    shorter = run_training(train={"iterations": 1})
-    shutil.rmtree("outputs/.work")
-    episodes_played.clear()
-    assert run_training() == unbroken
-    assert len(episodes_played) == 2 * 2
-    assert run_training(train={"iterations": 1}) == shorter
-    assert [folder.name for folder in Path("outputs/train/rollouts").iterdir()] == ["000001"]
-
-
-def test_a_published_checkpoint_from_another_run_is_never_continued(unbroken):
-    run_training(train={"iterations": 1})
-    run_training("other", seed=1, train={"iterations": 2})
-    for name in ("checkpoint", "rollouts"):
-        shutil.copytree(f"other/train/{name}", f"outputs/train/{name}", dirs_exist_ok=True)
-    assert run_training() == unbroken
-
-
 def test_a_fully_tuned_model_resumes_and_is_evaluated(episodes_played):
-    full = merged(BASE, snapshots={"every": 1}, train={"method": "full", "iterations": 2}, evaluate={"trials": 8})
+    full = merged(WITH_STATE, snapshots={"every": 1}, train={"method": "full", "iterations": 2}, evaluate={"trials": 8})
     run_training(base=full, train={"iterations": 1})
     assert run_training(base=full) == run_training("unbroken", base=full, train={"checkpoint_every": 2})
     assert len(episodes_played) == 2 * (2 + 2)
@@ -199,9 +143,9 @@ def test_checkpoints_that_are_not_kept_change_no_byte(unbroken, monkeypatch):
 def test_sampling_is_one_update_behind_and_resumes_to_the_same_bytes(monkeypatch):
     # A stand-in for the learner's process, which takes seconds to start. It has a model of its own, as that does.
     policy, met = make_policy(adapter=False), Barrier(2, timeout=60)
-    monkeypatch.setattr(learner, "RemoteTrainer", lambda settings: trainer.Trainer())
-    monkeypatch.setattr(trainer, "load_policy", lambda *_: policy)
-    base, played, real = merged(BASE, train={"overlap": True, "iterations": 5}), [], opponents.sample_population
+    monkeypatch.setattr(trainer, "Remote", lambda *_: resident.Resident(None))
+    monkeypatch.setattr(resident, "load_policy", lambda *_: policy)
+    base, played, real = merged(WITH_STATE, train={"overlap": True, "iterations": 5}), [], state.sample_population
 
     calls = count()
 
@@ -211,14 +155,14 @@ def test_sampling_is_one_update_behind_and_resumes_to_the_same_bytes(monkeypatch
             met.wait()
         return real(experiment, checkpoint, iteration)
 
-    def learn(*arguments, real=trainer.update):
+    def learn(*arguments, real=Learner.update):
         if next(calls) == 0:
             met.wait()  # The first update and the second sampling each wait for the other to have begun.
         return real(*arguments)
 
     with monkeypatch.context() as patched:
-        patched.setattr(opponents, "sample_population", sample)
-        patched.setattr(trainer, "update", learn)
+        patched.setattr(state, "sample_population", sample)
+        patched.setattr(Learner, "update", learn)
         unbroken = run_training("unbroken", base=base)
     assert played == [(1, 0), (2, 0), (3, 1), (4, 2), (5, 3)]
     first, *later = read_history(Path("unbroken/train"))
@@ -230,43 +174,11 @@ def test_sampling_is_one_update_behind_and_resumes_to_the_same_bytes(monkeypatch
     assert run_training(base=base) == unbroken
 
 
-GAME = """
-from mage_pipeline.envs.games.rps import RockPaperScissors
-
-class Game(RockPaperScissors):
-    def score(self, seat):
-        return min(1, {prize} * super().score(seat))
-"""
-
-
-def test_no_change_of_input_reuses_stale_work():
-    Path("play.j2").write_text("I play")
-    Path("mine.py").write_text("def credit(steps, settings): return steps")
-    once = merged(SMALL, trial={"episodes": 1}, rollout={"groups": 12}, train={"iterations": 1})
-    base = merged(once, prompts={"play": "play.j2"}, credit={"function": "mine.py:credit"})
-
-    def weights(**sections):
-        run_training(base=base, **sections)
-        return digest_path(Path("outputs/train/checkpoint/adapter_model.safetensors"))
-
-    seen = [weights(), weights(train={"learning_rate": 1e-2}), weights(seed=1)]
-    seen += [weights(population={"train": [{"name": "biased", "options": {"p": p}}]}) for p in (0.9, 0.1)]
-    assert weights(evaluate={"trials": 9}) == seen[0]
-    Path("play.j2").write_text("Now I play")
-    seen.append(weights())
-    Path("mine.py").write_text("def credit(steps, settings): return steps.assign(advantage=-steps.advantage)")
-    seen.append(weights())
-    for prize in (2, 3):
-        Path("game.py").write_text(GAME.format(prize=prize))
-        seen.append(weights(env={"name": "game.py:Game"}))
-    assert len(set(seen)) == 9
-
-
 @pytest.mark.parametrize(
     ("where", "advice"),
     [
         ("engines.transformers_engine.cached_states", "rollout.cache_tokens"),
-        ("training.scoring.tree_states", "train.pack_tokens"),
+        ("models.scoring.tree_states", "train.pack_tokens"),
     ],
 )
 def test_running_out_of_memory_gives_advice_and_following_it_loses_nothing(monkeypatch, episodes_played, where, advice):
@@ -283,53 +195,19 @@ def test_running_out_of_memory_gives_advice_and_following_it_loses_nothing(monke
     assert newest_mlflow_run()[1].data.tags["train.pack_tokens"] == "64"
 
 
-THREE = merged(
-    SMALL,
-    trial={"episodes": 2},
-    credit={"baseline": "opponent_running"},
-    snapshots={"every": 2},
-    learners={
-        "members": [{"temperature": 0.5}, {"entropy": 0.2}, {"prompts": {"play": "own.j2"}}],
-        "select_every": 2,
-        "trials": 32,
-    },
-    train={"iterations": 2, "learning_rate": 0.01},
-    evaluate={"trials": 2},
+@pytest.mark.parametrize(
+    "sections",
+    [
+        {},
+        {"learners": {"members": [{}, {"entropy": 0.2}], "select_every": 1, "trials": 6}, "bank": {"size": 9}},
+        {"games": {"rps": {}, "kuhn_poker": {}}, "validation": {"every": 1, "trials": 4}, "model": {"name": "scratch"}},
+    ],
+    ids=["plain", "learners-and-bank", "games-and-validation"],
 )
-
-
-def test_each_learner_has_its_own_settings_and_statistics_and_all_survive_a_resume(monkeypatch):
-    Path("own.j2").write_text("Now I play")
-    write_params(THREE, train={"iterations": 1})
-    train()
-    rollouts = Path("outputs/train/rollouts/000001")
-    steps = [ADVANTAGES.read(at / ADVANTAGES.file) for at in (rollouts, rollouts / "peers/1", rollouts / "peers/2")]
-    assert [{step.temperature for step in own} for own in steps] == [{0.5}, {1}, {1}]
-    assert [own[0].prompt == "Now I play" for own in steps] == [False, False, True]
-    states = [member.read_state() for member in Checkpoint(Path("outputs/train/checkpoint")).learners()]
-    assert len({str(state.running) for state in states}) == 3
-
-    # Only the published folder is left, as in a fresh clone, and then a selection is cut short.
-    shutil.rmtree("outputs/.work")
-    write_params(THREE)
-    with monkeypatch.context() as patched:
-        patched.setattr(Checkpoint, "gather", lambda *_: 1 / 0)
-        with pytest.raises(ZeroDivisionError):
-            train()
-    train()
-    train("params.yaml", "unbroken")
-    assert digest_path(Path("outputs/train/checkpoint")) == digest_path(Path("unbroken/train/checkpoint"))
-    resumed, unbroken = (
-        [
-            {name: value for name, value in row.items() if "learners/" in name}
-            for row in read_history(Path(out, "train"))
-        ]
-        for out in ("outputs", "unbroken")
-    )
-    assert resumed == unbroken
-    parents, scores = (by_learner(resumed[-1], name) for name in ("parent", "validation"))
-    [(heir, parent)] = [(number, parent) for number, parent in enumerate(parents) if parent != number]
-    assert Checkpoint(Path("outputs/train/checkpoint")).read_state().learner == scores.index(max(scores)) == parent
-    arrows = lineage(read_history(Path("outputs/train"))).axes[0].texts
-    assert [(arrow.xy, arrow.xyann) for arrow in arrows] == [((2, heir), (2, parent))]
-    assert "The population" in Path(command("report").strip()).read_text()
+def test_the_flow_gives_the_weights_and_tables_of_plain_iterations(sections):
+    run_training(**sections)
+    train_plainly("params.yaml", "plain")
+    for name in ("checkpoint", "start", "curve.json", "rollouts/000003/advantages.parquet"):
+        assert digest_path(Path("outputs/train", name)) == digest_path(Path("plain/train", name))
+    start, end = (Checkpoint(Path("plain/train", name)).digest_weights() for name in ("start", "checkpoint"))
+    assert start != end

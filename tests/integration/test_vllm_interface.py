@@ -3,7 +3,7 @@
 from inspect import signature
 
 import pytest
-from support import CHOICES, make_experiment, save_tiny_model
+from support import CHOICES, make_setup, save_tiny_model
 
 from mage_pipeline.engines import Request, Sampling
 from mage_pipeline.engines.decoding import PartialCompletion
@@ -37,7 +37,7 @@ def test_the_engine_takes_our_arguments_and_has_the_methods_that_we_call(tmp_pat
     from vllm.v1.engine.llm_engine import LLMEngine
     from vllm.v1.worker.gpu.sample.logit_bias import MAX_NUM_ALLOWED_TOKEN_IDS
 
-    settings = make_experiment(model={"name": str(save_tiny_model(tmp_path))}).settings
+    settings = make_setup(model={"name": str(save_tiny_model(tmp_path))}).settings
     arguments = engine_arguments(settings, pin_model(settings.model), max_tokens=1024, rank=64)
     assert {*arguments} <= {*signature(EngineArgs).parameters}
     assert LoRARequest("name", 1, "folder").lora_path == "folder"

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 from pytest import approx
-from support import command, make_experiment, write_params
+from support import command, make_setup, write_params
 
 from mage_pipeline.envs.games.webshop.catalogue import Goal, read_products, sample_files, split_goals
 from mage_pipeline.storage.files import digest_path, write_json
@@ -41,12 +41,12 @@ def shop(game):
 
 
 def test_a_solver_wins_every_sample_goal_within_its_turns():
-    experiment = make_experiment(env={"name": "webshop"})
-    goals = experiment.game.start(0).shop.goals
+    setup = make_setup(env={"name": "webshop"})
+    goals = setup.game.start(0).shop.goals
     assert (len(goals["train"]), len(goals["test"])) == (68, 16)
     assert not {goal.text for goal in goals["train"]} & {goal.text for goal in goals["test"]}
     for goal in goals["train"] + goals["test"]:
-        game = experiment.game.start(0)
+        game = setup.game.start(0)
         game.goal = goal
         shop(game)
         assert (game.to_move(), game.score(0)) == (None, 10)
@@ -54,7 +54,7 @@ def test_a_solver_wins_every_sample_goal_within_its_turns():
 
 
 def test_pages_and_what_stays_chosen():
-    game = make_experiment(env={"name": "webshop"}).game.start(0)
+    game = make_setup(env={"name": "webshop"}).game.start(0)
     assert [game.read_action(text) for text in ("search[shirt", "click[buy now]", "search[a] or search[b]")] == [
         None
     ] * 3
@@ -126,9 +126,9 @@ def test_a_users_files_are_indexed_once_and_again_when_they_change(search, monke
     write_json(Path("shop/items_ins_v2_1000.json"), instructions)
     for count in (24, 24, 12):
         write_json(Path("shop/items_shuffle_1000.json"), items[:count])
-        assert len(make_experiment(env=env).game.start(0).shop.products) == count
+        assert len(make_setup(env=env).game.start(0).shop.products) == count
     assert len(built) == 2
     real(PRODUCTS[:12], Path("again"))
-    assert digest_path(Path("again")) == digest_path(make_experiment(env=env).game.prepare_data())
+    assert digest_path(Path("again")) == digest_path(make_setup(env=env).game.prepare_data())
     write_json(Path("shop/items_shuffle_1000.json"), [{"title": "x"}])
     assert "not WebShop's files" in command("eval", "--agent", "random", status=2)

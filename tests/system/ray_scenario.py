@@ -18,8 +18,8 @@ from mage_pipeline.config import Settings
 from mage_pipeline.engines import Request, Sampling
 from mage_pipeline.engines.futures import wait
 from mage_pipeline.models.source import pin_model
-from mage_pipeline.pipeline.connection import prefect_api
-from mage_pipeline.pipeline.ray_cluster import Cluster, open_cluster
+from mage_pipeline.pipeline.launch import prefect_api
+from mage_pipeline.scale.ray_cluster import Cluster, open_cluster
 from mage_pipeline.storage.checkpoint import Weights
 
 SET_FLAGS, UP = 0x8914, 1

@@ -7,17 +7,15 @@ from pathlib import Path
 
 import pytest
 from pytest import approx
-from support import ROOT, THROWS, TINY_PRESET, PlainRun, play_series
+from support import ROOT, THROWS, TINY_PRESET, PlainRun, evaluated, play_series, validate
 
 from mage_pipeline import Agent
 from mage_pipeline.config.params import read_params
-from mage_pipeline.evaluation.evaluate import evaluate_agent
-from mage_pipeline.rollout.experiment import resolve
+from mage_pipeline.experiment.loading import resolve
+from mage_pipeline.extensions.populations import diversity, run_selection
 from mage_pipeline.storage.checkpoint import Checkpoint
 from mage_pipeline.storage.files import read_json
-from mage_pipeline.training.metrics import by_learner
-from mage_pipeline.training.population import run_selection
-from mage_pipeline.training.validation import validate
+from mage_pipeline.training.metrics import by_learner, validation_score
 
 
 def test_a_tiny_model_learns_to_adapt_and_owes_it_to_its_memory(tiny_run):
@@ -53,11 +51,14 @@ def test_exploring_tries_each_action_in_turn_and_then_exploits(tiny_run):
 
 
 @pytest.mark.usefixtures("in_tmp_path")
-def test_trained_without_a_memory_it_gains_nothing():
-    preset = read_params(TINY_PRESET).changed(trial={"memory": "none"}, evaluate={"trials": 256})
-    experiment = resolve(preset.changed(population={"heldout": []}))
-    summary = evaluate_agent(experiment, str(PlainRun(experiment).train(20).checkpoint), controls=True)
-    assert [row["reward"] for row in summary["results"] if row["opponent"] == "all"] == approx([0, 0, 0], abs=0.1)
+def test_trained_without_a_memory_it_learns_the_pools_bias_and_nothing_of_its_opponent():
+    pool = [{"name": "rock_100", "weight": 3}, {"name": "paper_100", "weight": 1}]
+    preset = read_params(TINY_PRESET).changed(trial={"memory": "none"}, evaluate={"trials": 128})
+    experiment = resolve(preset.changed(population={"train": pool, "heldout": []}))
+    summary = evaluated(experiment, PlainRun(experiment).train(15).checkpoint, controls=True)
+    rewards = [row["reward"] for row in summary["results"] if row["opponent"] == "all"]
+    # Paper always earns 0.75. If anything leaked, scissors against paper would raise that towards 1.
+    assert rewards == approx([0.73] * 3, abs=0.05)
     assert list(summary["controls"]) == ["random", "base"]
 
 
@@ -76,8 +77,8 @@ def test_the_reasoning_style_learns_by_rl_to_act_on_the_notes_that_imitation_tau
         train={"learning_rate": 0.0005, "pull": 0.3, "epochs": 4},
     )
     run = PlainRun(experiment := resolve(settings))
-    taught = evaluate_agent(experiment, str(run.checkpoint))
-    trained = evaluate_agent(experiment, str(run.train(22).checkpoint), controls=True)
+    taught = evaluated(experiment, run.checkpoint)
+    trained = evaluated(experiment, run.train(22).checkpoint, controls=True)
 
     def gain(summary):
         return [row["gain"] for row in summary["results"] if row["opponent"] == "all"][-1]
@@ -85,7 +86,7 @@ def test_the_reasoning_style_learns_by_rl_to_act_on_the_notes_that_imitation_tau
     assert gain(trained) > 0.5
     assert [gain(taught), gain(trained["controls"]["no_memory"])] == approx([0, 0], abs=0.25)
     assert run.metrics["invalid_share"] + run.metrics["cut_off_share"] < 0.15
-    assert "Note: they like to play rock.\n<action>paper</action>" in {step.reply for step in run.rollouts.steps}
+    assert "Note: they like to play rock.\n<action>paper</action>" in {step.reply for step in run.played.steps}
 
 
 @pytest.mark.usefixtures("in_tmp_path")
@@ -94,17 +95,18 @@ def test_selection_replaces_a_learner_whose_learning_rate_is_useless(tiny_run):
     experiment = resolve(read_params(TINY_PRESET).changed(learners=learners))
     run = PlainRun(experiment).train(2)
     useless, sound = run.checkpoint, Checkpoint(Path(shutil.copytree(tiny_run / "train/checkpoint", "sound")))
-    sound.write_state(replace(sound.read_state(), iteration=2, learner=1, traits=experiment.members[1]))
+    sound.write_state(replace(sound.read_state(), iteration=2, learner=1, hyperparameters=experiment.members[1]))
 
     def select():
-        validations = [validate(experiment, run.engine, learner) for learner in (useless, sound)]
-        return run_selection(experiment, [useless, sound], validations)
+        validations = [validate(run.trainer, run.engine, learner) for learner in (useless, sound)]
+        scores = [*map(validation_score, validations)]
+        return run_selection(experiment.settings, [useless, sound], scores), diversity(validations)
 
-    leader, before = select()
+    before, diverse = select()
     assert by_learner(before, "validation") == [approx(0, abs=0.15), approx(0.65, abs=0.25)]
-    assert (leader, by_learner(before, "parent")) == (1, [1, 1])
+    assert by_learner(before, "parent") == [1, 1]
     assert useless.hyperparameters["learning_rate"] in (approx(0.003 * 1.25), approx(0.003 / 1.25))
     assert useless.optimizer.read_bytes() == sound.optimizer.read_bytes()
-    _, after = select()
+    after, still_diverse = select()
     assert min(by_learner(after, "validation")) > 0.4
-    assert before["learners/diversity"] > after["learners/diversity"] == 0
+    assert diverse > still_diverse == 0

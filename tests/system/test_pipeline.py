@@ -78,8 +78,8 @@ def test_dvc_notices_an_edit_to_a_prompt_a_games_data_or_the_code(project):
     project.run("dvc", "repro", "resolve")  # Or the first check would pass for the change of game alone.
     assert retrains("play.j2", " now")
     assert retrains("prizes.txt", "2")
-    assert retrains("src/mage_pipeline/training/loss.py", "ROUNDING = 0")
-    assert not retrains("src/mage_pipeline/report/idling.py", "WORDING = 0")
+    assert retrains("src/mage_pipeline/core/losses.py", "ROUNDING = 0")
+    assert not retrains("src/mage_pipeline/report/progress.py", "WORDING = 0")
 
     (project.folder / "game.py").unlink()
     project.edit()
@@ -118,7 +118,7 @@ def test_a_clone_pulls_the_run_and_an_experiment_continues_it(project, tmp_path,
     clone.run("dvc", "pull")
     assert clone.checkpoint == project.checkpoint
     assert iterations_run(clone.run("dvc", "exp", "run", "-S", "train.iterations=12")) == [11, 12]
-    assert len(list((clone.folder / "outputs/train/rollouts").iterdir())) == 12
+    assert len(list((clone.folder / "outputs/train/played").iterdir())) == 12
     assert "outputs/train/metrics.json iteration 10 12 2" in " ".join(clone.run("dvc", "metrics", "diff").split())
 
     experiment = clone.run("dvc", "exp", "list", "--name-only").strip()

@@ -11,7 +11,7 @@ import pytest
 from support import SMALL, merged
 
 from mage_pipeline.storage.files import digest_path, read_json
-from mage_pipeline.storage.tables import ADVANTAGES
+from mage_pipeline.tables import ADVANTAGES
 
 pytestmark = pytest.mark.extra
 ISOLATED = ["unshare", "--net", *([] if os.geteuid() == 0 else ["--map-root-user"])]

@@ -6,9 +6,9 @@ import pytest
 from support import STORED, THROWS, PlainRun, make_experiment, play_series
 
 from mage_pipeline import Agent
+from mage_pipeline.core.players import ModelPlayer
 from mage_pipeline.errors import InputError
-from mage_pipeline.rollout.speakers import ModelPlayer
-from mage_pipeline.rollout.styles import Direct
+from mage_pipeline.prompts.styles import Direct
 from mage_pipeline.storage.files import copy_folder
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
@@ -27,11 +27,11 @@ def test_it_is_shown_the_prompts_of_its_training_when_game_and_templates_are_gon
     run = train_briefly(env={"name": "game.py:Game"}, prompts={"play": "play.j2"})
     for name in ("game.py", "play.j2"):
         Path(name).unlink()
-    prompts, real = [], ModelPlayer.reply
-    monkeypatch.setattr(ModelPlayer, "reply", lambda *given: prompts.append(given[1].text) or real(*given))
+    prompts, real = [], ModelPlayer.step
+    monkeypatch.setattr(ModelPlayer, "step", lambda *given: prompts.append(given[1].text) or real(*given))
     agent = Agent(run.checkpoint.folder)
     play_series(agent, "rock", episodes=2)
-    assert prompts[0] == run.rollouts.steps[0].prompt
+    assert prompts[0] == run.played.steps[0].prompt
     assert prompts[1].endswith("\nNote: they like to play")
     assert prompts[2] == f"Mine. {agent.notes[0]} Now I play"
 

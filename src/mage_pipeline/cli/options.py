@@ -26,7 +26,7 @@ def load_with(params: Path, game: str | None = None, **evaluate: int | None) -> 
     overrides: dict[str, Any] = {f"evaluate.{key}": value for key, value in evaluate.items() if value is not None}
     if game and params.exists() and game in read_params(params, {"env": None, "population": None}).games:
         experiment = load_experiment(params, overrides=overrides)
-        return replace(experiment, games=[experiment.game(game)])
+        return replace(experiment, games=[experiment.setup(game)])
     if game:
         overrides |= {"env": {"name": game}}
         overrides |= dict.fromkeys(("games", "population", "league", "trial.seats", "trial.redeal"))

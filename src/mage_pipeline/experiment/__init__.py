@@ -95,7 +95,7 @@ class Experiment:
     def trained_games(self) -> list[GameSetup]:
         return [setup for setup in self.games if setup.pool("train")]
 
-    def game(self, label: str = "") -> GameSetup:
+    def setup(self, label: str = "") -> GameSetup:
         return {setup.label: setup for setup in self.games}[label]
 
     def pool(self, split: str) -> list[PoolEntry]:

@@ -60,7 +60,7 @@ class Batch:
     @cached_property
     def trials(self) -> list[Trial]:
         experiment = self.run.experiment
-        games = experiment.trained_games if self._game is None else [experiment.game(self._game)]
+        games = experiment.trained_games if self._game is None else [experiment.setup(self._game)]
         trials = new_trials(games, self.run.engine, self._agent, self._matchups, self._evaluating)
         for trial, past in zip(trials, self._pasts, strict=False):
             agent, opponent = trial.agent.memory, trial.opponent.memory

@@ -45,17 +45,17 @@ class CachedEvaluation(Evaluation):
 
 @task(task_run_name="{batch.label}: score", **CACHED)
 def score_trials(run: Run, game: str, batch: Batch, trained: Batch, after: Sequence[Saved]) -> Summary:
-    return score(run.experiment.game(game).settings, batch.trials, trained.trials)
+    return score(run.experiment.setup(game).settings, batch.trials, trained.trials)
 
 
 @task(task_run_name="{label}: measure exploitability", **CACHED)
 def measure_exploitability(run: Run, game: str, label: str, agent: PlayerRef) -> float | None:
-    return Evaluation(run.experiment.game(game), run.engine, ()).exploitability(label, agent)
+    return Evaluation(run.experiment.setup(game), run.engine, ()).exploitability(label, agent)
 
 
 @task(task_run_name="compute the exact yardsticks", **CACHED)
 def compute_bounds(run: Run, game: str) -> dict[str, Any]:
-    return Yardsticks(run.experiment.game(game)).where_known()
+    return Yardsticks(run.experiment.setup(game)).where_known()
 
 
 @task(task_run_name="publish the results", **UNCACHED)

@@ -49,7 +49,7 @@ def open_nights(experiment: Experiment, workspace: Workspace) -> Iterator[dict[s
 @task(task_run_name="{pairing.first.name} against {pairing.second.name}", **UNCACHED, **RETRIED)
 def play_match(source: Experiment | Recipe, game: str, engine: Engine, pairing: Pairing) -> dict[str, str]:
     """Play a match into the ledger, which is this task's cache. Returns what went wrong, by entrant."""
-    setup = unpack(source).game(game)
+    setup = unpack(source).setup(game)
     try:
         pairing.store(matches.play_match(setup, engine, pairing.first, pairing.second), setup.settings)
     except matches.BrokenEntrant as error:

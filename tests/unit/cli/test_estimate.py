@@ -5,7 +5,7 @@ import pytest
 from pytest import approx
 from support import command, write_params
 
-from mage_pipeline.training import iteration
+from mage_pipeline.training.trainer import Trainer
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
@@ -35,13 +35,13 @@ def test_one_iteration_is_scaled_to_the_run_and_nothing_is_kept(flags):
 def test_a_part_is_projected_from_how_its_time_grows(monkeypatch, seconds, played):
     sizes = []
 
-    def train_iteration(*arguments, real=iteration.train_iteration):
-        rollouts, metrics = real(*arguments)
-        sizes.append(len(rollouts.matchups) // 4)
+    def iterate(*arguments, real=Trainer.iterate):
+        trials, metrics = real(*arguments)
+        sizes.append(len(trials) // 4)
         spent = seconds(sizes[-1]) + 100 * (len(sizes) == 1)
-        return rollouts, metrics | {"seconds/sampling": spent, "seconds/update": spent}
+        return trials, metrics | {"seconds/sampling": spent, "seconds/update": spent}
 
-    monkeypatch.setattr(iteration, "train_iteration", train_iteration)
+    monkeypatch.setattr(Trainer, "iterate", iterate)
     cost = estimate("--json", "--groups", "2", rollout={"groups": 12}, trial={"memory": "history"})
     assert sizes == played
     assert cost["sampling_seconds"] == cost["update_seconds"] == approx(seconds(12), rel=0.1)
@@ -49,11 +49,11 @@ def test_a_part_is_projected_from_how_its_time_grows(monkeypatch, seconds, playe
 
 
 def test_validations_count_towards_the_hours(monkeypatch):
-    def train_iteration(*arguments, real=iteration.train_iteration):
-        rollouts, metrics = real(*arguments)
-        return rollouts, metrics | {"seconds/sampling": 3600_000, "seconds/update": 0}
+    def iterate(*arguments, real=Trainer.iterate):
+        trials, metrics = real(*arguments)
+        return trials, metrics | {"seconds/sampling": 3600_000, "seconds/update": 0}
 
-    monkeypatch.setattr(iteration, "train_iteration", train_iteration)
+    monkeypatch.setattr(Trainer, "iterate", iterate)
     pair = {"members": [{}, {}], "select_every": 3}
     cost = estimate("--json", learners=pair, validation={"every": 2, "trials": 12}, train={"iterations": 6})
     # Updates, selections, the leader alone, and the agent before RL.

@@ -6,8 +6,7 @@ import pytest
 from jsonschema import Draft202012Validator
 from support import ROOT, command
 
-from mage_pipeline.config.params import read_yaml
-from mage_pipeline.config.schema import MODELINE
+from mage_pipeline.config.params import MODELINE, read_yaml
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 

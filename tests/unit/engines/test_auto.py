@@ -5,7 +5,7 @@ import torch
 
 from mage_pipeline.config import Settings
 from mage_pipeline.engines import auto
-from mage_pipeline.rollout.experiment import resolve
+from mage_pipeline.experiment.loading import resolve
 from mage_pipeline.storage.checkpoint import Checkpoint, ModelSource, Weights
 
 

@@ -6,23 +6,23 @@ from pathlib import Path
 
 import pytest
 from pytest import approx
-from support import command, make_experiment, play, write_params
+from support import command, make_setup, play, write_params
 
+from mage_pipeline.core.players import ScriptedPlayer
 from mage_pipeline.envs.base import Uniform
 from mage_pipeline.errors import InputError
-from mage_pipeline.rollout.players import ScriptedPlayer
 
 ANY_THROW = {"favourite": {"one_of": ["rock", "paper", "scissors"]}, "p": 1}
 
 
 def throws_by_trial(kind, options, episodes=4):
-    experiment = make_experiment(
+    setup = make_setup(
         population={"train": [{"name": "it", "kind": kind, "options": options}]},
         trial={"episodes": episodes},
         rollout={"groups": 60, "group_size": 2},
     )
     throws = defaultdict(list)
-    for episode in play(experiment, ScriptedPlayer(Uniform())).episodes:
+    for episode in play(setup, ScriptedPlayer(Uniform())).episodes:
         throws[episode.group, episode.trial].append(episode.actions[1 - episode.seat])
     return throws
 
@@ -39,7 +39,7 @@ def test_a_drawn_opponent_lasts_a_trial_is_shared_by_its_group_and_differs_betwe
 
 def test_ranges_reach_inside_lists_and_leave_the_kinds_own_options():
     drawn = {"name": "loose", "kind": "aggressive", "options": {"bet": [{"between": [0.2, 0.6]}, 1, 1]}}
-    family = make_experiment(env={"name": "kuhn_poker"}, population={"train": [drawn]}).game.opponents["loose"]
+    family = make_setup(env={"name": "kuhn_poker"}, population={"train": [drawn]}).game.opponents["loose"]
     members = [family.pick(seed, 0) for seed in range(300)]
     bluffs = [member.bet[0] for member in members]
     assert (min(bluffs), max(bluffs)) == approx((0.2, 0.6), abs=0.02)
@@ -91,12 +91,12 @@ def test_resolved_settings_keep_ranges_and_strategies(in_tmp_path):
 )
 def test_a_bad_opponent_is_named(sections, message):
     with pytest.raises(InputError, match=message):
-        make_experiment(population=sections)
+        make_setup(population=sections)
 
 
 def family_of(game, kind, **options):
     pools = {"train": [{"name": "it", "kind": kind, "options": options}], "heldout": []}
-    return make_experiment(env={"name": game}, population=pools)
+    return make_setup(env={"name": game}, population=pools)
 
 
 def test_a_range_draws_whole_numbers_where_its_option_takes_no_others():
@@ -109,8 +109,8 @@ def test_a_range_draws_whole_numbers_where_its_option_takes_no_others():
 
 
 def test_a_range_on_a_generated_opponent_draws_one_machine_for_the_whole_trial():
-    experiment = family_of("prisoners_dilemma", "machines", states={"one_of": [1]}, nice={"between": [0, 0.1]})
+    setup = family_of("prisoners_dilemma", "machines", states={"one_of": [1]}, nice={"between": [0, 0.1]})
     moves = defaultdict(set)
-    for episode in play(experiment, ScriptedPlayer(Uniform())).episodes:
+    for episode in play(setup, ScriptedPlayer(Uniform())).episodes:
         moves[episode.group] |= {*episode.actions[1 - episode.seat :: 2]}
     assert [len(own) for own in moves.values()] == [1, 1, 1]

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
-from support import NEGOTIATION, case, command, make_experiment
+from support import NEGOTIATION, case, command, make_setup
 from typer.testing import CliRunner
 
 from mage_pipeline.cli import app
@@ -111,6 +111,6 @@ def test_a_package_offers_a_game_by_entry_point_and_an_edit_changes_its_digest(m
     Path("counting-1.dist-info/entry_points.txt").write_text("[mage_pipeline.envs]\ncount = counting:Game\n")
     monkeypatch.syspath_prepend(Path.cwd())
     assert "count, for one" in command("envs")
-    before = make_experiment(env={"name": "count"}).digests
+    before = make_setup(env={"name": "count"}).digests
     Path("counting.py").write_text(GAME.format("max_turns = 3"))
-    assert make_experiment(env={"name": "count"}).digests != before
+    assert make_setup(env={"name": "count"}).digests != before

@@ -5,11 +5,18 @@ from itertools import product
 from random import Random
 
 import pytest
-from support import make_experiment
+from support import make_setup
 
 from mage_pipeline.envs.games.dilemma import PrisonersDilemma
-from mage_pipeline.envs.games.dilemma.behaviour import of_machine, rare_strategies
-from mage_pipeline.envs.games.dilemma.families import Generated, Lookups, Machines, Punishers, Tallies
+from mage_pipeline.envs.games.dilemma.families import (
+    Generated,
+    Lookups,
+    Machines,
+    Punishers,
+    Tallies,
+    of_machine,
+    rare_strategies,
+)
 from mage_pipeline.envs.games.dilemma.library import Axelrod, LibraryPlayer, distinct_strategies, place, read_table
 from mage_pipeline.envs.games.dilemma.rules import ACTIONS, BestResponse, Machine
 from mage_pipeline.errors import InputError
@@ -32,7 +39,7 @@ def play(moves, opponent, seat=0, rounds=None):
 
 
 def dilemma(options=None, **sections):
-    return make_experiment(env={"name": "prisoners_dilemma", "options": options or {}}, **sections)
+    return make_setup(env={"name": "prisoners_dilemma", "options": options or {}}, **sections)
 
 
 def library(*names):
@@ -57,8 +64,8 @@ def test_the_second_seat_does_not_see_the_move_that_it_answers():
 
 
 def test_the_training_pool_has_thousands_of_opponents_and_none_of_the_library():
-    experiment = dilemma(population={"heldout": []})
-    families = [experiment.game.opponents[entry.name] for entry in experiment.pool("train")]
+    setup = dilemma(population={"heldout": []})
+    families = [setup.game.opponents[entry.name] for entry in setup.pool("train")]
     assert all(isinstance(family, Generated) for family in families)
     assert len({family.pick(seed, 0) for family in families for seed in range(300)}) > 2000
     assert families[-1].pick(5, 0) == families[-1].pick(5, 2)
@@ -147,13 +154,11 @@ def test_a_family_that_spares_the_library_draws_again(monkeypatch):
 @pytest.mark.extra
 class TestLibrary:
     def test_no_machine_of_training_or_validation_plays_as_a_held_out_strategy(self):
-        experiment = dilemma(validation={"every": 1})
-        rows = (row for entry in experiment.pool("heldout") for row in [read_table()[entry.name]])
+        setup = dilemma(validation={"every": 1})
+        rows = (row for entry in setup.pool("heldout") for row in [read_table()[entry.name]])
         heldout = {"".join("CD"[int(move)] for move in row[0]) for row in rows if (row == row[0]).all()}
-        assert (len(experiment.pool("heldout")), heldout) == (144, rare_strategies() & heldout)
-        families = [
-            experiment.game.opponents[e.name] for split in ("train", "validation") for e in experiment.pool(split)
-        ]
+        assert (len(setup.pool("heldout")), heldout) == (144, rare_strategies() & heldout)
+        families = [setup.game.opponents[e.name] for split in ("train", "validation") for e in setup.pool(split)]
         drawn = (family.pick(seed, 0) for family in families if not family.noise for seed in range(5000, 5500))
         assert not heldout & {of_machine(machine.states, 10) for machine in drawn}
 
@@ -188,9 +193,9 @@ class TestLibrary:
                 assert ours == "".join(str(theirs) for _, theirs in moves), name
 
     def test_the_yardsticks_of_the_whole_library(self):
-        experiment = dilemma(population={"train": [{"name": "random"}]})
-        [seat, _] = Yardsticks(experiment).of_split("heldout")["seats"]
-        assert len(experiment.pool("heldout")) == 176
+        setup = dilemma(population={"train": [{"name": "random"}]})
+        [seat, _] = Yardsticks(setup).of_split("heldout")["seats"]
+        assert len(setup.pool("heldout")) == 176
         # These were computed by other code, with other seeds for the strategies that play at random.
         figures = [seat[name] for name in ("best_member", "memoryless", "best_response")]
         assert figures == pytest.approx([2.81, 3.03, 3.62], rel=0.01)
@@ -205,8 +210,8 @@ class TestLibrary:
         assert (seat["best_member_name"], seat["best_member"]) == ("Grudger", pytest.approx((3 * 9 + 2) / 4 / 3))
 
     def test_any_strategy_can_be_named_and_one_that_is_trained_on_is_not_held_out(self):
-        experiment = dilemma(population={"train": library("titfortat", "DBS")})
-        heldout = {entry.options["strategy"] for entry in experiment.pool("heldout")}
+        setup = dilemma(population={"train": library("titfortat", "DBS")})
+        heldout = {entry.options["strategy"] for entry in setup.pool("heldout")}
         assert len(heldout) == 174  # With the tabulated seeds, FirstByFeld is tit for tat too.
         assert not any(read_table()[name].tolist() == read_table()["TitForTat"].tolist() for name in heldout)
         with pytest.raises(InputError, match=r"no strategy 'TitForTot'.*TitForTat"):

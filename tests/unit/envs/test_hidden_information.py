@@ -3,12 +3,10 @@
 from collections import defaultdict
 
 import pytest
-from support import NEGOTIATION, case, make_experiment, puppet_player
+from support import NEGOTIATION, case, make_setup, play, puppet_player
 
+from mage_pipeline.core.types import Matchup
 from mage_pipeline.envs.seeds import episode_seed
-from mage_pipeline.rollout.lineup import against_pool
-from mage_pipeline.storage.rollouts import Rollouts
-from mage_pipeline.storage.tables import Matchup
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
@@ -37,7 +35,7 @@ CASES = {
 @pytest.mark.parametrize("name", [case(name) for name in CASES])
 def test_the_secret_changes_no_prompt(name):
     opponent, seat, reply, deal = CASES[name]
-    experiment = make_experiment(
+    setup = make_setup(
         env={"name": name},
         population={"train": [{"name": opponent}], "heldout": []},
         trial={"memory": "both", "redeal": False},
@@ -49,17 +47,17 @@ def test_the_secret_changes_no_prompt(name):
         return f"<action>{move}</action><note>Hm.</note>"
 
     matchups = [Matchup(n, n, "train", opponent, seat, 2 * n, 0) for n in range(60)]
-    rollouts = against_pool(experiment, puppet_player(experiment, say)).play(Rollouts(matchups), 2)
+    played = play(setup, puppet_player(setup, say), matchups, 2)
     prompts, secrets = defaultdict(set), defaultdict(set)
     for matchup in matchups:
-        known, secret = deal(experiment.game.start(episode_seed(matchup.world_seed, 0), opponent))
-        own = [episode for episode in rollouts.episodes if episode.trial == matchup.trial]
+        known, secret = deal(setup.game.start(episode_seed(matchup.world_seed, 0), opponent))
+        own = [episode for episode in played.episodes if episode.trial == matchup.trial]
         # The moves and the result are public. Of a random opponent, only the first episode is compared.
         count = 1 if name == NEGOTIATION else 2
         view = (known, *((tuple(episode.actions), episode.reward) for episode in own[:count]))
         seen = [
             step
-            for step in rollouts.steps
+            for step in played.steps
             if step.trial == matchup.trial and (step.episode < count or step.phase == "reflect")
         ]
         assert "reflect" in {step.phase for step in seen}

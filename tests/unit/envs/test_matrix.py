@@ -6,14 +6,14 @@ from statistics import fmean
 
 import pytest
 from pytest import approx
-from support import make_experiment
+from support import make_setup
 
 from mage_pipeline.envs.games.matrix import CLASSICS, PURE, BestReply, BestResponse, MemoryOne, generate, shape
 from mage_pipeline.evaluation.bounds import Yardsticks
 
 
 def matrix(payoffs, rounds=4, **sections):
-    return make_experiment(env={"name": "matrix_game", "options": {"payoffs": payoffs, "rounds": rounds}}, **sections)
+    return make_setup(env={"name": "matrix_game", "options": {"payoffs": payoffs, "rounds": rounds}}, **sections)
 
 
 def play(game, seat, opponent, choose):
@@ -57,9 +57,9 @@ def test_no_generated_game_is_a_classic_under_other_names_or_on_another_scale():
 
 @pytest.mark.parametrize("payoffs", CLASSICS)
 def test_the_yardsticks_and_the_teacher_agree_with_trying_every_plan(payoffs):
-    experiment = matrix(payoffs, population={"train": [{"name": "generated"}]})
-    for exact in Yardsticks(experiment).of_split("train")["seats"]:
-        game, seat, plans = experiment.game, exact["seat"], [*product("AB", repeat=4)]
+    setup = matrix(payoffs, population={"train": [{"name": "generated"}]})
+    for exact in Yardsticks(setup).of_split("train")["seats"]:
+        game, seat, plans = setup.game, exact["seat"], [*product("AB", repeat=4)]
         scores = [[play(game, seat, opponent, scripted(plan)).score(seat) for plan in plans] for opponent in PURE]
         assert exact["best_response"] == approx(fmean(map(max, scores)))
         assert exact["uniform"] == approx(fmean(map(fmean, scores)))

@@ -1,13 +1,13 @@
 """OpenSpiel's games, played through the generic adapter."""
 
 import pytest
-from support import make_experiment
+from support import make_setup
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
 
 def after(name, *moves):
-    game = make_experiment(env={"name": name}).game.start(0)
+    game = make_setup(env={"name": name}).game.start(0)
     for move in moves:
         game.step(move if isinstance(move, str) else game.action_name(move))
     return game

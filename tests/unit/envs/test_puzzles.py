@@ -3,7 +3,7 @@ from random import Random
 
 import pytest
 from pytest import approx
-from support import make_experiment
+from support import make_setup
 
 from mage_pipeline.envs.games.sokoban import Room, Solver, _search_backwards
 from mage_pipeline.errors import InputError
@@ -33,9 +33,9 @@ def solve(picture):
 
 @pytest.mark.parametrize(("family", "boxes"), [("one_box", 1), ("two_boxes", 2), ("three_boxes", 3)])
 def test_a_solver_wins_every_sokoban_room_within_its_turns(family, boxes):
-    experiment, rooms = make_experiment(env={"name": "sokoban"}), set()
+    setup, rooms = make_setup(env={"name": "sokoban"}), set()
     for seed in range(100):
-        game = experiment.game.start(seed, family)
+        game = setup.game.start(seed, family)
         rooms.add(picture := game.observe(0))
         moves = solve(picture)
         assert picture.count("$") == boxes
@@ -48,9 +48,9 @@ def test_a_solver_wins_every_sokoban_room_within_its_turns(family, boxes):
 
 
 def test_a_sokoban_episode_ends_exactly_when_the_room_cannot_be_solved():
-    experiment, stuck = make_experiment(env={"name": "sokoban"}), 0
+    setup, stuck = make_setup(env={"name": "sokoban"}), 0
     for seed in range(60):
-        game = experiment.game.start(seed)
+        game = setup.game.start(seed)
         for action in game.legal_actions()[seed::7]:
             if game.to_move() is not None:
                 game.step(action)
@@ -60,7 +60,7 @@ def test_a_sokoban_episode_ends_exactly_when_the_room_cannot_be_solved():
 
 
 def test_sokoban_sums_a_turns_rewards_and_stops_at_the_win():
-    game = make_experiment(env={"name": "sokoban"}).game.start(0)
+    game = make_setup(env={"name": "sokoban"}).game.start(0)
     floor, targets = frozenset([*range(7, 11), *range(13, 17), *range(19, 23)]), frozenset([15])
     game.room = Room(floor, targets, (13, frozenset([14])), _search_backwards(floor, targets, 6))
     game.player, game.boxes = game.room.start
@@ -79,23 +79,23 @@ def test_sokoban_sums_a_turns_rewards_and_stops_at_the_win():
     [("sokoban", {}, 7), ("sokoban", {"longest": 40}, 14), ("minesweeper", {}, 7), ("minesweeper", {"size": 12}, 28)],
 )
 def test_the_turns_follow_the_size_of_the_puzzle(name, options, turns):
-    assert make_experiment(env={"name": name, "options": options}).settings.env.max_turns == turns
+    assert make_setup(env={"name": name, "options": options}).settings.env.max_turns == turns
 
 
 def test_impossible_puzzles_are_refused():
     with pytest.raises(InputError, match="no room"):
-        make_experiment(env={"name": "sokoban", "options": {"size": 5, "shortest": 90, "longest": 99}}).game.start(0)
+        make_setup(env={"name": "sokoban", "options": {"size": 5, "shortest": 90, "longest": 99}}).game.start(0)
     with pytest.raises(InputError, match="do not fit"):
-        make_experiment(
+        make_setup(
             env={"name": "minesweeper"}, population={"train": [{"name": "fields", "options": {"mines": 35}}]}
         ).game.start(0)
 
 
 def test_minesweeper_pays_for_cells_cascades_and_the_win():
-    experiment, paid = make_experiment(env={"name": "minesweeper"}), set()
-    assert experiment.settings.trial.redeal is False
+    setup, paid = make_setup(env={"name": "minesweeper"}), set()
+    assert setup.settings.trial.redeal is False
     for seed in range(40):
-        game = experiment.game.start(seed)
+        game = setup.game.start(seed)
         marks = [(0, game.observe(0).count("?"))]
         for row, column in sorted({*game.cells} - game.mines):
             if game.to_move() is not None:
@@ -107,7 +107,7 @@ def test_minesweeper_pays_for_cells_cascades_and_the_win():
 
 
 def test_minesweeper_counts_neighbours_and_shows_only_the_mine_that_was_hit():
-    game = make_experiment(env={"name": "minesweeper"}).game.start(0)
+    game = make_setup(env={"name": "minesweeper"}).game.start(0)
     game.mines, game.opened = {(1, 1), (1, 3), (6, 6)}, set()
     for action in ("1,2", "2,1", "1,1"):
         game.step(action)
@@ -117,7 +117,7 @@ def test_minesweeper_counts_neighbours_and_shows_only_the_mine_that_was_hit():
 
 @pytest.mark.parametrize("moves", [1, 3])
 def test_sokobans_solver_takes_a_shortest_way_and_its_two_views_agree(moves):
-    games = [make_experiment(env={"name": "sokoban", "options": {"view": view}}).game for view in ("map", "places")]
+    games = [make_setup(env={"name": "sokoban", "options": {"view": view}}).game for view in ("map", "places")]
     for seed in range(10):
         drawn, listed = (game.start(seed) for game in games)
         cells, names = (

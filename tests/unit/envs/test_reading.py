@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mage_pipeline.envs.reading import read_cell, read_choice
-from mage_pipeline.rollout.styles import last_tag
+from mage_pipeline.prompts.styles import last_tag
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=50)
 words = st.text("abcdefgh", min_size=1, max_size=5)

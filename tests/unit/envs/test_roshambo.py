@@ -6,13 +6,13 @@ from random import Random
 from statistics import mean
 
 import pytest
-from support import ROOT, make_experiment
+from support import ROOT, make_experiment, make_setup
 
 from experiments.roshambo import figures
 from mage_pipeline.envs.games.roshambo import BOTS, FAMILIES, BestResponse, Bot, Generated, Roshambo
 from mage_pipeline.envs.games.rps import THROWS
 from mage_pipeline.errors import InputError
-from mage_pipeline.rollout.experiment import load_experiment
+from mage_pipeline.experiment.loading import load_experiment
 from mage_pipeline.storage.files import FORMAT, write_json
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
@@ -136,9 +136,7 @@ def test_a_bot_is_told_the_throws_from_its_own_side(seat):
 
 def test_the_bots_are_held_out_unless_training_can_play_as_one():
     def held_out(**population):
-        return {
-            entry.name for entry in make_experiment(env={"name": "roshambo"}, population=population).pool("heldout")
-        }
+        return {entry.name for entry in make_setup(env={"name": "roshambo"}, population=population).pool("heldout")}
 
     assert {*BOTS} - held_out() == {"randbot", "rockbot", "rotatebot", "copybot"}
     assert {*BOTS} - held_out(train=[{"name": "mine", "kind": "sunCrazybot"}]) == {"sunCrazybot"}
@@ -176,6 +174,6 @@ def test_a_bot_that_counts_as_met_is_one_that_training_draws(family, seed, bot):
 
 
 def test_the_preset_still_meets_every_bot_of_the_benchmark():
-    experiment = load_experiment(ROOT / "presets/tiny-roshambo.yaml")
-    assert {entry.name for split in ("train", "heldout") for entry in experiment.pool(split)} >= {*BOTS}
-    assert not {*BOTS} & {entry["name"] for entry in experiment.opponents_met()}
+    setup = load_experiment(ROOT / "presets/tiny-roshambo.yaml").setup()
+    assert {entry.name for split in ("train", "heldout") for entry in setup.pool(split)} >= {*BOTS}
+    assert not {*BOTS} & {entry["name"] for entry in setup.opponents_met()}

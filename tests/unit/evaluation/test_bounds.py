@@ -6,13 +6,14 @@ from itertools import product
 
 import pytest
 from pytest import approx
-from support import command, kuhn_pool, make_experiment, make_policy, policy_player, puppet_player, write_params
+from support import command, kuhn_pool, make_policy, make_setup, policy_player, puppet_player, write_params
 
+from mage_pipeline.core.players import ScriptedPlayer
+from mage_pipeline.core.types import Player
 from mage_pipeline.errors import InputError
 from mage_pipeline.evaluation import solver
 from mage_pipeline.evaluation.bounds import Yardsticks
 from mage_pipeline.evaluation.exploitability import exploitability
-from mage_pipeline.rollout.players import Player, ScriptedPlayer
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 KUHN = {"name": "kuhn_poker"}
@@ -100,11 +101,11 @@ def test_what_cannot_be_solved_is_refused(monkeypatch):
 
 @pytest.mark.parametrize(("opponents", "episodes", "message"), [(10, 10, "too varied"), (400, 3, "too large")])
 def test_what_would_take_gigabytes_is_refused_in_little_memory(opponents, episodes, message):
-    experiment = make_experiment(env=KUHN, population=kuhn_pool(opponents), evaluate={"episodes": episodes})
+    setup = make_setup(env=KUHN, population=kuhn_pool(opponents), evaluate={"episodes": episodes})
     tracemalloc.start()
     try:
         with pytest.raises(InputError, match=message):
-            Yardsticks(experiment).of_split("train")
+            Yardsticks(setup).of_split("train")
         assert tracemalloc.get_traced_memory()[1] < 300e6
     finally:
         tracemalloc.stop()
@@ -112,8 +113,8 @@ def test_what_would_take_gigabytes_is_refused_in_little_memory(opponents, episod
 
 @pytest.mark.parametrize(("name", "value"), [("random", 11 / 24), ("cfr", 0), ("folder", 1)])
 def test_exploitability_is_half_of_nash_conv(name, value):
-    experiment = make_experiment(env=KUHN)
-    assert exploitability(experiment, ScriptedPlayer(experiment.game.opponent(name, ""))) == approx(value, abs=2e-3)
+    setup = make_setup(env=KUHN)
+    assert exploitability(setup, ScriptedPlayer(setup.game.opponent(name, ""))) == approx(value, abs=2e-3)
 
 
 def test_a_direct_models_exploitability_is_exact_and_agrees_with_sampling():
@@ -121,11 +122,11 @@ def test_a_direct_models_exploitability_is_exact_and_agrees_with_sampling():
         def act(self, turns):
             return agent.act(turns)
 
-    experiment = make_experiment(env=KUHN, evaluate={"trials": 1500, "top_p": 1})
-    agent = policy_player(experiment, make_policy())
-    exact = exploitability(experiment, agent)
-    assert exact == approx(exploitability(make_experiment(env=KUHN, evaluate={"seed": 1}), agent), abs=1e-6)
-    assert exact == approx(exploitability(experiment, Opaque()), abs=0.03)
+    setup = make_setup(env=KUHN, evaluate={"trials": 1500, "top_p": 1})
+    agent = policy_player(setup, make_policy())
+    exact = exploitability(setup, agent)
+    assert exact == approx(exploitability(make_setup(env=KUHN, evaluate={"seed": 1}), agent), abs=1e-6)
+    assert exact == approx(exploitability(setup, Opaque()), abs=0.03)
 
 
 @pytest.mark.parametrize(
@@ -133,7 +134,5 @@ def test_a_direct_models_exploitability_is_exact_and_agrees_with_sampling():
     [(lambda prompt: f"<action>{'fold' if 'fold |' in prompt else 'check'}</action>", 1), (lambda _: "Hm", None)],
 )
 def test_a_reasoning_models_exploitability_comes_from_its_legal_replies(say, value):
-    experiment = make_experiment(
-        env=KUHN, rollout={"style": "reasoning", "max_reply_tokens": 40}, evaluate={"trials": 2}
-    )
-    assert exploitability(experiment, puppet_player(experiment, say)) == approx(value)
+    setup = make_setup(env=KUHN, rollout={"style": "reasoning", "max_reply_tokens": 40}, evaluate={"trials": 2})
+    assert exploitability(setup, puppet_player(setup, say)) == approx(value)

@@ -3,18 +3,18 @@ from collections import Counter
 import numpy as np
 import pytest
 from pytest import approx
-from support import make_experiment
+from support import make_setup
 
 from mage_pipeline.config.sections import EvaluateConfig
+from mage_pipeline.core.types import Episode
 from mage_pipeline.evaluation.results import Outcomes
-from mage_pipeline.storage.tables import Episode
 
 POOL = [{"name": "rock_85", "weight": 3}, {"name": "paper_85"}]
-SETTINGS = make_experiment(population={"train": POOL, "heldout": []}).settings
+SETTINGS = make_setup(population={"train": POOL, "heldout": []}).settings
 
 
 def outcomes(trials, episodes=1, seats=1):
-    """`trials` gives, for of_trial opponent, the rewards of of_trial trial."""
+    """`trials` gives, for each opponent, the rewards of each trial."""
     settings = SETTINGS.model_copy(update={"evaluate": EvaluateConfig(episodes=episodes)})
     rows = [
         Episode(0, trial, name, trial % seats, number, reward, reward > 0, "", "", [], [])
@@ -78,7 +78,7 @@ def test_gain_and_lead_are_paired_by_trial():
     ],
 )
 def test_intervals_keep_their_coverage_when_one_outcome_is_rare(trials, rewards, odds, stated):
-    settings = make_experiment(population={"train": POOL[:1], "heldout": []}, evaluate={"episodes": 1}).settings
+    settings = make_setup(population={"train": POOL[:1], "heldout": []}, evaluate={"episodes": 1}).settings
     settings, rng, covered = settings.changed(env={"reward_range": stated}), np.random.default_rng(0), 0
     for _ in range(300):
         drawn = enumerate(rng.choice(rewards, trials, p=odds))

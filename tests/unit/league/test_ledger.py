@@ -1,7 +1,7 @@
 from pathlib import Path
 
 import pytest
-from support import make_experiment
+from support import make_setup
 
 from mage_pipeline.league.ledger import Ledger
 from mage_pipeline.storage.files import write_json
@@ -14,7 +14,7 @@ GAME = "from mage_pipeline.envs.games.rps import *\nclass Game(RockPaperScissors
 
 def test_each_game_has_a_ledger_of_its_own():
     def ledger(name):
-        (found := Ledger(make_experiment(env={"name": name}))).open_inbox()
+        (found := Ledger(make_setup(env={"name": name}))).open_inbox()
         return found.game
 
     for file in ("a.py", "b.py"):
@@ -27,6 +27,6 @@ def test_each_game_has_a_ledger_of_its_own():
 
 @pytest.mark.parametrize("owner", ["kuhn_poker", "openspiel:kuhn_poker"])
 def test_a_ledger_that_names_no_game_stays_with_that_of_its_entrants(owner):
-    games = {name: make_experiment(env={"name": name}) for name in ("kuhn_poker", "openspiel:kuhn_poker")}
+    games = {name: make_setup(env={"name": name}) for name in ("kuhn_poker", "openspiel:kuhn_poker")}
     write_json(Path("league/kuhn_poker/entrants/0/state.json"), {"manner": games[owner].spec.to_record()})
     assert [name for name, game in games.items() if Ledger(game).game == "kuhn_poker"] == [owner]

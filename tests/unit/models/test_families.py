@@ -16,9 +16,9 @@ from mage_pipeline.engines.transformers_engine import TransformersEngine
 from mage_pipeline.errors import InputError
 from mage_pipeline.models.export import export_checkpoint
 from mage_pipeline.models.loading import load_policy
+from mage_pipeline.models.scoring import Pack
 from mage_pipeline.models.source import pin_model
 from mage_pipeline.storage.checkpoint import Checkpoint, CheckpointState
-from mage_pipeline.training.scoring import Pack
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 

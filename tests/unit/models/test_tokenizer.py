@@ -10,7 +10,7 @@ from tokenizers.models import BPE
 from mage_pipeline.errors import InputError
 from mage_pipeline.models import tiny
 from mage_pipeline.models.tokenizer import Tokenizer
-from mage_pipeline.rollout.styles import Direct, Prompt, Reasoning
+from mage_pipeline.prompts.styles import Direct, Prompt, Reasoning
 
 
 def sentencepiece(**options):

@@ -1,8 +1,7 @@
 import pytest
-from support import make_experiment, play, puppet_player
+from support import make_setup, play, puppet_player
 
 from mage_pipeline.report.progress import why_idle
-from mage_pipeline.training.advantages import add_advantages
 
 
 @pytest.mark.parametrize(
@@ -15,8 +14,6 @@ from mage_pipeline.training.advantages import add_advantages
     ],
 )
 def test_an_idle_iteration_gets_its_likely_cause(reply, rollout, reason):
-    experiment = make_experiment(
-        trial={"episodes": 1}, rollout={"style": "reasoning", "max_reply_tokens": 40} | rollout
-    )
-    steps = add_advantages(experiment, play(experiment, puppet_player(experiment, lambda _: reply)), {}).advantages
-    assert why_idle(steps, experiment.settings).startswith(reason)
+    setup = make_setup(trial={"episodes": 1}, rollout={"style": "reasoning", "max_reply_tokens": 40} | rollout)
+    steps = play(setup, puppet_player(setup, lambda _: reply)).steps
+    assert why_idle(steps, setup.settings).startswith(reason)

@@ -2,15 +2,14 @@ import re
 
 import pytest
 from pytest import approx
-from support import kuhn_pool, make_experiment
+from support import alone, kuhn_pool, make_setup, trials_of
 
+from mage_pipeline.core.types import Episode, episodes_of
 from mage_pipeline.evaluation.results import score
-from mage_pipeline.report import grids, plot, wording
+from mage_pipeline.report import page, plot, wording
 from mage_pipeline.report.findings import Findings
 from mage_pipeline.report.metrics import evaluation_metrics
 from mage_pipeline.report.text import print_bounds, print_findings
-from mage_pipeline.storage.rollouts import Rollouts
-from mage_pipeline.storage.tables import Episode
 from mage_pipeline.training.metrics import rollout_metrics
 
 SIZE = 41
@@ -33,16 +32,16 @@ def played(episodes, gain):
         for trial in range(2)
         for number in range(episodes)
     ]
-    return Rollouts([None] * 2 * SIZE, rows)
+    return trials_of(make_setup(), rows)
 
 
 def found(episodes, controls):
-    settings = make_experiment(
+    settings = make_setup(
         env={"name": "kuhn_poker"}, population=kuhn_pool(SIZE), trial={"episodes": episodes}, evaluate={"trials": 2}
     ).settings
     own = played(episodes, 0.05)
     agents = {"trained": own} | {name: played(episodes, gain) for name, gain in controls.items()}
-    summaries = {name: score(settings, rollouts, own) | {"exploitability": None} for name, rollouts in agents.items()}
+    summaries = {name: score(settings, trials, own) | {"exploitability": None} for name, trials in agents.items()}
     return Findings(settings, summaries.pop("trained"), summaries, {"train": {"episodes": episodes, "seats": [SEAT]}})
 
 
@@ -67,7 +66,7 @@ def test_the_terminal_gives_the_spread_and_the_extremes_with_their_controls(find
 
 
 def test_the_pages_table_has_every_opponent_and_colours_that_follow_the_rewards(findings):
-    grid = grids.opponent_grid(findings, "train")
+    grid = page.opponent_grid(findings, "train")
     row = {title: cell.value for title, cell in zip(grid.header[1:], grid.rows["o20"], strict=True)}
     assert len(grid.rows) == SIZE
     assert (
@@ -78,7 +77,9 @@ def test_the_pages_table_has_every_opponent_and_colours_that_follow_the_rewards(
 
 
 def test_mlflow_gets_quartiles_in_place_of_each_opponent(findings):
-    evaluated, trained = evaluation_metrics(findings), rollout_metrics(findings.settings, played(2, 0.05))
+    setup = make_setup(env={"name": "kuhn_poker"}, population=kuhn_pool(SIZE), trial={"episodes": 2})
+    trials = trials_of(setup, episodes_of(played(2, 0.05)))
+    evaluated, trained = evaluation_metrics(findings), rollout_metrics(alone(setup), trials)
     assert not [name for name in evaluated | trained if re.search(r"/o\d", name)]
     assert evaluated["evaluation/swapped/train/opponents/worst"] == approx(1.6)
     assert (trained["opponents/median"], trained["reward/all/episode_1"]) == approx((3, 3))

@@ -3,10 +3,10 @@ from dataclasses import replace
 import pytest
 from support import STORED
 
+from mage_pipeline.core.types import Episode
 from mage_pipeline.errors import InputError
 from mage_pipeline.report.trials import Selection, select_trials
-from mage_pipeline.storage.rollouts import Rollouts
-from mage_pipeline.storage.tables import STEPS, Episode, Failure, as_exchange
+from mage_pipeline.tables import EPISODES, FAILURES, STEPS, DroppedTrial, Exchange
 
 STEP = STEPS.read(STORED / STEPS.file)[0]
 TURNS, WORST, SLOPPY = 120, 37, 38
@@ -21,9 +21,12 @@ def step(trial, turn):
 def folder(tmp_path_factory):
     """Forty long trials against four opponents, and one that failed."""
     episodes = [Episode(n, n, f"o{n // 10}", 0, 0, -(n == WORST) - n / 100, False, "", "", [], []) for n in range(40)]
-    failure = Failure(40, "o1", 0, None, "Traceback", 0, [as_exchange(step(40, 0), 0, 0, "play")])
+    said = {name: getattr(step(40, 0), name) for name in Exchange.__annotations__}
+    failure = DroppedTrial(40, "o1", 0, None, "Traceback", 0, [said])
     steps = [step(trial, turn) for trial in range(40) for turn in range(TURNS)]
-    Rollouts(episodes=episodes, steps=steps, failures=[failure]).save(folder := tmp_path_factory.mktemp("trials"))
+    folder = tmp_path_factory.mktemp("trials")
+    for table, rows in ((EPISODES, episodes), (STEPS, steps), (FAILURES, [failure])):
+        table.save(folder, rows)
     return folder
 
 
@@ -64,6 +67,6 @@ def test_the_trials_of_format_1_are_shown():
 
 
 def test_an_agent_that_had_no_turn_has_trials_without_steps(tmp_path):
-    Rollouts(episodes=[Episode(0, 0, "o", 0, 0, 1, True, "They left.", "", [], [])]).save(tmp_path)
+    EPISODES.save(tmp_path, [Episode(0, 0, "o", 0, 0, 1, True, "They left.", "", [], [])])
     [trial] = select_trials(tmp_path, [], [], Selection())
     assert (trial["episodes"], trial["steps"]) == ([[0, 1, "They left."]], [])

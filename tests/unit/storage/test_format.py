@@ -3,16 +3,18 @@
 import pyarrow.parquet as pq
 import pytest
 from pytest import approx
+from safetensors.torch import load_file, save
 from support import STORED, plain_logprobs
 
 from mage_pipeline.config.sections import ModelConfig
+from mage_pipeline.core.learner import Learner
 from mage_pipeline.errors import InputError
+from mage_pipeline.evaluation.results import RESULTS
+from mage_pipeline.experiment.loading import load_experiment
 from mage_pipeline.models.loading import load_policy
-from mage_pipeline.rollout.experiment import load_experiment
 from mage_pipeline.storage.checkpoint import Checkpoint
 from mage_pipeline.storage.files import read_json, write_json
-from mage_pipeline.storage.tables import ADVANTAGES, EPISODES, MATCHUPS, RESULTS, STEPS
-from mage_pipeline.training.optimizer import Optimizer
+from mage_pipeline.tables import ADVANTAGES, EPISODES, MATCHUPS, STEPS
 
 CHECKPOINT = Checkpoint(STORED / "checkpoint")
 
@@ -22,9 +24,9 @@ def test_tables_open(table, rows):
     assert len(table.read(STORED / table.file)) == rows
 
 
-def test_the_checkpoint_opens_whole_and_plays_as_it_did(tmp_path):
+def test_the_checkpoint_opens_whole_and_plays_as_it_did():
     state = CHECKPOINT.read_state()
-    assert (state.iteration, state.pool[0]["name"], list(state.running["step"])) == (1, "rock_85", ["rock_85"])
+    assert (state.iteration, state.pool[0]["name"], list(state.parts["running"]["step"])) == (1, "rock_85", ["rock_85"])
     policy = load_policy(state.model, ModelConfig(device="cpu"))
     policy.load(CHECKPOINT)
 
@@ -33,10 +35,9 @@ def test_the_checkpoint_opens_whole_and_plays_as_it_did(tmp_path):
     logprobs = plain_logprobs(policy.model, step.prompt_ids, step.reply_ids, step.choices)
     assert logprobs[logprobs.isfinite()].tolist() == approx([-0.84319, -0.84561, -1.96346], abs=1e-4)
 
-    optimizer = Optimizer(policy, load_experiment(STORED / "params.yaml").settings.train)
-    optimizer.load(CHECKPOINT)
-    optimizer.save(saved := Checkpoint(tmp_path))
-    assert saved.optimizer.read_bytes() == CHECKPOINT.optimizer.read_bytes()
+    learner = Learner(policy, load_experiment(STORED / "params.yaml").settings.train)
+    learner.load_state_dict(load_file(CHECKPOINT.optimizer))
+    assert save(learner.state_dict()) == CHECKPOINT.optimizer.read_bytes()
 
 
 @pytest.mark.parametrize(("found", "message"), [(2, "has format 2, .* Upgrade"), ("x", "is damaged")])

@@ -3,15 +3,16 @@ from dataclasses import replace
 import pandas as pd
 import pyarrow.parquet as pq
 import pytest
-from support import STORED, credited_steps, make_experiment, make_policy
+from support import STORED, credited_steps, make_policy, make_setup
 
 from mage_pipeline.errors import InputError
-from mage_pipeline.storage.tables import ADVANTAGES, EPISODES, RESULTS
+from mage_pipeline.evaluation.results import RESULTS
+from mage_pipeline.tables import ADVANTAGES, EPISODES
 
 
 @pytest.fixture(scope="module")
 def steps():
-    return credited_steps(make_experiment(), make_policy())
+    return credited_steps(make_setup(), make_policy())
 
 
 @pytest.fixture

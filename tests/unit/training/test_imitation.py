@@ -2,16 +2,26 @@ import json
 from pathlib import Path
 
 import pytest
-from support import SMALL, TOKENIZER, PlainRun, command, make_experiment, make_policy, policy_player, write_params
+from support import (
+    SMALL,
+    TOKENIZER,
+    PlainRun,
+    command,
+    evaluated,
+    make_experiment,
+    make_policy,
+    make_setup,
+    policy_player,
+    taught_in,
+    write_params,
+)
 
+from mage_pipeline.core.learner import Learner
 from mage_pipeline.errors import InputError
-from mage_pipeline.evaluation.evaluate import evaluate_agent
 from mage_pipeline.log import warn_once
-from mage_pipeline.rollout.styles import Prompt, Reasoning
 from mage_pipeline.pipeline.fingerprint import fingerprint
-from mage_pipeline.training.imitation import demonstrated, warm_up
-from mage_pipeline.training.lessons import teach
-from mage_pipeline.training.optimizer import Optimizer
+from mage_pipeline.prompts.styles import Prompt, Reasoning
+from mage_pipeline.training.warmup import demonstrated, warm_up
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 HISTORY = {"memory": "history"}
@@ -19,35 +29,38 @@ ROCK = {"train": [{"name": "rock_100"}], "heldout": []}
 
 
 def taught(**sections):
-    experiment = make_experiment(**sections)
-    return teach(experiment, policy_player(experiment, make_policy()), step=0)
+    return taught_in(make_experiment(**sections))
 
 
 def shown(*lines, **sections):
-    """The lessons of a file with those lines, as one list."""
+    """The examples of a file with those lines, as one list."""
     if lines:
         Path("shown.jsonl").write_text("\n".join(line if isinstance(line, str) else json.dumps(line) for line in lines))
     experiment = make_experiment(warmup={"demonstrations": "shown.jsonl"}, **sections)
-    return [step for steps in demonstrated(experiment, policy_player(experiment, make_policy())) for step in steps]
+    return [
+        step
+        for steps in demonstrated(experiment.setup(), policy_player(experiment.setup(), make_policy()))
+        for step in steps
+    ]
 
 
 @pytest.mark.parametrize("style", ["direct", "reasoning"])
 def test_the_facts_are_true_notes_that_the_reader_accepts(style):
     experiment = make_experiment(rollout={"style": style}, warmup={"trials": 5})
-    student = policy_player(experiment, make_policy())
-    lessons = teach(experiment, student, step=0)
-    assert len(lessons) == 10
-    for lesson in lessons:
-        prompt = TOKENIZER.decode(lesson.prompt_ids)
+    student = policy_player(experiment.setup(), make_policy())
+    examples = taught_in(experiment)
+    assert len(examples) == 10
+    for example in examples:
+        prompt = TOKENIZER.decode(example.prompt_ids)
         throw = prompt.rpartition("they played ")[2].partition(".")[0]
         assert (
-            student.style.read("reflect", prompt, TOKENIZER.decode(lesson.reply_ids))
+            student.style.read("reflect", prompt, TOKENIZER.decode(example.reply_ids))
             == f"Note: they like to play {throw}."
         )
 
 
-def test_a_lesson_closes_the_thinking_that_a_chat_format_opens():
-    style, prompt = Reasoning(TOKENIZER, thinking=True), "Your turn.<think>\n"
+def test_an_example_closes_the_thinking_that_a_chat_format_opens():
+    style, prompt = Reasoning(make_setup(rollout={"style": "reasoning"}).spec, TOKENIZER), "Your turn.<think>\n"
     reply = TOKENIZER.decode(style.write("play", Prompt(prompt), "rock", "<think>Hm.</think>"))
     assert reply == "Hm.\n</think>\n<action>rock</action>"
     assert style.read("play", prompt, reply) == "rock"
@@ -55,44 +68,44 @@ def test_a_lesson_closes_the_thinking_that_a_chat_format_opens():
 
 def test_the_warm_up_learns_its_notes():
     experiment = make_experiment(warmup={"steps": 30, "learning_rate": 1e-2})
-    losses = list(warm_up(experiment, experiment.spec, make_policy()))
+    losses = list(warm_up(experiment, {}, make_policy()))
     assert losses[-1] < losses[0] / 3
 
 
 @pytest.mark.parametrize(("played_by", "throws"), [("teacher", 1), ("student", 3), ("random", 3)])
 def test_the_teachers_action_is_taught_whoever_plays(played_by, throws):
-    lessons = taught(trial=HISTORY, population=ROCK, warmup={"teacher": "best_response", "played_by": played_by})
-    assert len(lessons) == 16 * 3
-    assert {lesson.reply for lesson in lessons} == {" paper"}
-    assert all(lesson.reply_ids in lesson.choices for lesson in lessons)
-    assert len({lesson.prompt for lesson in lessons if lesson.episode == 1}) == throws
+    examples = taught(trial=HISTORY, population=ROCK, warmup={"teacher": "best_response", "played_by": played_by})
+    assert len(examples) == 16 * 3
+    assert {example.reply for example in examples} == {" paper"}
+    assert all(example.reply_ids in example.choices for example in examples)
+    assert len({example.prompt for example in examples if example.episode == 1}) == throws
 
 
 def test_the_exact_teacher_knows_the_opponent_and_the_prompt_does_not():
     pool = {"train": [{"name": name} for name in ("rock_85", "paper_85", "counter")], "heldout": []}
-    lessons = taught(trial=HISTORY, population=pool, warmup={"teacher": "best_response"})
-    first = [lesson for lesson in lessons if lesson.episode == 0]
-    assert len({lesson.prompt for lesson in first}) == 1
-    assert {(lesson.opponent, lesson.answer) for lesson in first if lesson.opponent != "counter"} == {
+    examples = taught(trial=HISTORY, population=pool, warmup={"teacher": "best_response"})
+    first = [example for example in examples if example.episode == 0]
+    assert len({example.prompt for example in first}) == 1
+    assert {(example.opponent, example.answer) for example in first if example.opponent != "counter"} == {
         ("rock_85", "paper"),
         ("paper_85", "scissors"),
     }
-    assert {lesson.reward for lesson in lessons if lesson.opponent == "counter" and lesson.episode} == {1}
+    assert {example.reward for example in examples if example.opponent == "counter" and example.episode} == {1}
 
 
 def test_the_exact_teacher_bluffs_a_player_who_folds_and_never_sees_its_card():
     pool = {"train": [{"name": "conservative"}], "heldout": []}
-    lessons = taught(
+    examples = taught(
         env={"name": "kuhn_poker"}, trial={"memory": "none", "seats": [0]}, population=pool,
         warmup={"teacher": "best_response"},
     )  # fmt: skip
-    assert {lesson.answer for lesson in lessons if lesson.anchor == "I have the Jack."} == {"bet"}
+    assert {example.answer for example in examples if example.anchor == "I have the Jack."} == {"bet"}
 
 
 def test_an_agent_learns_from_a_scripted_teacher_without_any_rl():
     warmup = {"teacher": "paper_100", "steps": 5, "trials": 2, "learning_rate": 0.01}
     experiment = make_experiment(model={"name": "scratch"}, trial=HISTORY, population=ROCK, warmup=warmup)
-    summary = evaluate_agent(experiment, str(PlainRun(experiment).checkpoint))
+    summary = evaluated(experiment, PlainRun(experiment).checkpoint)
     assert summary["results"][-1]["reward"] > 0.9
 
 
@@ -102,7 +115,7 @@ def test_a_guest_that_teaches_is_an_input_of_training():
         return fingerprint(make_experiment(population={"guests": guests}, warmup={"teacher": "Coach"}), "train").params
 
     assert frozen(0.5) != frozen(0.6)
-    assert make_experiment(**frozen(0.5)).teacher.p == 0.5
+    assert make_setup(**frozen(0.5)).teacher.p == 0.5
 
 
 @pytest.mark.parametrize(
@@ -124,21 +137,21 @@ def test_a_demonstration_becomes_the_prompts_of_the_run():
         ["rock", "rock"],
         ["paper"] * 2,
     ]
-    lessons = shown({"seat": 1, "episodes": episodes})
-    assert [lesson.reply for lesson in lessons] == [" paper", " anything.", " rock", " rock.", " paper"]
-    assert lessons[-1].prompt.splitlines()[1:] == [
+    examples = shown({"seat": 1, "episodes": episodes})
+    assert [example.reply for example in examples] == [" paper", " anything.", " rock", " rock.", " paper"]
+    assert examples[-1].prompt.splitlines()[1:] == [
         "Note: they like to play anything.",
         "Note: they like to play rock.",
         "I play",
     ]
     reasoned = shown(trial=HISTORY, rollout={"style": "reasoning"})
-    assert [lesson.reply for lesson in reasoned] == [
+    assert [example.reply for example in reasoned] == [
         f"<action>{throw}</action>" for throw in ("paper", "rock", "paper")
     ]
     assert "I played paper, they played rock." in reasoned[1].prompt
 
 
-def test_a_file_from_windows_gives_the_same_lessons():
+def test_a_file_from_windows_gives_the_same_examples():
     line = json.dumps({"episodes": [["paper", "rock"]]})
     clean = shown(line, line)
     Path("shown.jsonl").write_bytes(f"{line} \r\n\r\n{line}\r\n".encode("utf-8-sig"))
@@ -174,11 +187,11 @@ def test_what_play_records_is_taught_as_it_was_seen():
         command("play", "--record", "shown.jsonl", "--seat", seat, "--seed", seat, typed="check\nfold\n" * 9)
         for seat in (0, 1)
     ]
-    lessons = shown(**game)
-    assert {lesson.answer for lesson in lessons} <= {"check", "fold"}
+    examples = shown(**game)
+    assert {example.answer for example in examples} <= {"check", "fold"}
     for seat, screen in enumerate(screens):
         seen = [line.rpartition("): ")[2] for line in screen.splitlines() if not line.endswith((" 1.", " 2."))]
-        assert [lesson.anchor for lesson in lessons if lesson.seat == seat] == [
+        assert [example.anchor for example in examples if example.seat == seat] == [
             line for line in seen if "I have" in line
         ]
 
@@ -201,16 +214,16 @@ def test_only_a_change_to_the_demonstrations_trains_again():
 
 
 def test_minibatches_replays_and_decay_set_the_optimisers_steps(monkeypatch):
-    rates, step = [], Optimizer.step
-    monkeypatch.setattr(Optimizer, "step", lambda self: rates.append(self._adam.param_groups[0]["lr"]) or step(self))
+    rates, step = [], Learner.step
+    monkeypatch.setattr(Learner, "step", lambda self: rates.append(self.optimizer.param_groups[0]["lr"]) or step(self))
     warmup = {"steps": 4, "trials": 6, "minibatches": 3, "replays": 1, "decay": True, "learning_rate": 0.02}
     experiment = make_experiment(warmup=warmup)
-    losses = list(warm_up(experiment, experiment.spec, make_policy()))
+    losses = list(warm_up(experiment, {}, make_policy()))
     assert rates == pytest.approx([rate for rate in (0.02, 0.015, 0.01, 0.005) for _ in range(6)])
     assert losses[-1] < losses[0] / 1.5
 
 
-def test_a_lesson_that_does_not_fit_is_refused_in_a_demonstration_and_warned_of_from_a_teacher(capsys):
+def test_an_example_that_does_not_fit_is_refused_in_a_demonstration_and_warned_of_from_a_teacher(capsys):
     long = {
         "env": {"name": "prisoners_dilemma", "options": {"rounds": 40}},
         "population": {"heldout": []},
@@ -221,4 +234,4 @@ def test_a_lesson_that_does_not_fit_is_refused_in_a_demonstration_and_warned_of_
         shown({"episodes": [["defect", "cooperate"] * 40]}, **long)
     warn_once.cache_clear()
     assert 0 < len(taught(**long, warmup={"teacher": "random", "trials": 1})) < 40
-    assert capsys.readouterr().err.count("lessons are left out") == 1
+    assert capsys.readouterr().err.count("examples are left out") == 1

@@ -1,7 +1,6 @@
-from support import make_experiment, play, puppet_player
+from support import alone, make_setup, play, puppet_player
 
 from mage_pipeline.report.progress import TrainingProgress
-from mage_pipeline.training.advantages import add_advantages
 from mage_pipeline.training.metrics import reward_by_episode, rollout_metrics
 
 
@@ -14,18 +13,18 @@ def test_training_warns_each_time_that_the_samplers_mismatch_has_grown(capsys):
 
 
 def test_the_training_curve_keeps_the_trials_that_have_already_won():
-    experiment = make_experiment(
+    setup = make_setup(
         population={"train": [{"name": "rock_100"}, {"name": "scissors_100"}]},
         trial={"stop_on_success": True, "memory": "none"},
         rollout={"groups": 2},
     )
-    rollouts = play(experiment, puppet_player(experiment, lambda _: " paper"))
-    metrics = rollout_metrics(experiment.settings, add_advantages(experiment, rollouts, {}))
+    played = play(setup, puppet_player(setup, lambda _: " paper"))
+    metrics = rollout_metrics(alone(setup), played.trials)
     assert (reward_by_episode(metrics), metrics["reward/rock_100/episode_2"]) == ([0, 0, 0], 1)
 
 
 def test_overlap_is_off_unless_asked_for_and_a_large_lag_gets_a_warning(capsys):
-    assert not make_experiment(model={"name": "some/model"}, vllm={"urls": ["http://127.0.0.1:1"]}).settings.train.overlap
+    assert not make_setup(model={"name": "some/model"}, vllm={"urls": ["http://127.0.0.1:1"]}).settings.train.overlap
     progress = TrainingProgress(5)
     for gap, warns in ((0.05, False), (0.95, True)):
         progress.show(1, {"overflow_share": 0, "cut_off_share": 0, "lag_gap": gap}, [])

@@ -1,16 +1,15 @@
 """Validation: whom it meets, how it plays, and what depends on it."""
 
 import pytest
-from support import PlainRun, make_experiment
+from support import PlainRun, Played, make_experiment, validate
 
 from mage_pipeline.envs.games.rps import RockPaperScissors
 from mage_pipeline.errors import InputError
-from mage_pipeline.evaluation.evaluate import unseen_by
-from mage_pipeline.rollout.experiment import resolve
-from mage_pipeline.rollout.matchups import validation_matchups
+from mage_pipeline.experiment.heldout import unseen_by
+from mage_pipeline.experiment.loading import resolve
+from mage_pipeline.experiment.trials import validation_matchups
 from mage_pipeline.pipeline.fingerprint import fingerprint
-from mage_pipeline.storage.checkpoint import ModelSource, Weights
-from mage_pipeline.training.validation import validate
+from mage_pipeline.storage.checkpoint import ModelSource
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 ON = {"every": 1, "trials": 9}
@@ -49,12 +48,12 @@ def test_what_cannot_choose_a_checkpoint_fairly_is_refused(sections, message):
 
 def test_it_plays_as_the_evaluation_does_on_the_same_trials_and_its_opponents_count_as_met():
     evaluate, pools = {"episodes": 2, "temperature": 0.3}, {"validation": [MINE], "heldout": []}
-    run = PlainRun(experiment := make_experiment(validation=ON, evaluate=evaluate, population=pools))
-    first, second = (validate(experiment, run.engine, run.train().checkpoint) for _ in range(2))
+    run = PlainRun(make_experiment(validation=ON, evaluate=evaluate, population=pools))
+    first, second = (Played(validate(run.trainer, run.engine, run.train().checkpoint)) for _ in range(2))
     assert first.matchups == second.matchups
     assert (len(first.episodes), {step.temperature for step in first.steps}) == (9 * 2, {0.3})
     later = make_experiment(population={"heldout": [MINE]})
-    assert not unseen_by(Weights(run.learner.model, run.checkpoint), later).pool("heldout")
+    assert not unseen_by(run.checkpoint, later).setup().pool("heldout")
 
 
 def test_a_run_depends_on_how_the_evaluation_plays_only_if_it_validates(monkeypatch):

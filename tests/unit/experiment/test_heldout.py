@@ -3,12 +3,11 @@
 from pathlib import Path
 
 import pytest
-from support import STORED, PlainRun, case, command, make_experiment, write_params
+from support import STORED, PlainRun, case, command, make_experiment, make_setup, write_params
 
 from mage_pipeline.errors import InputError
-from mage_pipeline.evaluation.evaluate import unseen_by
+from mage_pipeline.experiment.heldout import unseen_by
 from mage_pipeline.pipeline.fingerprint import fingerprint
-from mage_pipeline.storage.checkpoint import Weights
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
@@ -104,7 +103,7 @@ def test_a_switch_between_known_strategies_is_new_and_its_parts_are_not():
 
 
 def held_out(**sections):
-    return {entry.name for entry in make_experiment(**sections).pool("heldout")}
+    return {entry.name for entry in make_setup(**sections).pool("heldout")}
 
 
 def test_a_checkpoint_of_format_1_is_known_by_its_pool():
@@ -134,7 +133,7 @@ def test_no_task_of_an_evaluation_is_one_of_training(env, family):
         episode = game.start(seed, family)
         return frozenset(episode.mines) if env["name"] == "minesweeper" else episode.room[:2]
 
-    game = make_experiment(env=env).game
+    game = make_setup(env=env).game
     training, evaluation = ({task(2 * n + odd) for n in range(400)} for odd in (0, 1))
     assert len(training) > len(evaluation) > 50
     assert not training & evaluation
@@ -156,5 +155,5 @@ def test_what_the_warm_up_shows_counts_as_met_later_on(warmup):
     Path("shown.jsonl").write_text('{"opponent": "alias", "episodes": [["paper", "rock"]]}')
     experiment = make_experiment(population=GUESTS | {"heldout": []}, warmup=warmup | {"steps": 1, "trials": 1})
     run = PlainRun(make_experiment(**fingerprint(experiment, "train").params))
-    later = unseen_by(Weights(run.learner.model, run.checkpoint), make_experiment())
-    assert held_out() - {entry.name for entry in later.pool("heldout")} == {"rock_70"}
+    later = unseen_by(run.checkpoint, make_experiment())
+    assert held_out() - {entry.name for entry in later.setup().pool("heldout")} == {"rock_70"}

@@ -11,9 +11,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from mage_pipeline import Agent
 from mage_pipeline.errors import InputError, MageError
+from mage_pipeline.experiment.base_model import base_model
 from mage_pipeline.models import loading, source
 from mage_pipeline.models.loading import load_policy, load_tokenizer
-from mage_pipeline.rollout.base_model import base_model
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
@@ -82,9 +82,9 @@ def test_any_text_is_spelled_and_may_be_cut_before_a_space():
 
 def test_the_same_settings_give_the_same_model_and_its_keys_size_it():
     experiment = scratch({"layers": 3, "width": 96, "vocabulary": 300})
-    source = base_model(experiment)
-    assert source == base_model(experiment)
-    config = load_policy(source, experiment.settings.model).model.config
+    model = base_model(experiment)
+    assert model == base_model(experiment)
+    config = load_policy(model, experiment.settings.model).model.config
     assert (config.num_hidden_layers, config.hidden_size, config.vocab_size) == (3, 96, 300)
 
 
@@ -95,7 +95,7 @@ def test_seeds_draw_different_weights():
 
 def test_a_long_game_is_played_once_and_to_its_end(monkeypatch):
     experiment, starts = talk(rounds=1000), []
-    game = experiment.game.environment
+    game = experiment.setup().game.environment
     monkeypatch.setattr(game, "reset", lambda self, seed, real=game.reset: starts.append(real(self, seed)))
     monkeypatch.setattr(game, "observe", lambda self, seat: "So far: cooperate. " * 2000)
     assert spell(experiment, " mumble") == [[" mumble"]]

@@ -13,8 +13,8 @@ from typer.testing import CliRunner
 from mage_pipeline import Agent
 from mage_pipeline.cli import app
 from mage_pipeline.envs.tools import Call, describe, run_tool
+from mage_pipeline.extensions.tools import has_tool_format, read_call
 from mage_pipeline.models.tokenizer import Tokenizer
-from mage_pipeline.rollout.tool_calls import has_tool_format, read_call
 
 GAME = ROOT / "examples/code_word.py"
 CALL = 'Let me look.\n<tool_call>{"name": "find_words", "arguments": {"pattern": "ca.e"}}</tool_call>'
@@ -26,17 +26,17 @@ OWN_FORMAT = (
 )
 
 
-def steps_of(say, template=None):
+def first_trial(say, template=None):
     rollout = {"style": "reasoning", "max_reply_tokens": 200, "groups": 1, "group_size": 2}
     experiment = make_experiment(
         env={"name": f"{GAME}:CodeWord", "max_turns": 1}, trial={"episodes": 1}, rollout=rollout
     )
-    player = puppet_player(experiment, say)
+    player = puppet_player(experiment.setup(), say)
     if template:
         player.style.tokenizer = Tokenizer(backend := copy(BACKEND))
         backend.chat_template = template
-    rollouts = play(experiment, player)
-    return [step for step in rollouts.steps if step.trial == 0], rollouts.episodes[0]
+    played = play(experiment.setup(), player)
+    return [step for step in played.steps if step.trial == 0], played.episodes[0]
 
 
 def look_then_guess(prompt):
@@ -44,7 +44,7 @@ def look_then_guess(prompt):
 
 
 def test_a_call_spends_no_turn_and_its_result_is_in_the_prompt_and_never_in_a_reply():
-    (call, guess), episode = steps_of(look_then_guess)
+    (call, guess), episode = first_trial(look_then_guess)
     assert (episode.actions, call.status, call.valid, call.reward) == (["cake"], "ok", True, 0)
     assert '"description": "List the words' in call.prompt
     assert [BACKEND.decode(step.reply_ids) for step in (call, guess)] == [CALL, "<action>cake</action>"]
@@ -52,7 +52,7 @@ def test_a_call_spends_no_turn_and_its_result_is_in_the_prompt_and_never_in_a_re
 
 
 def test_a_model_with_a_format_of_its_own_is_told_in_that():
-    (call, guess), _ = steps_of(look_then_guess, OWN_FORMAT)
+    (call, guess), _ = first_trial(look_then_guess, OWN_FORMAT)
     assert call.prompt.startswith('TOOLS [{"type": "function"')
     assert guess.prompt.removeprefix(call.prompt) == (
         'Let me look.CALL {"name": "find_words", "arguments": {"pattern": "ca.e"}}<|im_end|>\n'
@@ -63,7 +63,7 @@ def test_a_model_with_a_format_of_its_own_is_told_in_that():
 
 
 def test_a_call_past_the_limit_is_an_invalid_reply():
-    steps, episode = steps_of(lambda _: CALL)
+    steps, episode = first_trial(lambda _: CALL)
     assert [step.valid for step in steps] == [True, True, False]
     assert ["your last call" in step.prompt for step in steps] == [False, False, True]
     assert episode.out_of_turns == 0
@@ -71,22 +71,22 @@ def test_a_call_past_the_limit_is_an_invalid_reply():
 
 def test_an_action_beside_a_call_is_a_guess_and_is_not_played():
     guess = f"{CALL}\nIt gave dark.\n<action>dark</action>"
-    steps, episode = steps_of(lambda prompt: "<action>cake</action>" if "which gave" in prompt else guess)
-    assert (episode.actions, steps[0].fork) == (["cake"], None)
+    steps, episode = first_trial(lambda prompt: "<action>cake</action>" if "which gave" in prompt else guess)
+    assert (episode.actions, steps[0].branch_point) == (["cake"], None)
     patterns = iter(["ca.e", "ca.e", "da..", "da..", "la..", "la.."])  # Two trials are asked in turn.
-    steps, episode = steps_of(lambda _: guess.replace("ca.e", next(patterns)))
+    steps, episode = first_trial(lambda _: guess.replace("ca.e", next(patterns)))
     assert (episode.actions, steps[-1].status) == ([], "illegal")
 
 
 def test_a_reply_may_quote_the_call_that_it_has_made():
-    _, episode = steps_of(lambda prompt: CALL + "<action>cake</action>" * ("which gave" in prompt))
+    _, episode = first_trial(lambda prompt: CALL + "<action>cake</action>" * ("which gave" in prompt))
     assert episode.actions == ["cake"]
 
 
 def test_a_call_within_a_thought_that_the_template_opened_is_not_made():
     template = "{{ messages[0].content }}<think>\n"
-    assert [step.answer for step in steps_of(lambda _: CALL, template)[0]] == [None]
-    assert steps_of(lambda _: f"Hm.</think>{CALL}", template)[0][0].answer.startswith('{"name": "find_words"')
+    assert [step.answer for step in first_trial(lambda _: CALL, template)[0]] == [None]
+    assert first_trial(lambda _: f"Hm.</think>{CALL}", template)[0][0].answer.startswith('{"name": "find_words"')
 
 
 def test_words_in_any_script_reach_the_model_as_they_are():
@@ -166,5 +166,5 @@ def test_an_agent_calls_the_tools_of_a_users_program():
         return ["cake", "care"] if pattern == "ca.e" else []
 
     agent = Agent(PlainRun(make_experiment(rollout={"style": "reasoning", "max_reply_tokens": 200})).checkpoint.folder)
-    agent._player.engine = Puppet(look_then_guess)
+    agent._model.engine = Puppet(look_then_guess)
     assert agent.act("", tools=[find_words]) == "cake"

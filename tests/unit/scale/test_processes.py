@@ -9,11 +9,11 @@ from contextlib import closing
 import pytest
 
 from mage_pipeline.errors import MageError
-from mage_pipeline.training.processes import Processes
+from mage_pipeline.scale.processes import Processes
 
 BUSY_CHILD = """
 import os, time
-from mage_pipeline.training.processes import Processes
+from mage_pipeline.scale.processes import Processes
 
 processes = Processes([{}])
 processes.ask(os.getpid)

@@ -4,12 +4,13 @@ import os
 import threading
 
 import pytest
-from support import make_experiment, play
+from support import make_setup, play
 
+from mage_pipeline.core.players import ScriptedPlayer
 from mage_pipeline.envs.adapters.openspiel import best_action
 from mage_pipeline.envs.base import Uniform
 from mage_pipeline.errors import MageError
-from mage_pipeline.rollout import players
+from mage_pipeline.scale import search
 
 
 @pytest.fixture(autouse=True)
@@ -19,32 +20,32 @@ def two_cores(monkeypatch):
 
 def episodes_against_mcts(groups=3, **env):
     best_action.cache_clear()
-    experiment = make_experiment(
+    setup = make_setup(
         env={"name": "connect_four", **env},
         population={"train": [{"name": "mcts_100"}], "heldout": []},
         rollout={"groups": groups},
     )
-    return play(experiment, players.ScriptedPlayer(Uniform())).episodes
+    return play(setup, ScriptedPlayer(Uniform())).episodes
 
 
 def before_each_search(monkeypatch, hook):
     """Returns the list of the searches that begin in a thread."""
     begun = []
 
-    def search(position):
+    def counted(position):
         begun.append(position)
         hook(begun.index(position))
         return best_action(position)
 
-    monkeypatch.setattr(players, "best_action", search)
+    monkeypatch.setattr(search, "best_action", counted)
     return begun
 
 
-@pytest.mark.parametrize("at_a_time", [5, players.SEARCHES_KEPT])
+@pytest.mark.parametrize("at_a_time", [5, search.SEARCHES_KEPT])
 def test_they_give_the_moves_of_one_after_another_with_no_more_work(monkeypatch, at_a_time):
-    monkeypatch.setattr(players, "SEARCHES_KEPT", at_a_time)
+    monkeypatch.setattr(search, "SEARCHES_KEPT", at_a_time)
     together = episodes_against_mcts(), best_action.cache_info().misses
-    monkeypatch.setattr(players, "_search_ahead", lambda *_: None)
+    monkeypatch.setattr(search, "_search_ahead", lambda *_: None)
     assert together == (episodes_against_mcts(), best_action.cache_info().misses)
 
 

@@ -5,8 +5,7 @@ import pytest
 from support import STORED, make_experiment, merged
 
 from mage_pipeline.errors import InputError
-from mage_pipeline.pipeline.history import History
-from mage_pipeline.pipeline.workspace import Workspace
+from mage_pipeline.pipeline.workspace import History, Workspace
 from mage_pipeline.storage.files import remove, seal, write_json
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")

@@ -1,6 +1,5 @@
-"""The Learner, through iterations with no Prefect."""
+"""The Trainer, through iterations with no Prefect."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -9,14 +8,14 @@ from pytest import approx
 from support import PlainRun, make_experiment, make_policy, merged, play, policy_player, shake
 from transformers import AutoModelForCausalLM
 
+from mage_pipeline.core.credit import Credit
+from mage_pipeline.core.learner import Learner
 from mage_pipeline.errors import MageError
+from mage_pipeline.extensions.bank import BANK
 from mage_pipeline.league.entrants import publish
 from mage_pipeline.storage.checkpoint import Checkpoint
-from mage_pipeline.storage.rollouts import Rollouts
-from mage_pipeline.training.advantages import add_advantages
-from mage_pipeline.training.iteration import train_iteration
-from mage_pipeline.training.learner import Learner
-from mage_pipeline.training.update import PolicyGradient
+from mage_pipeline.training.state import Parts
+from mage_pipeline.training.trainer import Trainer
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
@@ -33,15 +32,20 @@ def logits_of(checkpoint):
         {"env": {"name": "kuhn_poker"}, "trial": {"redeal": False, "stop_on_success": True, "memory": "both"}},
         {"env": {"name": "tic_tac_toe"}, "model": {"name": "tiny-qwen3"}},
         {"model": {"name": "tiny-qwen3"}, "rollout": {"style": "reasoning"}, "credit": {"length_penalty": 2}},
-        {"rollout": {"max_prompt_tokens": 2}},
     ],
-    ids=["kuhn-paper", "tic-tac-toe", "reasoning", "no-room"],
+    ids=["kuhn-paper", "tic-tac-toe", "reasoning"],
 )
 def test_each_style_trains_on_exactly_what_was_sampled(sections):
     small = {"trial": {"episodes": 2}, "rollout": {"groups": 2, "group_size": 2}}
     run = PlainRun(make_experiment(**merged(small, **sections))).train(2)
-    assert run.metrics["tokens/trained"] == sum(len(step.reply_ids) for step in run.rollouts.advantages)
-    assert run.metrics.get("sampler_mismatch", 0) < 1e-3
+    assert run.metrics["tokens/trained"] == sum(len(step.reply_ids) for step in run.played.steps) > 0
+    assert run.metrics["sampler_mismatch"] < 1e-3
+
+
+def test_where_no_prompt_fits_nothing_is_trained():
+    run = PlainRun(make_experiment(rollout={"max_prompt_tokens": 2}))
+    start = run.checkpoint.digest_weights()
+    assert (run.train().metrics["tokens/trained"], run.checkpoint.digest_weights()) == (0, start)
 
 
 @pytest.mark.parametrize("method", ["lora", "full"])
@@ -65,11 +69,12 @@ def test_a_fully_tuned_model_opens_in_plain_transformers():
 def test_between_kept_checkpoints_a_shared_model_is_not_written_and_only_its_learner_can_go_on():
     run = PlainRun(experiment := make_experiment(train={"method": "full"})).train()
     passing, kept = Checkpoint(Path("passing")), Checkpoint(Path("kept"))
-    run.learner.update(run.checkpoint, run.rollouts, {}, passing, keep=False)
+    trials, parts = run.played.trials, Parts(experiment, run.checkpoint, run.engine)
+    run.trainer.update(run.checkpoint, trials, parts, passing, keep=False)
     assert not list(passing.folder.rglob("*.safetensors"))
     with pytest.raises(MageError, match="from the last kept checkpoint"):
-        Learner(experiment, run.learner.model).update(passing, run.rollouts, {}, kept)
-    assert train_iteration(run.learner, run.engine, passing, kept).metrics["sampler_mismatch"] < 1e-3
+        Trainer(experiment, run.trainer.model).update(passing, trials, parts, kept)
+    assert run.trainer.iterate(passing, kept)[1]["sampler_mismatch"] < 1e-3
     assert (kept.read_state().iteration, kept.optimizer.exists()) == (3, True)
 
 
@@ -77,13 +82,13 @@ def test_a_bank_grows_to_its_size_and_is_shown_while_the_weights_stay_as_they_we
     experiment = make_experiment(trial={"memory": "history"}, bank={"size": 20, "shown": 2}, train={"learning_rate": 0})
     run = PlainRun(experiment)
     start = run.checkpoint.digest_weights()
-    shown = [{step.prompt.count("Once before:") for step in run.train().rollouts.steps} for _ in range(3)]
+    shown = [{step.prompt.count("Once before:") for step in run.train().played.steps} for _ in range(3)]
     assert (shown, run.checkpoint.digest_weights()) == ([{0}, {2}, {2}], start)
-    cases = run.checkpoint.read_bank()
-    assert (len(cases), cases[-1].recap) == (20, run.rollouts.episodes[-1].recap)
-    publish(experiment, run.checkpoint, "run")
+    cases = BANK.load(run.checkpoint.folder)
+    assert (len(cases), cases[-1].recap) == (20, run.played.episodes[-1].recap)
+    publish(experiment.setup(), run.checkpoint, "run")
     [entrant] = Path("league/inbox/rps").glob("*/")
-    assert Checkpoint(entrant).read_bank() == cases
+    assert BANK.load(entrant) == cases
 
 
 @pytest.mark.parametrize(("baseline", "level"), [("opponent_running", True), ("global", False)])
@@ -95,15 +100,16 @@ def test_only_running_statistics_keep_a_scaled_opponents_share_of_the_gradient_l
         train={"entropy": 0},
     )
     policy = make_policy()
-    steps = play(experiment, policy_player(experiment, policy)).steps
+    learner = Learner(policy, experiment.settings.train)
 
     def share_of_rock(scale):
-        scaled = [replace(step, reward=step.reward * (scale if step.opponent == "rock_85" else 1)) for step in steps]
-        credited, norms = add_advantages(experiment, Rollouts(steps=scaled), {}).advantages, {}
+        played, norms = play(experiment.setup(), policy_player(experiment.setup(), policy)), {}
+        for step in played.steps:
+            step.reward *= scale if step.opponent == "rock_85" else 1
+        Credit(experiment.settings.credit).assign(played.trials)
         for name in ("rock_85", "paper_85", "scissors_85"):
             policy.model.zero_grad()
-            own = [step for step in credited if step.opponent == name]
-            PolicyGradient(policy, experiment.settings.train).accumulate(own)
+            learner.backward(learner.packs([step for step in played.steps if step.opponent == name]))
             norms[name] = torch.cat([weight.grad.flatten() for weight in policy.trainable().values()]).norm().item()
         return norms["rock_85"] / sum(norms.values())
 

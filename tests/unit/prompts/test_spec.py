@@ -2,10 +2,10 @@ import json
 from dataclasses import replace
 
 import pytest
-from support import make_experiment
+from support import make_setup
 
-from mage_pipeline.rollout.prompts import PastEpisode, Situation
-from mage_pipeline.rollout.spec import AgentSpec
+from mage_pipeline.prompts import PastEpisode, Situation
+from mage_pipeline.prompts.spec import AgentSpec
 
 SITUATION = Situation(
     1, (PastEpisode(0, "I won.", "They fold."),), "I have the Jack.", ("check", "bet"), recap="I lost."
@@ -25,7 +25,7 @@ UNUSUAL = {
 
 @pytest.mark.parametrize("sections", [{}, UNUSUAL], ids=["usual", "unusual"])
 def test_a_spec_comes_back_from_json_with_its_settings_and_prompts(sections):
-    spec = make_experiment(env={"name": "kuhn_poker"}, **sections).spec
+    spec = make_setup(env={"name": "kuhn_poker"}, **sections).spec
     restored = AgentSpec.from_record(json.loads(json.dumps(spec.to_record())))
     assert replace(restored, templates=spec.templates) == spec
     for phase in ("play", "reflect"):
@@ -33,7 +33,7 @@ def test_a_spec_comes_back_from_json_with_its_settings_and_prompts(sections):
 
 
 def test_a_learners_own_prompt_replaces_only_that_of_its_phase():
-    spec = make_experiment().spec
+    spec = make_setup().spec
     own = spec.with_hyperparameters({"prompts": {"play": "{{ title }} Go!"}})
     assert own.templates["play"].render(SITUATION) == "Rock, paper, scissors. Go!"
     assert own.templates["reflect"] is spec.templates["reflect"]

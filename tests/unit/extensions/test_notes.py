@@ -7,27 +7,25 @@ import pytest
 from support import (
     TOKENIZER,
     credited_steps,
-    make_experiment,
     make_policy,
+    make_setup,
     play,
     policy_player,
     puppet_player,
 )
 
+from mage_pipeline.core.learner import Learner
 from mage_pipeline.errors import InputError
-from mage_pipeline.rollout.bank import Bank
-from mage_pipeline.rollout.form import FIELDS
-from mage_pipeline.rollout.prompts import PastEpisode, Situation
-from mage_pipeline.storage.tables import Case
-from mage_pipeline.training.optimizer import Optimizer
-from mage_pipeline.training.update import update
+from mage_pipeline.extensions.bank import Bank, Case, known_text
+from mage_pipeline.extensions.forms import FIELDS
+from mage_pipeline.prompts import PastEpisode, Situation
 
 
 @pytest.mark.parametrize(("style", "replies"), [("direct", 4), ("reasoning", 5)])
 def test_a_random_model_keeps_to_the_form_and_is_trained_on_exactly_what_it_wrote(style, replies):
-    experiment = make_experiment(trial={"episodes": 2}, rollout={"note_form": True, "style": style, "temperature": 0.6})
+    setup = make_setup(trial={"episodes": 2}, rollout={"note_form": True, "style": style, "temperature": 0.6})
     policy = make_policy()
-    steps = credited_steps(experiment, policy)
+    steps = credited_steps(setup, policy)
     for trial in range(12):
         note = [step for step in steps if (step.trial, step.phase) == (trial, "reflect")]
         assert len({step.anchor for step in note}) == len(note) == replies
@@ -42,7 +40,7 @@ def test_a_random_model_keeps_to_the_form_and_is_trained_on_exactly_what_it_wrot
         assert kept in next(
             step.prompt for step in steps if (step.trial, step.episode, step.phase) == (trial, 1, "play")
         )
-    metrics = update(policy, Optimizer(policy, experiment.settings.train), steps, experiment.settings.train, 0)
+    metrics = Learner(policy, setup.settings.train).update(steps)
     assert metrics["sampler_mismatch"] < 1e-3
     assert metrics["tokens/trained"] == sum(len(step.reply_ids) for step in steps)
 
@@ -52,35 +50,33 @@ def test_thinking_that_is_cut_off_is_closed_before_the_form():
         fields = {"Outcome:": " lost.", "Opponent:": " rock.", "Error:": " none.", "Plan:": " paper."}
         return fields.get(prompt.split()[-1], "<think>on and on and on and on")
 
-    experiment = make_experiment(trial={"episodes": 2}, rollout={"note_form": True, "style": "reasoning"})
-    last = [step for step in play(experiment, puppet_player(experiment, say)).steps if step.phase == "reflect"][-1]
+    setup = make_setup(trial={"episodes": 2}, rollout={"note_form": True, "style": "reasoning"})
+    last = [step for step in play(setup, puppet_player(setup, say)).steps if step.phase == "reflect"][-1]
     assert "Error: none | bad luck" in last.prompt
     assert "</think>\nOutcome: lost.\nOpponent: rock." in last.prompt
     assert last.answer == "Outcome: lost. Opponent: rock. Error: none. Plan: paper."
 
 
 def test_a_form_with_no_room_overflows_without_ending_the_run():
-    experiment = make_experiment(trial={"episodes": 2}, rollout={"note_form": True, "max_prompt_tokens": 45})
-    notes = [
-        step for step in play(experiment, policy_player(experiment, make_policy())).steps if step.phase == "reflect"
-    ]
+    setup = make_setup(trial={"episodes": 2}, rollout={"note_form": True, "max_prompt_tokens": 45})
+    notes = [step for step in play(setup, policy_player(setup, make_policy())).steps if step.phase == "reflect"]
     assert {step.status for step in notes if step.turn == 3} == {"overflow"}
     assert max(len(step.prompt_ids) + len(step.reply_ids) for step in notes if step.reply_ids) <= 49
 
 
 def test_the_warm_up_is_refused_with_the_form():
     with pytest.raises(InputError, match=r"Set warmup\.facts to false"):
-        make_experiment(rollout={"note_form": True}, warmup={"steps": 1})
+        make_setup(rollout={"note_form": True}, warmup={"steps": 1})
 
 
 def test_only_the_newest_notes_are_kept():
-    experiment = make_experiment(trial={"episodes": 5, "max_memories": 2}, rollout={"groups": 1, "group_size": 2})
+    setup = make_setup(trial={"episodes": 5, "max_memories": 2}, rollout={"groups": 1, "group_size": 2})
     numbers = iter(range(99))
 
     def say(prompt):
         return " rock" if prompt.endswith("I play") else f" {next(numbers) // 2}."
 
-    steps = play(experiment, puppet_player(experiment, say)).steps
+    steps = play(setup, puppet_player(setup, say)).steps
     shown = [re.findall(r"\d", step.prompt) for step in steps if (step.trial, step.phase) == (0, "play")]
     assert shown == [[], ["0"], ["0", "1"], ["1", "2"], ["2", "3"]]
 
@@ -92,13 +88,17 @@ def test_the_bank_recalls_the_most_similar_cases_and_among_equals_the_best():
         Case("They played paper.", "near", 1),
         Case("I have the King.", "far", 9),
     ]
-    situation = Situation(1, (PastEpisode(0, "They played rock.", ""),))
-    assert Bank(cases, 3).recall(situation) == ("good", "bad", "near")
-    assert Bank(cases, 1).recall(Situation(0, observation="I have the Jack.")) == ("far",)
+
+    def recalled(shown, memory=(), observation=""):
+        (bank := Bank(shown)).cases = cases
+        return [*bank.index()(known_text(memory, observation))]
+
+    assert recalled(3, [PastEpisode(0, "They played rock.", "")]) == ["good", "bad", "near"]
+    assert recalled(1, observation="I have the Jack.") == ["far"]
 
 
 def test_cases_give_way_before_the_trials_own_memory():
-    player = puppet_player(make_experiment(rollout={"max_prompt_tokens": 30}), None)
-    player.bank = Bank([Case("", "paper", 1), Case("", "x" * 99, 0)], 2)
-    prompt = player.prompt("play", Situation(1, (PastEpisode(0, "I won.", ""),), actions=("rock",)))
+    player = puppet_player(make_setup(rollout={"max_prompt_tokens": 30}), None)
+    situation = Situation(1, (PastEpisode(0, "I won.", ""),), actions=("rock",), cases=("paper", "x" * 99))
+    prompt = player.style.prompt("play", situation)
     assert prompt.text == "Rock, paper, scissors.\nOnce before: paper\nI won.\nI play"

@@ -5,18 +5,16 @@ from queue import SimpleQueue
 from random import Random
 
 import pytest
-from support import ROOT, TOKENIZER, make_experiment, play
+from support import ROOT, alone, engine_player, make_setup, play
 
+from mage_pipeline.core import rollout
+from mage_pipeline.core.rollout import play_episode
 from mage_pipeline.engines import Completion, Engine, Sampling
-from mage_pipeline.engines.futures import later
+from mage_pipeline.engines.futures import pending
 from mage_pipeline.errors import MageError
-from mage_pipeline.rollout import turns
-from mage_pipeline.rollout.lineup import against_pool
-from mage_pipeline.rollout.matchups import sample_matchups
-from mage_pipeline.rollout.speakers import ModelPlayer
-from mage_pipeline.storage.rollouts import Rollouts
+from mage_pipeline.experiment.trials import against_pool, training_matchups
 
-EXPERIMENT = make_experiment(
+SETUP = make_setup(
     env={"name": f"{ROOT}/benchmarks/dilemma.py:Dilemma", "options": {"rounds": 4}},
     trial={"memory": "history", "episodes": 2},
 )
@@ -33,7 +31,7 @@ class Batching(Engine):
 
 
 class Streaming(Batching):
-    """It answers one request each time that the referee has nothing else to do: the one that `pick` names."""
+    """It answers one request each time that the scheduler has nothing else to do: the one that `pick` names."""
 
     streams = True
 
@@ -47,7 +45,7 @@ class Streaming(Batching):
                 engine.answer(future, request)
                 return super().get()
 
-        monkeypatch.setattr(turns, "SimpleQueue", Arrivals)
+        monkeypatch.setattr(rollout, "SimpleQueue", Arrivals)
 
     def submit(self, requests, sampling):
         self.open += (added := [(Future(), request) for request in requests])
@@ -57,30 +55,30 @@ class Streaming(Batching):
         self.lengths.append(len(request.prompt))
         future.set_result(self.generate([request], Sampling())[0])
 
-    def forget(self):
+    def reset(self):
         self.open.clear()
 
 
 def player(engine):
-    return ModelPlayer(EXPERIMENT.spec, engine, TOKENIZER, Sampling())
+    return engine_player(SETUP, engine)
 
 
 def test_a_trial_plays_on_while_the_others_wait_for_their_first_reply(monkeypatch):
-    play(EXPERIMENT, player(engine := Streaming(lambda _: -1, monkeypatch)))
+    play(SETUP, player(engine := Streaming(lambda _: -1, monkeypatch)))
     assert engine.lengths[0] < engine.lengths[1] < engine.lengths[2] < engine.lengths[3] > engine.lengths[4]
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_any_order_of_arrival_gives_the_rows_of_lock_step(seed, monkeypatch):
-    expected = play(EXPERIMENT, player(Batching()))
-    assert play(EXPERIMENT, player(Streaming(Random(seed).randrange, monkeypatch))) == expected
+    expected = play(SETUP, player(Batching())).steps
+    assert play(SETUP, player(Streaming(Random(seed).randrange, monkeypatch))).steps == expected
 
 
 def test_an_engine_that_batches_gets_the_same_batches_however_its_opponents_replies_arrive(monkeypatch):
     def batches(opponent):
-        referee = against_pool(EXPERIMENT, player(engine := Batching()))
-        referee.opponents = lambda _: opponent
-        referee.play(Rollouts(sample_matchups(EXPERIMENT, 1)), 1)
+        matchups = training_matchups(alone(SETUP), 1)
+        others = dict.fromkeys((matchup.opponent for matchup in matchups), opponent)
+        play_episode(against_pool(SETUP, player(engine := Batching()), matchups, others), 0)
         return engine.batches
 
     assert batches(player(Batching())) == batches(player(Streaming(Random(0).randrange, monkeypatch)))
@@ -90,5 +88,5 @@ def test_a_failed_request_stops_the_episode_and_drops_the_others(monkeypatch):
     engine = Streaming(lambda _: 0, monkeypatch)
     engine.answer = lambda future, _: future.set_exception(MageError("It is down."))
     with pytest.raises(MageError, match="It is down"):
-        play(EXPERIMENT, player(engine))
+        play(SETUP, player(engine))
     assert engine.open == []

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from support import ROOT, make_experiment
 
+from mage_pipeline.config.installation import PACKAGE
 from mage_pipeline.config.sources import trace
 from mage_pipeline.pipeline.fingerprint import fingerprint
 
@@ -62,7 +63,7 @@ def test_a_module_that_a_game_imports_is_part_of_it(name, files, edited):
     def load(text):
         write(files | {edited: text})
         experiment = make_experiment(env={"name": name})
-        return experiment.digests["env.name"], experiment.game.start(0).score(0)
+        return experiment.digests["env.name"], experiment.setup().game.start(0).score(0)
 
     first, second = load("def prize(): return 1"), load("def prize(): return 2")
     assert (first[0] != second[0], first[1], second[1]) == (True, 1, 2)
@@ -92,11 +93,10 @@ def test_each_flow_depends_on_what_it_imports_and_on_no_more():
         return {file.relative_to(ROOT).as_posix().removeprefix("src/mage_pipeline/") for file in files}
 
     train, evaluate = names("train"), names("evaluate")
-    assert {"runtime/training_run.py", "training/metrics.py", "training/loss.py", "flows/trials.py"} <= train
-    assert {"runtime/evaluation_run.py", "report/metrics.py", "evaluation/exact/solver.py"} <= evaluate
-    assert (
-        not {"report/plot.py", "cli/play.py", "agent.py", "envs/games/sokoban.py", "runtime/evaluation_run.py"} & train
-    )
+    assert {"pipeline/training_run.py", "training/metrics.py", "core/losses.py", "tasks/batch.py"} <= train
+    assert {"pipeline/evaluation_run.py", "report/metrics.py", "evaluation/solver.py"} <= evaluate
+    unused = {"report/plot.py", "cli/play.py", "agent.py", "envs/games/sokoban.py", "pipeline/evaluation_run.py"}
+    assert all((PACKAGE / name).exists() and name not in train for name in unused)
 
 
 READS = {

@@ -8,14 +8,15 @@ from pytest import approx
 from support import PlainRun, make_experiment
 from transformers import AutoModelForCausalLM
 
+from mage_pipeline.core.iteration import train_iteration
+from mage_pipeline.core.players import ModelPlayer
 from mage_pipeline.errors import InputError
+from mage_pipeline.experiment.trials import new_trials
+from mage_pipeline.extensions.snapshots import snapshots_of
 from mage_pipeline.models import loading
-from mage_pipeline.rollout.lineup import against_pool, load_player
-from mage_pipeline.rollout.speakers import ModelPlayer
 from mage_pipeline.storage.checkpoint import Checkpoint, Weights
 from mage_pipeline.storage.files import digest_path
-from mage_pipeline.training.advantages import add_advantages
-from mage_pipeline.training.opponents import sample_population
+from mage_pipeline.training.state import Parts, sample_population
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
@@ -43,8 +44,8 @@ def test_focus_favours_the_opponent_that_the_agent_does_worst_against(focus, sha
         rollout={"groups": 200, "group_size": 2},
     )
     run = PlainRun(experiment).train()
-    batches = (run.rollouts, sample_population(experiment, run.checkpoint))
-    shares = [Counter(matchup.opponent for matchup in batch.matchups)["aggressive"] / 400 for batch in batches]
+    batches = (run.played.matchups, sample_population(experiment, run.checkpoint, 2))
+    shares = [Counter(matchup.opponent for matchup in batch)["aggressive"] / 400 for batch in batches]
     assert shares == approx([0.5, share], abs=0.01)
 
 
@@ -57,30 +58,30 @@ def test_snapshots_join_stay_frozen_and_remember_their_own_side(monkeypatch):
         train={"learning_rate": 0.01},
     )
     run = PlainRun(experiment).train(2)
-    second, asked, real = run.checkpoint, defaultdict(list), ModelPlayer.submit
+    second, asked, real = run.checkpoint, defaultdict(list), ModelPlayer.act
 
-    def ask(player, phase, asks):
-        asked[player.weights.checkpoint] += [ask.situation for ask in asks]
-        return real(player, phase, asks)
+    def act(player, turns):
+        asked[player.weights.checkpoint] += [turn.situation for turn in turns]
+        return real(player, turns)
 
-    monkeypatch.setattr(ModelPlayer, "submit", ask)
+    monkeypatch.setattr(ModelPlayer, "act", act)
     monkeypatch.setattr(loading, "_load_model", None)  # The one that is loaded must serve all.
     third = run.train().checkpoint
-    assert list(third.snapshots()) == [2, 3]
-    assert third.snapshot(2).digest_weights() == second.digest_weights() != third.digest_weights()
-    assert "snapshot-1" not in third.read_state().standing
-    met = Counter((matchup.opponent, matchup.seat) for matchup in run.rollouts.matchups)
+    assert [*snapshots_of(third)] == ["snapshot-2", "snapshot-3"]
+    assert snapshots_of(third)["snapshot-2"].digest_weights() == second.digest_weights() != third.digest_weights()
+    assert "snapshot-1" not in third.read_state().parts["standing"]
+    met = Counter((matchup.opponent, matchup.seat) for matchup in run.played.matchups)
     assert [met[f"snapshot-{number}", seat] for number in (1, 2) for seat in (0, 1)] == [2] * 4
 
     # Only the agent's own steps are trained on.
-    assert len(run.rollouts.advantages) == len(asked[second])
+    assert sum(step.phase == "play" for step in run.played.steps) == len(asked[second])
     assert run.metrics["sampler_mismatch"] < 1e-3
 
     # A snapshot's record of a hand has the other result, and it has a note of its own.
-    memories = [seen.memory for seen in asked[second.snapshot(2)] if seen.episode == 2 and not seen.recap]
+    memories = [seen.memory for seen in asked[snapshots_of(second)["snapshot-2"]] if seen.episode == 2]
     assert {len(memory) for memory in memories} == {2}
     assert any(past.note for memory in memories for past in memory)
-    first_hands = [hand for hand in run.rollouts.episodes if (hand.opponent, hand.episode) == ("snapshot-2", 0)]
+    first_hands = [hand for hand in run.played.episodes if (hand.opponent, hand.episode) == ("snapshot-2", 0)]
     assert {memory[0].recap.split(". ")[-1] for memory in memories} == {
         f"I {'lost' if hand.reward > 0 else 'won'} {abs(hand.reward):.0f}." for hand in first_hands
     }
@@ -96,7 +97,7 @@ def test_snapshots_of_a_whole_model_are_read_once_and_need_no_kept_checkpoint(mo
     )
     unbroken = PlainRun(experiment, "unbroken").train(8)
     assert unbroken.metrics["sampler_mismatch"] < 1e-3
-    assert {"snapshot-4", "snapshot-6"} < {matchup.opponent for matchup in unbroken.rollouts.matchups}
+    assert {"snapshot-4", "snapshot-6"} < {matchup.opponent for matchup in unbroken.played.matchups}
 
     loading._shared_policy.cache_clear()
     run, read, real = PlainRun(experiment), [], AutoModelForCausalLM.from_pretrained
@@ -105,10 +106,11 @@ def test_snapshots_of_a_whole_model_are_read_once_and_need_no_kept_checkpoint(mo
     )
     before = run.checkpoint
     for iteration in range(1, 9):
-        agent = load_player(experiment, run.engine, Weights(run.learner.model, before), evaluating=False)
-        played = against_pool(experiment, agent).play(sample_population(experiment, before), 2)
-        after = Checkpoint(Path(str(iteration)))
-        run.learner.update(before, add_advantages(experiment, played, {}), {}, after, keep=iteration == 8)
+        matchups, after = sample_population(experiment, before, iteration), Checkpoint(Path(str(iteration)))
+        trials = new_trials(experiment.games, run.engine, Weights(run.trainer.model, before), matchups, False)
+        parts = Parts(experiment, before, run.engine)
+        train_iteration(trials, 2, parts.credit, update=list)
+        run.trainer.update(before, trials, parts, after, keep=iteration == 8)
         before = after
     assert digest_path(after.folder) == digest_path(unbroken.checkpoint.folder)
     assert [int(folder.parent.name) for folder in read] == [2, 4, 6]

@@ -6,22 +6,21 @@ from statistics import fmean
 
 import pytest
 from pytest import approx
-from support import SMALL, PlainRun, command, make_experiment, make_policy, policy_player, write_params
+from support import SMALL, PlainRun, command, make_experiment, taught_in, write_params
 
 from mage_pipeline import Agent
 from mage_pipeline.config.params import with_overrides
-from mage_pipeline.envs.overlap import Overlap
+from mage_pipeline.envs.pools import Overlap
 from mage_pipeline.errors import InputError
-from mage_pipeline.evaluation.evaluate import evaluate_agent, unseen_by
-from mage_pipeline.league.entrants import league_parts
+from mage_pipeline.evaluation.evaluate import evaluate_agent
+from mage_pipeline.experiment.base_model import base_model
+from mage_pipeline.experiment.heldout import unseen_by
+from mage_pipeline.experiment.loading import resolve
+from mage_pipeline.experiment.trials import training_matchups
+from mage_pipeline.league.entrants import league_games
 from mage_pipeline.league.ledger import Ledger
-from mage_pipeline.rollout.base_model import base_model
-from mage_pipeline.rollout.experiment import resolve
-from mage_pipeline.rollout.matchups import sample_matchups
 from mage_pipeline.pipeline.fingerprint import fingerprint
-from mage_pipeline.pipeline.recipe import Recipe, unpack
-from mage_pipeline.storage.checkpoint import Weights
-from mage_pipeline.training.lessons import teach
+from mage_pipeline.pipeline.workers import Recipe, unpack
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 RANDOM = {"train": [{"name": "random"}], "heldout": []}
@@ -39,18 +38,18 @@ def several(games=GAMES, **sections):
 
 def test_games_share_the_groups_by_weight_whatever_their_order_and_the_size_of_their_pools():
     games = GAMES | {"rps": {}}
-    matchups = sample_matchups(several(games, rollout={"groups": 24}), 1)
+    matchups = training_matchups(several(games, rollout={"groups": 24}), 1)
     assert Counter(matchup.game for matchup in matchups) == {"rps": 24, "kuhn_poker": 24, "doors": 48}
     assert {matchup.seat for matchup in matchups if matchup.opponent == "poker/random"} == {1}
-    assert matchups == sample_matchups(several(dict(reversed(games.items())), rollout={"groups": 24}), 1)
+    assert matchups == training_matchups(several(dict(reversed(games.items())), rollout={"groups": 24}), 1)
 
 
 def test_each_trial_is_played_by_its_own_games_rules_and_prompts_and_logged_apart():
     run = PlainRun(experiment := several()).train()
-    for label, part in experiment.parts.items():
-        steps = [step for step in run.rollouts.steps if step.opponent.startswith(label)]
-        assert {step.prompt.splitlines()[0] for step in steps} == {part.game.environment.title}
-        last = [row.reward for row in run.rollouts.episodes if row.opponent.startswith(label) and row.episode == 2]
+    for label in GAMES:
+        steps = [step for step in run.played.steps if step.opponent.startswith(label)]
+        assert {step.prompt.splitlines()[0] for step in steps} == {experiment.setup(label).game.environment.title}
+        last = [row.reward for row in run.played.episodes if row.opponent.startswith(label) and row.episode == 2]
         assert run.metrics[f"reward/{label}/all/episode_2"] == approx(fmean(last))
     rps, poker, doors = (run.metrics[f"reward/{label}/all/episode_2"] for label in GAMES)
     assert run.metrics["reward/all/episode_2"] == approx((100 * rps + poker + 2 * doors) / 4)
@@ -62,7 +61,7 @@ def test_one_games_rewards_never_reach_anothers_credit(baseline):
     def advantages(scale):
         games = GAMES | {"rps": GAMES["rps"] | {"reward_scale": scale}}
         experiment = several(games, credit={"baseline": baseline, "divide_by_std": True}, sampling={"mix_groups": True})
-        steps = PlainRun(experiment, f"run{scale}").train().rollouts.advantages
+        steps = PlainRun(experiment, f"run{scale}").train().played.steps
         return [step.advantage for step in steps if step.opponent == "poker/random"]
 
     assert any(usual := advantages(1))
@@ -73,14 +72,14 @@ def test_snapshots_play_in_every_game():
     games = {label: {"population": RANDOM} for label in ("rps", "kuhn_poker")}
     run = PlainRun(several(games, snapshots={"every": 1, "share": 0.5})).train(2)
     met = {f"{label}/{name}" for label in games for name in ("random", "snapshot-1")}
-    assert {row.opponent for row in run.rollouts.episodes} == met
+    assert {row.opponent for row in run.played.episodes} == met
 
 
 def test_the_teacher_teaches_each_game_in_its_own_words():
     experiment = several({"rps": {}, "kuhn_poker": {}}, warmup={"teacher": "best_response"})
-    lessons = teach(experiment, policy_player(experiment, make_policy()), step=0)
-    assert {step.answer for step in lessons if step.opponent == "rps/rock_85"} == {"paper"}
-    assert {step.prompt.split()[0] for step in lessons if step.opponent.startswith("kuhn")} == {"Poker"}
+    examples = taught_in(experiment, "rps") + taught_in(experiment, "kuhn_poker")
+    assert {step.answer for step in examples if step.opponent == "rps/rock_85"} == {"paper"}
+    assert {step.prompt.split()[0] for step in examples if step.opponent.startswith("kuhn")} == {"Poker"}
 
 
 def test_a_held_out_game_reaches_neither_training_nor_the_vocabulary_nor_the_league():
@@ -90,8 +89,8 @@ def test_a_held_out_game_reaches_neither_training_nor_the_vocabulary_nor_the_lea
     )
     assert fingerprint(plain, "train") == fingerprint(judged, "train")
     assert base_model(plain) == base_model(judged)
-    assert [*league_parts(judged)] == ["generated"]
-    results = evaluate_agent(judged, str(PlainRun(judged).checkpoint))["games"]
+    assert [setup.label for setup in league_games(judged)] == ["generated"]
+    results = evaluate_agent(judged, PlainRun(judged).weights)
     assert {label: {row["split"] for row in own["results"]} for label, own in results.items()} == {
         "generated": {"train"},
         "stag": {"heldout"},
@@ -102,7 +101,7 @@ def test_a_held_out_game_reaches_neither_training_nor_the_vocabulary_nor_the_lea
 def test_a_game_that_the_weights_have_met_is_not_held_out():
     run = PlainRun(several({"stag": STAG_HUNT | {"heldout": False}}))
     later = {"rps": {}, "renamed": STAG_HUNT}
-    assert [*unseen_by(Weights(run.learner.model, run.checkpoint), several(later)).parts] == ["rps"]
+    assert [setup.label for setup in unseen_by(run.checkpoint, several(later)).games] == ["rps"]
     with pytest.raises(InputError, match=r"games\.renamed\.population\.heldout: 'generated' was trained on"):
         several(later, train={"init_adapter": str(run.checkpoint)})
 
@@ -115,12 +114,10 @@ def test_a_stages_share_of_the_settings_resolves_to_itself(stage):
 
 def test_a_worker_rebuilds_every_game_with_the_runs_folders():
     experiment = resolve(several(GAMES | {"stag": STAG_HUNT}).settings, out="elsewhere")
-    experiment.work.mkdir(parents=True)
+    (first := experiment.games[0]).work.mkdir(parents=True)
     rebuilt = unpack(Recipe.of(experiment))
     assert rebuilt.settings == experiment.settings
-    assert {(part.work, part.game.data_root) for part in rebuilt.parts.values()} == {
-        (experiment.work, experiment.game.data_root)
-    }
+    assert {(setup.work, setup.game.data_root) for setup in rebuilt.games} == {(first.work, first.game.data_root)}
 
 
 def test_leagues_are_kept_apart_by_game_variant_and_label():
@@ -128,7 +125,7 @@ def test_leagues_are_kept_apart_by_game_variant_and_label():
     games |= {
         label: {"name": "kuhn_poker", "options": {"reveal_cards": label == "open"}} for label in ("open", "closed")
     }
-    names = [Ledger(part).game for part in league_parts(several(games)).values()]
+    names = [Ledger(setup).game for setup in league_games(several(games))]
     assert names == ["rps", "matrix_game_generated", "matrix_game_stag_hunt", "kuhn_poker_open", "kuhn_poker_closed"]
 
 

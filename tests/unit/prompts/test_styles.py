@@ -1,9 +1,11 @@
 import pytest
-from support import TOKENIZER
+from support import TOKENIZER, make_setup
 
 from mage_pipeline.models import tiny
 from mage_pipeline.models.tokenizer import Tokenizer
-from mage_pipeline.rollout.styles import Direct, Prompt, Reasoning, last_tag
+from mage_pipeline.prompts.styles import Direct, Prompt, Reasoning, last_tag
+
+SPEC = make_setup().spec
 
 
 @pytest.mark.parametrize(
@@ -24,13 +26,13 @@ def test_the_action_is_the_last_tag_after_the_thinking(reply, action):
 
 
 def test_thinking_that_the_chat_format_opened_must_be_closed():
-    style = Reasoning(TOKENIZER, thinking=True)
+    style = Reasoning(SPEC, TOKENIZER)
     assert style.read("play", "assistant\n<think>\n", "<action>rock</action>") is None
     assert style.read("play", "assistant\n<think>\n", "hm</think><action>rock</action>") == "rock"
 
 
 def test_an_action_that_begins_another_can_be_chosen():
-    short, long = Direct(TOKENIZER, "").choices(("bet", "bet big"))
+    short, long = Direct(SPEC, TOKENIZER).choices(("bet", "bet big"))
     assert long[: len(short)] != short
 
 
@@ -52,7 +54,7 @@ def test_other_families_thinking_is_read_and_taught_in_their_own_marks(opener, c
         return style.read("play", prompt, tokenizer.decode(backend.encode(reply)))
 
     (backend := tiny.build_tokenizer()).add_special_tokens({"additional_special_tokens": control})
-    style = Reasoning(tokenizer := Tokenizer(backend), thinking=True)
+    style = Reasoning(SPEC, tokenizer := Tokenizer(backend))
     draft, final = "Perhaps <action>rock</action>, or", "<action>paper</action>"
     assert (read("", opener + draft), read(opener, draft), read("", opener + draft + closer)) == (None, None, None)
     assert read("", opener + draft + closer + final) == read(opener, draft + closer + final) == "paper"

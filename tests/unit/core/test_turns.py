@@ -3,12 +3,10 @@
 from pathlib import Path
 
 import pytest
-from support import command, make_experiment, play, puppet_player, write_params
+from support import command, evaluated, make_experiment, play, puppet_player, write_params
 
+from mage_pipeline.core import match
 from mage_pipeline.errors import InputError
-from mage_pipeline.evaluation.evaluate import evaluate_agent
-from mage_pipeline.rollout import match
-from mage_pipeline.training.advantages import add_advantages
 from mage_pipeline.training.metrics import rollout_metrics
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
@@ -45,7 +43,7 @@ def gifts(env=(), **sections):
 
 
 def results(agent, **env):
-    return {row["opponent"]: row for row in evaluate_agent(gifts(env), agent)["results"]}
+    return {row["opponent"]: row for row in evaluated(gifts(env), agent)["results"]}
 
 
 def test_a_game_with_no_limit_is_played_to_its_end():
@@ -70,10 +68,10 @@ def test_with_no_limit_only_a_run_of_invalid_replies_forfeits(invalid, forfeits)
     rollout = {"style": "reasoning", "max_reply_tokens": 40, "groups": 1, "group_size": 2}
     experiment, replies = gifts({"options": {"rounds": 3}}, rollout=rollout), iter(range(999))
     agent = puppet_player(
-        experiment, lambda _: "Hm" if next(replies) // 2 % (invalid + 1) < invalid else "<action>keep</action>"
+        experiment.setup(), lambda _: "Hm" if next(replies) // 2 % (invalid + 1) < invalid else "<action>keep</action>"
     )
-    rollouts = add_advantages(experiment, play(experiment, agent), {})
-    assert rollout_metrics(experiment.settings, rollouts)["forfeit_share"] == forfeits
+    played = play(experiment.setup(), agent)
+    assert rollout_metrics(experiment, played.trials)["forfeit_share"] == forfeits
 
 
 def test_a_win_is_a_higher_score_than_the_opponents_and_not_a_positive_one():

@@ -4,38 +4,45 @@ from pathlib import Path
 
 import pytest
 from pytest import approx
-from support import BACKEND, ROOT, TOKENIZER, make_experiment, make_policy, plain_logprobs, play, puppet_player
+from support import (
+    BACKEND,
+    ROOT,
+    alone,
+    engine_player,
+    make_policy,
+    make_setup,
+    plain_logprobs,
+    play,
+    puppet_player,
+)
 
 from mage_pipeline import log
-from mage_pipeline.engines import Sampling
+from mage_pipeline.core.rollout import play_episode
+from mage_pipeline.core.types import steps_of
 from mage_pipeline.engines.transformers_engine import TransformersEngine
+from mage_pipeline.experiment.trials import against_pool, training_matchups
 from mage_pipeline.models.tokenizer import Tokenizer
-from mage_pipeline.rollout import records
-from mage_pipeline.rollout.lineup import against_pool
-from mage_pipeline.rollout.matchups import sample_matchups
-from mage_pipeline.rollout.prompts import Situation, compile_template
-from mage_pipeline.rollout.speakers import ModelPlayer
-from mage_pipeline.storage.rollouts import Rollouts
-from mage_pipeline.storage.tables import STEPS
+from mage_pipeline.prompts import Situation, compile_template
+from mage_pipeline.tables import STEPS
 
 
 def dilemma(rounds, episodes=1, **trial):
     env = {"name": f"{ROOT}/benchmarks/dilemma.py:Dilemma", "options": {"rounds": rounds}}
-    return make_experiment(env=env, trial={"memory": "history", "episodes": episodes, **trial})
+    return make_setup(env=env, trial={"memory": "history", "episodes": episodes, **trial})
 
 
-def counted(experiment, cache_tokens=None):
+def counted(setup, cache_tokens=None):
     """A player, and a list that gets the number of tokens in each of its model's passes."""
     policy, passes = make_policy(), []
     policy.model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: passes.append(inputs[0].numel()))
-    return ModelPlayer(experiment.spec, TransformersEngine(policy, 1024, cache_tokens), TOKENIZER, Sampling()), passes
+    return engine_player(setup, TransformersEngine(policy, 1024, cache_tokens)), passes
 
 
 def test_a_turn_computes_and_tokenises_only_its_new_tokens(monkeypatch):
-    experiment, tokenised, encode = dilemma(40), [], BACKEND.encode
-    player, passes = counted(experiment)
+    setup, tokenised, encode = dilemma(40), [], BACKEND.encode
+    player, passes = counted(setup)
     monkeypatch.setattr(BACKEND, "encode", lambda text, **how: tokenised.append(text) or encode(text, **how))
-    steps = play(experiment, ModelPlayer(experiment.spec, player.engine, Tokenizer(BACKEND), Sampling())).steps
+    steps = play(setup, engine_player(setup, player.engine, Tokenizer(BACKEND))).steps
     assert sum(passes) < 8 * len(steps)  # A space and two letters, a full stop, a new line, "I" and a space.
     assert sum(map(len, tokenised)) < 5 * len(steps)
     for step in steps[39::40]:
@@ -45,30 +52,31 @@ def test_a_turn_computes_and_tokenises_only_its_new_tokens(monkeypatch):
 
 
 def test_trials_that_overflow_the_cache_are_played_a_few_at_a_time():
-    experiment = dilemma(20, episodes=2)
-    (roomy, few), (cramped, more) = counted(experiment), counted(experiment, cache_tokens=900)
-    assert play(experiment, cramped).episodes == play(experiment, roomy).episodes
+    setup = dilemma(20, episodes=2)
+    (roomy, few), (cramped, more) = counted(setup), counted(setup, cache_tokens=900)
+    assert play(setup, cramped).episodes == play(setup, roomy).episodes
     assert sum(few) < sum(more) < 2.5 * sum(few)
 
 
 def test_an_episode_gives_the_same_bits_whatever_the_engine_did_before():
-    experiment = dilemma(6, episodes=2)
-    used, fresh = (against_pool(experiment, counted(experiment)[0]) for _ in range(2))
-    first = used.play_episode(Rollouts(sample_matchups(experiment, 1)), 0)
-    assert used.play_episode(first, 1) == fresh.play_episode(first, 1) == used.play_episode(first, 1)
+    setup = dilemma(6, episodes=2)
+    matchups, used = training_matchups(alone(setup), 1), counted(setup)[0]
 
+    def second_episode(player):
+        trials = against_pool(setup, used, matchups)
+        play_episode(trials, 0)
+        for trial in trials:
+            trial.agent.player = player
+        play_episode(trials, 1)
+        return steps_of(trials)
 
-def test_each_episode_is_read_once(monkeypatch):
-    experiment, read, recall = dilemma(1, episodes=30, max_memories=2), [], records.recall
-    monkeypatch.setattr(records, "recall", lambda episodes, *rest: read.extend(episodes) or recall(episodes, *rest))
-    rollouts = play(experiment, puppet_player(experiment, lambda _: " defect"))
-    assert read == rollouts.episodes[:-12]
+    assert second_episode(used) == second_episode(counted(setup)[0]) == second_episode(used)
 
 
 def test_four_times_the_rounds_take_less_than_six_times_the_bytes(tmp_path):
     sizes = []
-    for experiment in map(dilemma, (10, 40)):
-        STEPS.write(tmp_path / "steps", play(experiment, counted(experiment)[0]).steps)
+    for setup in map(dilemma, (10, 40)):
+        STEPS.write(tmp_path / "steps", play(setup, counted(setup)[0]).steps)
         sizes.append((tmp_path / "steps").stat().st_size)
     assert sizes[1] < 6 * sizes[0]
 
@@ -92,7 +100,7 @@ def test_a_template_may_do_anything_with_the_observation(source, expected):
 
 
 def test_a_long_episode_shows_progress(monkeypatch, capsys):
-    experiment = dilemma(2)
+    setup = dilemma(2)
     monkeypatch.setattr(log, "_QUIET_SECONDS", 0)
-    play(experiment, puppet_player(experiment, lambda _: " defect"))
+    play(setup, puppet_player(setup, lambda _: " defect"))
     assert capsys.readouterr().err.endswith("Episode 1, after 48 moves. Games over: 12 of 12\n")

@@ -1,12 +1,12 @@
 import pytest
-from support import make_experiment, play, puppet_player
+from support import make_setup, play, puppet_player
 
-from mage_pipeline.rollout.memory import Memory, recall
+from mage_pipeline.core.memory import Memory
 
 
 def three_episodes(**trial):
     """A memory with a note on the first and the third."""
-    memory = Memory(make_experiment(trial=trial).spec)
+    memory = Memory(make_setup(trial=trial).spec)
     for recap, note in (("won", "first"), ("lost", ""), ("drew", "third")):
         memory.add(recap)
         memory.note(note)
@@ -32,11 +32,11 @@ def test_the_writer_of_a_note_sees_the_newest_record_even_where_records_are_not_
     assert (situation.episode, situation.recap, situation.memory) == (3, "drew", ((0, "", "first"),))
 
 
-def test_stored_rows_give_each_note_back_to_the_episode_that_it_is_about():
+def test_each_note_is_kept_with_the_episode_that_it_is_about():
     def say(prompt):
         return " rock" if prompt.endswith("I play") else f" {prompt.count('Note:')}."
 
-    experiment = make_experiment(population={"train": [{"name": "scissors_100"}]})
-    rollouts, recap = play(experiment, puppet_player(experiment, say)), "I played rock, they played scissors. I won."
+    setup = make_setup(population={"train": [{"name": "scissors_100"}]})
+    played, recap = play(setup, puppet_player(setup, say)), "I played rock, they played scissors. I won."
     pasts = [(0, recap, "Note: they like to play 1."), (1, recap, "Note: they like to play 2."), (2, recap, "")]
-    assert recall(rollouts.episodes, rollouts.steps) == dict.fromkeys(range(12), pasts)
+    assert [trial.agent.memory.episodes for trial in played.trials] == [pasts] * 12
