@@ -12,6 +12,7 @@ MOVED = $(shell cd "$(VENV)" 2>/dev/null && test -s installed && test "$$(cat in
 
 # Three processes keep two cores busy, since tests also wait for servers and schedules.
 PYTEST = pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
+LINT = ruff check . && ruff format --check . && mypy && lint-imports
 
 # DVC's stages call the `python` that is first on PATH.
 export PATH := $(if $(filter /%,$(VENV)),,$(CURDIR)/)$(VENV)/bin:$(PATH)
@@ -25,15 +26,15 @@ run: $(VENV)/installed repository ## Train, evaluate and report, doing only what
 	MAGE_MAKE_PID=$$PPID dvc repro && python -m mage_pipeline.stages show && \
 	if [ "$$before" = "$$(cksum dvc.lock)" ]; then printf '\nNothing to do: these results are up to date.\n'; fi
 
-test: lint ## Lint, then run the tests that are quick and need no extra
-	@$(PYTEST) $(ARGS)
+test: install ## Run the tests that are quick and need no extra, with the linters beside them
+	@{ $(LINT); } & $(PYTEST) $(ARGS); tests=$$?; wait $$! || { echo 'The linters failed: run `make lint`.'; exit 1; }; exit $$tests
 
 test-all: install-games test ## Also run the slowest tests, and those of Ray, the browser, the games' extras and vLLM
 	@$(PYTEST) -m 'extra or slow'
 	@.ci/vllm
 
 lint: install
-	@ruff check . && ruff format --check . && mypy && lint-imports
+	@$(LINT)
 
 serve: $(VENV)/installed repository ## Run Prefect's server and a worker at http://127.0.0.1:4200, with the nightly league scheduled
 	@exec mage-pipeline serve $(ARGS)

@@ -133,7 +133,7 @@ class Bench:
         write_params(merged(self.params, **short), **sections)
         self.close()  # The flow starts an engine of its own, and a process holds one vLLM.
         train()
-        return [read_json(file) for file in sorted(Path("outputs/train/played").glob("*/metrics.json"))]
+        return [read_json(file) for file in sorted(Path("outputs/train/rollouts").glob("*/metrics.json"))]
 
 
 @pytest.fixture
@@ -270,7 +270,7 @@ def test_learners_snapshots_and_the_form_take_turns_on_one_vllm(bench, connected
         learners={"members": members, "select_every": 1, "trials": 4},
     )
     assert any("snapshot" in name for name in metrics[-1])
-    every = map(read_json, Path("outputs/train/played").rglob("metrics.json"))
+    every = map(read_json, Path("outputs/train/rollouts").rglob("metrics.json"))
     assert max(iteration["sampler_mismatch"] for iteration in every) < CLOSE
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from pytest import approx
-from support import ROOT, SMALL, command, merged, write_params
+from support import ROOT, SMALL, command, evaluated, merged, train_plainly, write_params
 
 from experiments.axelrod import draw
 from experiments.cells import read_cells, vary
@@ -14,9 +14,9 @@ from flows.train import train
 from mage_pipeline.config import Settings
 from mage_pipeline.config.params import read_yaml
 from mage_pipeline.config.validation import parse
+from mage_pipeline.experiment.loading import resolve
 from mage_pipeline.report.findings import read_findings
 from mage_pipeline.storage.checkpoint import Checkpoint
-from mage_pipeline.storage.files import read_json
 from mage_pipeline.tables import EPISODES
 
 VARIANTS = read_yaml(ROOT / "experiments/variants.yaml")
@@ -65,17 +65,17 @@ def test_the_readmes_figure_names_the_librarys_yardsticks():
     assert f"{run.rows('trained', 'heldout')[-1]['reward']:.2f}  the agent" in texts
 
 
-@pytest.mark.usefixtures("connected")
+@pytest.mark.usefixtures("tracked")
 @pytest.mark.parametrize("method", ["react", "reflexion", "memento", "grpo"])
-def test_each_baseline_runs_through_the_flows_and_only_grpo_changes_the_weights(method):
+def test_each_baseline_is_trained_and_evaluated_and_only_grpo_changes_the_weights(method):
     base = parse(Settings, merged(SMALL, env={"name": "doors"}, train={"iterations": 1}, evaluate={"trials": 4}))
-    for flow, settings in zip((train, evaluate), vary(base, VARIANTS[method]), strict=True):
-        write_params(settings.model_dump(mode="json"))
-        flow()
+    trained, judged = vary(base, VARIANTS[method])
+    write_params(trained.model_dump(mode="json"))
+    train_plainly()
     run = Path("outputs/train")
     assert (Checkpoint(run / "checkpoint").digest_weights() != Checkpoint(run / "start").digest_weights()) == (
         method == "grpo"
     )
     played = sum(len(EPISODES.read(file)) for file in run.glob("rollouts/*/episodes.parquet"))
     assert played == (0 if method in ("react", "reflexion") else 3 * 4 * 3)
-    assert len(read_json(Path("outputs/evaluation/curve.json"))) == 3
+    assert {row["episode"] for row in evaluated(resolve(judged), run / "checkpoint")["results"]} == {0, 1, 2}

@@ -91,7 +91,7 @@ def test_a_fault_costs_its_own_trial_and_no_other(where, fault, shown, capsys):
 def test_a_failed_trial_keeps_every_prompt_and_reply_up_to_the_failure(where, capsys):
     write_game(where, "1 / 0", "False")
     whole = play_all()
-    write_game(where, "1 / 0", f"Game.calls == {17 if where == 'read_action' else 37}")
+    write_game(where, "1 / 0", "Game.calls == 17")
     [failure] = play_all().failures
     said = [(step.phase, step.prompt, step.reply) for step in whole.steps if step.trial == failure.trial]
     assert [(step["phase"], step["prompt"], step["reply"]) for step in failure.transcript] == said[:3]

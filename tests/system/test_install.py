@@ -27,6 +27,7 @@ def install_wheel(folder):
     return folder / "venv"
 
 
+@pytest.mark.slow
 def test_the_wheel_makes_a_project_that_runs_with_no_git_identity(tmp_path, prefect_url):
     venv, project = install_wheel(tmp_path), Project(tmp_path / "my démo", prefect_url)
     project.env = {name: value for name, value in project.env.items() if not name.startswith(("GIT_", "PYTHONPATH"))}

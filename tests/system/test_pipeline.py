@@ -61,6 +61,7 @@ def test_after_a_run_only_resolve_is_due_and_bad_params_lose_nothing(project, fi
     assert "Nothing to do" in project.run()
 
 
+@pytest.mark.slow
 def test_dvc_notices_an_edit_to_a_prompt_a_games_data_or_the_code(project):
     def retrains(name, addition):
         project.run("dvc", "commit", "--force", "train")
@@ -108,6 +109,7 @@ def test_metrics_and_plots_show(project):
     assert all(text in page for text in ("Reward during training", "train_trained", "reward.png"))
 
 
+@pytest.mark.slow
 def test_a_clone_pulls_the_run_and_an_experiment_continues_it(project, tmp_path, prefect_url):
     project.run("dvc", "remote", "add", "--default", "store", str(tmp_path / "remote"))
     project.run("dvc", "push")
@@ -118,7 +120,7 @@ def test_a_clone_pulls_the_run_and_an_experiment_continues_it(project, tmp_path,
     clone.run("dvc", "pull")
     assert clone.checkpoint == project.checkpoint
     assert iterations_run(clone.run("dvc", "exp", "run", "-S", "train.iterations=12")) == [11, 12]
-    assert len(list((clone.folder / "outputs/train/played").iterdir())) == 12
+    assert len(list((clone.folder / "outputs/train/rollouts").iterdir())) == 12
     assert "outputs/train/metrics.json iteration 10 12 2" in " ".join(clone.run("dvc", "metrics", "diff").split())
 
     experiment = clone.run("dvc", "exp", "list", "--name-only").strip()

@@ -66,6 +66,7 @@ def test_after_ctrl_c_a_second_run_and_kill_9_no_flow_run_is_left_running(projec
     assert_one_record(f"sqlite:///{project.folder}/outputs/mlflow.db")
 
 
+@pytest.mark.slow
 def test_when_the_prefect_server_stops_a_private_one_can_finish_the_run(project, unbroken, tmp_path):
     with ExitStack() as server:
         project.env["PREFECT_API_URL"] = server.enter_context(private_server(tmp_path / "prefect"))
@@ -117,6 +118,7 @@ def stop(server):
     server.wait()
 
 
+@pytest.mark.slow
 def test_when_the_mlflow_server_is_back_it_gets_each_step_once_and_no_password_was_shown(
     project, unbroken, tmp_path, monkeypatch
 ):

@@ -15,6 +15,8 @@ from support import ROOT
 
 from mage_pipeline.storage.files import read_json
 
+pytestmark = pytest.mark.slow
+
 
 class Served(Project):
     def post(self, path, **query):
@@ -97,7 +99,6 @@ def test_deployments_run_with_overrides_and_the_league_posts_its_table(served):
     assert [row["entrant"][:9] for row in json.loads(table["data"]) if row["kind"] == "checkpoint"] == ["seed0-it1"]
 
 
-@pytest.mark.slow
 def test_the_schedule_fires_a_league(served):
     served.edit(env={"name": "kuhn_poker"}, league={"cron": "* * * * *", "trials": 8})
     served.run("prefect", "--no-prompt", "deploy", "--name", "league")

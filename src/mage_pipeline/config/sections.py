@@ -64,7 +64,9 @@ class ModelConfig(Section):
 
 class LoraConfig(Section):
     rank: int = Field(16, gt=0, le=1024)
+    """The rank of each layer's adapter."""
     alpha: PositiveInt = 32
+    """An adapter's output is scaled by `alpha / rank`."""
     modules: tuple[Name, ...] | None = Field(None, min_length=1)
     """The text layers that get an adapter. By default `q_proj`, `v_proj`, `o_proj` and `down_proj`, or what the
     model's family has in their place, without a mixture's experts."""
@@ -239,6 +241,7 @@ class RolloutConfig(Section):
     group_size: int = Field(8, ge=2)
     """Trials per group."""
     style: Literal["direct", "reasoning"] = "direct"
+    """Whether [a reply](method.md#two-reply-styles) is one legal action, or free text with a tag."""
     thinking: bool = True
     """Passed to the chat template as `enable_thinking`, in `reasoning`."""
     temperature: PositiveFloat = 1.0
@@ -299,15 +302,24 @@ class RayConfig(Section):
 
 class CreditConfig(Section):
     reward: Literal["differential", "cumulative", "single", "final"] = "differential"
+    """What an episode is paid: its gain over the one before, its own reward with or without those of later episodes,
+    or only the last one's reward."""
     baseline: Literal["paper", "episode_anchor", "matched", "opponent_running", "global"] = "paper"
+    """Which [steps](method.md#credit) a step is compared with."""
     gamma_step: Probability = 0.95
+    """The discount from one action to the next."""
     gamma_episode: Probability = 0.6
+    """The discount from one episode to the next. The higher it is, the more probing pays."""
     step_weight: NonNegativeFloat = 1.0
+    """The weight of a step's return in its advantage, beside its episode's score."""
     divide_by_std: bool = False
+    """Divide each part of the advantage by the deviation of its baseline's steps, plus 1e-6."""
     running_decay: Probability = 0.9
     """The decay per iteration of the `opponent_running` baseline."""
     invalid_penalty: NonNegativeFloat = 0.5
+    """The cost of a reply that gives no action or note."""
     length_penalty: NonNegativeFloat = 0.0
+    """The cost of a reply of `length_limit` tokens. It falls to 0 at half that length."""
     length_limit: PositiveInt | None = None
     """The reply length that gets the whole `length_penalty`. By default, `rollout.max_reply_tokens`."""
     function: Name | None = None
@@ -334,6 +346,7 @@ class WarmupConfig(Section):
     replays: int = Field(0, ge=0, le=1000)
     """More optimiser steps for each of those, on minibatches drawn from the last 16 steps."""
     learning_rate: PositiveFloat = 4e-4
+    """AdamW's learning rate in the warm-up."""
     decay: bool = False
     """Lower the learning rate in a straight line towards 0."""
 
@@ -352,9 +365,13 @@ class TrainConfig(Section):
     learning_rate: NonNegativeFloat = 3e-4
     """AdamW's constant learning rate. 0 freezes the weights."""
     weight_decay: NonNegativeFloat = 0.01
+    """AdamW's weight decay."""
     max_grad_norm: PositiveFloat = 1.0
+    """A longer gradient is scaled down to this norm."""
     clip: float = Field(0.2, gt=0, lt=1)
+    """PPO's clip: a token stops learning once its probability has moved by this share in one iteration."""
     dual_clip: float = Field(3.0, gt=1)
+    """A token with a negative advantage stops learning once it has become so many times as likely."""
     importance_cap: float = Field(2.0, ge=1)
     """The most that a token is weighted up, where the sampler found it less likely than the learner."""
     entropy: NonNegativeFloat = 0.001
@@ -362,7 +379,9 @@ class TrainConfig(Section):
     note_entropy: NonNegativeFloat = 0.001
     """The entropy bonus on note tokens."""
     pull: NonNegativeFloat = 0.0
+    """The pull towards uniform play among the legal actions. It undoes a collapse."""
     kl: NonNegativeFloat = 0.0
+    """The penalty for straying from the base model."""
     loss_term: Name | None = None
     """[A term of your own](method.md#your-own-loss-term) that is added to the loss, as `file.py:name` or
     `module:name`."""
@@ -404,7 +423,9 @@ class EvaluateConfig(Section):
     episodes: PositiveInt | None = None
     """Episodes in an evaluation trial. By default, `trial.episodes`."""
     temperature: PositiveFloat = 0.7
+    """The sampling temperature in evaluation, validation and the league."""
     top_p: float = Field(0.8, gt=0, le=1)
+    """Sample among the likeliest tokens that together have this probability."""
     top_k: NonNegativeInt = 20
     """Sample among so many of the likeliest tokens. 0 means all."""
     seed: NonNegativeInt = 0
@@ -427,6 +448,7 @@ class LeagueConfig(Section):
     cron: Cron = "0 2 * * *"
     """When `mage-pipeline serve` plays the league."""
     timezone: TimeZone = "UTC"
+    """The time zone of `cron`."""
     push: bool = False
     """Push the ledger with DVC after each night."""
     remote: Name | None = None

@@ -210,8 +210,8 @@ def test_a_term_is_given_the_hidden_state_from_which_each_token_was_drawn():
     steps = credited_steps(SETUP, policy)
     [pack] = pack_samples(policy, steps, 100_000)
     states = ReplyTokens(pack.samples, pack.score()).hidden.split([step.reply_tokens for step in pack.samples])
-    assert {step.phase for step in pack.samples[::3]} == {"play", "reflect"}
-    for step, own in zip(pack.samples[::3], states[::3], strict=True):
+    assert {step.phase for step in pack.samples} == {"play", "reflect"}
+    for step, own in zip(pack.samples, states, strict=True):
         row = torch.tensor([[*step.prompt_ids, *step.reply_ids]])
         expected = policy.model(row, output_hidden_states=True).hidden_states[-1][0, len(step.prompt_ids) - 1 : -1]
         is_drawn = torch.tensor(step.logprobs) != 0

@@ -33,7 +33,7 @@ def test_two_whole_models_on_one_engine_take_whole_batches_and_two_adapters_need
     engine, model = auto.AutoEngine(Settings()), ModelSource("base", "1")
     (whole := Checkpoint(tmp_path / "whole")).whole_model.mkdir(parents=True)
     for checkpoints, streams in (([None, whole], False), ([whole], True), ([None, Checkpoint(tmp_path)], True)):
-        engine.forget()
+        engine.reset()
         for checkpoint in checkpoints:
             engine.load(Weights(model, checkpoint), 64)
         assert engine.streams == streams

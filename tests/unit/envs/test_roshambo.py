@@ -50,8 +50,8 @@ def test_the_score_is_per_throw_and_is_paid_as_the_match_goes():
 
 
 def test_only_training_matches_are_shortened():
-    assert [start(seed, training_throws=8).length for seed in (2, 3)] == [8, 1000]
-    assert start(2).length == 1000
+    assert [start(seed, training_throws=8).rounds for seed in (2, 3)] == [8, 1000]
+    assert start(2).rounds == 1000
     with pytest.raises(InputError, match=r"env\.options\.throws"):
         make_experiment(env={"name": "roshambo", "options": {"throws": 1001}})
 

@@ -16,7 +16,7 @@ from mage_pipeline.engines.transformers_engine import TransformersEngine
 from mage_pipeline.errors import InputError
 from mage_pipeline.models.export import export_checkpoint
 from mage_pipeline.models.loading import load_policy
-from mage_pipeline.models.scoring import Pack
+from mage_pipeline.models.scoring import pack_samples
 from mage_pipeline.models.source import pin_model
 from mage_pipeline.storage.checkpoint import Checkpoint, CheckpointState
 
@@ -95,12 +95,17 @@ def test_a_family_samples_scores_and_merges_as_peft_does(family):
     replies = TransformersEngine(policy, 16, 4096).generate(requests, Sampling())
     samples = [
         SimpleNamespace(
-            prompt_ids=request.prompt, reply_ids=reply.tokens, choices=request.choices, temperature=1.0, fork=None
+            prompt_ids=request.prompt,
+            reply_ids=reply.tokens,
+            choices=request.choices,
+            temperature=1.0,
+            branch_point=None,
         )
         for request, reply in zip(requests, replies, strict=True)
     ]
-    scored = Pack(policy, samples, range(3)).score().logprob
-    assert scored.tolist() == approx([logprob for reply in replies for logprob in reply.logprobs], abs=2e-4)
+    [pack] = pack_samples(policy, samples, 100_000)
+    scored, in_order = pack.score().logprobs, [replies[index] for index in pack.indices]
+    assert scored.tolist() == approx([logprob for reply in in_order for logprob in reply.logprobs], abs=2e-4)
     reference = peft.PeftModel.from_pretrained(load_plainly("base"), "checkpoint")
     for request, reply in zip(requests[:2], replies, strict=False):
         expected = plain_logprobs(reference, request.prompt, reply.tokens, request.choices)

@@ -4,7 +4,7 @@ from random import Random
 import pytest
 import tokenizers
 import transformers
-from support import BACKEND
+from support import BACKEND, make_setup
 from tokenizers.models import BPE
 
 from mage_pipeline.errors import InputError
@@ -28,7 +28,7 @@ def test_a_reply_continues_its_prompt_space_for_space(backend):
         prompt = tokenizer.plain_prompt(opener)[1]
         assert backend.decode([*prompt, *tokenizer.encode(text)], skip_special_tokens=True) == opener + text
         assert tokenizer.decode(tokenizer.encode(text)) == text
-    for style in (Direct(tokenizer, opener), Reasoning(tokenizer, thinking=False)):
+    for style in (Direct(make_setup().spec, tokenizer), Reasoning(make_setup().spec, tokenizer)):
         written = style.write("reflect", Prompt(opener), f"{opener} rock.")
         assert style.read("reflect", opener, tokenizer.decode(written)) == f"{opener} rock."
 
