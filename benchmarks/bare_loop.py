@@ -101,7 +101,7 @@ def _play(setup: GameSetup, network: Any, matchups: Sequence[Matchup]) -> tuple[
         rng, unread = Random(episode), len(tokens) - bool(tokens)
         tokens.append([_END] * len(games))
         while games[0].to_move() is not None:
-            states = network.model(torch.tensor(tokens[unread:]).T, past_key_values=cache).last_hidden_state
+            states = network.model(torch.tensor(tokens[unread:]).T, cache=cache).last_hidden_state
             odds = _logprobs(network, states[:, -1])
             moves.append(drawn := torch.multinomial(odds.exp(), 1))
             logprobs.append(odds.gather(1, drawn))

@@ -68,5 +68,6 @@ def test_frozen_weights_gather_notes_in_the_checkpoint_and_are_shown_them():
 
 
 def test_an_embedder_that_is_not_there_is_named(tmp_path):
+    (store := LinkedNotes(make_setup(bank=AMEM | {"embedder": str(tmp_path)}).spec)).notes = NOTES
     with pytest.raises(InputError, match=r"bank\.embedder: .* cannot be loaded"):
-        LinkedNotes(make_setup(bank=AMEM | {"embedder": str(tmp_path)}).spec).index()
+        store.index()

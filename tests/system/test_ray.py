@@ -80,7 +80,7 @@ def test_two_workers_give_the_results_of_none(folder):
         ADVANTAGES.read(folder / out / "train/rollouts/000002" / ADVANTAGES.file) for out in ("alone", "ray")
     )
     assert [(step.reply_ids, step.advantage) for step in shared] == [(step.reply_ids, step.advantage) for step in alone]
-    assert read_json(folder / "seen.json")["rounds"] == [2] * 3 * (2 + 5)  # Phases, of iterations and agents.
+    assert read_json(folder / "seen.json")["rounds"] == [2] * (3 * (2 + 2) + 2 * 3)  # Three controls write no notes.
 
 
 def test_workers_keep_their_engines_and_a_lost_one_is_replaced(folder):

@@ -87,7 +87,8 @@ def _load_libraries(workspace: Workspace, staged: bool) -> None:
     gc.disable()  # Imports make little garbage, and looking for it would take a second.
     if staged:  # DVC runs only a stage with work to do. A flow that has none needs no torch.
         import_module("mage_pipeline.training.trainer")
-    import_module("pandera.pandas")  # If it finds hypothesis, importing it after the freeze would give a warning.
+    # Pandera's first check imports Hypothesis if that is installed, which would warn after the freeze.
+    import_module("pandera.pandas").DataFrameSchema().validate(import_module("pandas").DataFrame())
     create_local_store(workspace.out)
     gc.freeze()  # Or each full collection walks all of the libraries' objects.
     gc.enable()

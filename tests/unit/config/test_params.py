@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -196,3 +197,4 @@ def test_the_params_page_has_every_key_as_the_models_define_it():
     for name, value in Settings():
         keys = [f"{name}.{key}" for key, _ in value] if isinstance(value, Section) else [name]
         assert [key for key in keys if f"| `{key}` |" not in page] == []
+    assert re.findall(r"(?m)^\| (`\S+`) .*\|  \|$", page) == [], "These keys need a docstring."

@@ -5,7 +5,7 @@ from itertools import product
 from random import Random
 
 import pytest
-from support import make_setup
+from support import alone, evaluated, make_setup
 
 from mage_pipeline.envs.games.dilemma import PrisonersDilemma
 from mage_pipeline.envs.games.dilemma.families import (
@@ -21,7 +21,6 @@ from mage_pipeline.envs.games.dilemma.library import Axelrod, LibraryPlayer, dis
 from mage_pipeline.envs.games.dilemma.rules import ACTIONS, BestResponse, Machine
 from mage_pipeline.errors import InputError
 from mage_pipeline.evaluation.bounds import Yardsticks
-from mage_pipeline.evaluation.evaluate import evaluate_agent
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 
@@ -219,5 +218,5 @@ class TestLibrary:
 
     def test_a_strategy_starts_afresh_in_each_episode(self):
         pools = {"train": library("Grudger"), "heldout": [], "guests": library("Bully")}
-        summary = evaluate_agent(dilemma(population=pools, evaluate={"trials": 2}), "Bully")
+        summary = evaluated(alone(dilemma(population=pools, evaluate={"trials": 2})), "Bully")
         assert {round(row["reward"], 9) for row in summary["results"]} == {(5 + 1) / 10}
