@@ -75,6 +75,7 @@ class Policy(nn.Module):
         self.words, self.places = nn.Embedding(len(WORDS), width), nn.Embedding(context, width)
         self.layer = nn.TransformerEncoderLayer(width, 4, 2 * width, dropout=0.0, batch_first=True)
         self.head = nn.Linear(width, len(WORDS))
+        self.temperature = 1.0
 
     def forward(self, prompts: Sequence[list[str]], choices: list[str]) -> Tensor:
         """The log-probability of each choice after each prompt, as [prompt, choice]."""
@@ -84,7 +85,7 @@ class Policy(nn.Module):
         inputs = self.words(tokens) + self.places(torch.arange(length).flip(0))
         states = self.layer(inputs, src_key_padding_mask=tokens == 0)
         logits: Tensor = self.head(states[:, -1])[:, [TOKENS[word] for word in choices]]
-        return logits.log_softmax(1)
+        return (logits / self.temperature).log_softmax(1)
 
 
 # The inner loop: play, reflect, and play again
@@ -265,6 +266,7 @@ def train(seed: int = 0) -> Policy:
         if iteration % 10 == 0:
             rewards = (fmean(trial.rewards[episode] for trial in trials) for episode in range(EPISODES))
             print(f"Iteration {iteration:3}  reward by episode", *(f"{reward:.2f}" for reward in rewards))
+    policy.temperature = 0.1  # Training has to explore. From here on, the agent does what it thinks best.
     return policy
 
 

@@ -97,5 +97,5 @@ def test_it_imports_only_torch_and_the_standard_library():
 def test_it_learns_to_ask_first_and_then_to_open_the_right_door():
     policy, trials = example.train(seed=0), example.sample_trials()
     example.play_trials(policy, trials)
-    assert fmean(trial.steps[0].reply == "ask" for trial in trials) > 0.7
-    assert fmean(trial.rewards[1] for trial in trials) > 0.7
+    assert fmean(trial.steps[0].reply == "ask" for trial in trials) > 0.95
+    assert fmean(trial.rewards[1] for trial in trials) > 0.95
