@@ -26,7 +26,7 @@ _PAGE, _LEAGUE = "report.html", "league.json"
 
 
 def resolve(workspace: Workspace) -> None:
-    """Freeze each stage's inputs. Future stages read these and never params.yaml, which may be edited meanwhile."""
+    """Freeze each stage's inputs. Later stages read these and never params.yaml, which may be edited meanwhile."""
     if _PIPELINE.is_file() and "outputs/watched" in read_text(_PIPELINE):
         command = shlex.join(["cp", str(SHIPPED / _PIPELINE), str(_PIPELINE)])
         raise InputError(f"{_PIPELINE} is from an earlier release, and would miss some edits. Replace it: {command}")

@@ -114,7 +114,7 @@ class Learner:
                     step.ref_logprobs = logprobs
 
     def _keep_old_logprobs(self, steps: Sequence[Step], sampler_is_exact: bool) -> None:
-        """Future minibatches need those from before the first optimiser step. An exact sampler has supplied them."""
+        """Later minibatches need those from before the first optimiser step. An exact sampler has supplied them."""
         old = [step.logprobs for step in steps] if sampler_is_exact else self.logprobs(steps)
         for step, logprobs in zip(steps, old, strict=True):
             step.old_logprobs = logprobs

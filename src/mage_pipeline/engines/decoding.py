@@ -70,7 +70,7 @@ def unfinished(replies: Sequence[PartialCompletion]) -> list[PartialCompletion]:
 def draw_next(
     replies: Sequence[PartialCompletion], rows: Sequence[int], states: Tensor, head: Tensor | None, sampling: Sampling
 ) -> None:
-    """Append a token to each reply, drawn from its row of `states`. Drafts in the same spot share the arithmetic."""
+    """Append a token to each reply, drawn from its row of `states`. Replies in the same spot share the arithmetic."""
     waiting: dict[tuple[int, Tokens], list[PartialCompletion]] = defaultdict(list)
     for reply, row in zip(replies, rows, strict=True):
         waiting[row, reply.allowed].append(reply)

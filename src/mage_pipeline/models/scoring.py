@@ -160,7 +160,7 @@ def _take(values: Tensor, indices: Sequence[int]) -> Tensor:
 def _score_chunk(
     states: Tensor, head: Tensor | None, spots: Sequence[_Spot], rows: Sequence[int], columns: Sequence[int]
 ) -> Tensor:
-    """The three fields of `Scores` for the chunk's tokens, as [token, 3]."""
+    """The log-probability, entropy and pull of the chunk's tokens, as [token, 3]."""
     _, allowed, temperatures = zip(*spots, strict=True)
     logits = read_logits(states, head, allowed)
     if {*temperatures} != {1}:  # It takes a pass over the whole vocabulary, and another one back.

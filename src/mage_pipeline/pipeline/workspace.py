@@ -97,7 +97,7 @@ class History:
             remove_drafts(self.folder / name)
 
     def prune(self, newest: int, keep: int) -> None:
-        """Remove all but the first checkpoint and the `keep` up to `newest`. Future ones, from a longer run, stay.
+        """Remove all but the first checkpoint and the `keep` up to `newest`. Later ones, from a longer run, stay.
 
         A run may resume or end at any that stays, so the one that was best at that time stays too.
         """
