@@ -303,3 +303,11 @@ def puppet_player(setup, say, context=4096):
 
 def truncate(file):
     file.write_bytes(file.read_bytes()[:40])
+
+
+def damage_work(pattern, damage):
+    """Damage those files of the resume state in `outputs`. There must be some."""
+    files = list(Path("outputs/.work").glob(f"train/*/{pattern}"))
+    assert files
+    for file in files:
+        damage(file)

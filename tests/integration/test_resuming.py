@@ -6,7 +6,7 @@ from math import nan
 from pathlib import Path
 
 import pytest
-from support import SMALL, WITH_STATE, command, merged, train_plainly, truncate, write_params
+from support import SMALL, WITH_STATE, command, damage_work, merged, train_plainly, truncate, write_params
 
 from mage_pipeline.core.learner import Learner
 from mage_pipeline.errors import MageError
@@ -48,10 +48,7 @@ def unbroken(tmp_path_factory):
 )
 def test_damaged_work_is_redone(unbroken, two_iterations, pattern, damage):
     shutil.copytree(two_iterations / "outputs/.work", "outputs/.work")
-    files = list(Path("outputs/.work").glob(f"train/*/{pattern}"))
-    assert files
-    for file in files:
-        damage(file)
+    damage_work(pattern, damage)
     assert run_training() == unbroken
     assert ADVANTAGES.read(Path("outputs/train/rollouts/000002/advantages.parquet"))
 

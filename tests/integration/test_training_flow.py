@@ -11,7 +11,7 @@ import pytest
 import torch
 from mlflow import MlflowClient
 from prefect.settings import PREFECT_API_URL, temporary_settings
-from support import WITH_STATE, command, make_policy, merged, train_plainly, truncate, write_params
+from support import WITH_STATE, command, damage_work, make_policy, merged, train_plainly, truncate, write_params
 
 from flows.train import train
 from mage_pipeline.core.learner import Learner
@@ -105,10 +105,7 @@ def test_an_interrupted_iteration_resumes_from_its_cached_tasks(unbroken, stoppe
     ],
 )
 def test_damaged_tasks_are_done_again(unbroken, interrupted, pattern, damage):
-    files = list(Path("outputs/.work").glob(f"train/*/{pattern}"))
-    assert files
-    for file in files:
-        damage(file)
+    damage_work(pattern, damage)
     assert run_training() == unbroken
     assert ADVANTAGES.read(Path("outputs/train/rollouts/000002/advantages.parquet"))
 
