@@ -35,25 +35,11 @@ population:                 # These play rps. Delete this section to change the 
     - {name: counter, apart: true}
 
 rollout:
-  groups: 32
-  group_size: 8
   style: direct
   max_reply_tokens: 6
 
-credit:
-  reward: differential
-  baseline: matched
-
 warmup:
   steps: 15                 # Supervised, on notes alone: a model this small does not write true ones unaided.
-
-train:
-  iterations: 80
-  learning_rate: 0.0004
-  entropy: 0.1
-  note_entropy: 0.0         # A bonus here turns the notes into noise.
-  pull: 0.1                 # Keeps every throw in play, so that a wrong habit can still be unlearned.
-  kl: 0.0
 
 evaluate:
   trials: 256               # Per opponent.

@@ -10,22 +10,8 @@ env:
     text: frozen_lake.py:place
     actions: [left, down, right, up]
 
-trial:
-  episodes: 3
-  memory: history
-
-rollout:
-  groups: 64
-  group_size: 4
-
-credit:
-  reward: cumulative
-  baseline: matched
-
 train:
-  iterations: 80
-  learning_rate: 0.002
-  entropy: 0.02
+  horizon: 80
 
 evaluate:
   trials: 2048

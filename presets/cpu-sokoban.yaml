@@ -11,7 +11,6 @@ env:
 trial:
   episodes: 3
   stop_on_success: true
-  memory: history
 
 population:
   train: [{name: one_box}]
@@ -22,22 +21,9 @@ warmup:
   teacher: slow_solver
   played_by: student        # Only its own failures give it second attempts to learn from.
   steps: 80
-  trials: 64
-  minibatches: 4
-  replays: 2
-  learning_rate: 0.003
-  decay: true
-
-rollout:
-  groups: 64
-  group_size: 4
-
-credit:
-  baseline: matched
 
 train:
-  iterations: 80
-  learning_rate: 0.0005
+  horizon: 80
 
 evaluate:
   trials: 4096

@@ -16,27 +16,20 @@ trial:
   episodes: 3
   redeal: true
   stop_on_success: false
-  memory: reflection
 
 rollout:
   groups: 32                # A group shares its luck, so few groups make a noisy gradient.
-  group_size: 4
   style: reasoning
   thinking: false           # It still reasons before its tag, in far fewer tokens.
   max_prompt_tokens: 2048
   max_reply_tokens: 768
 
 credit:
-  baseline: matched
   length_penalty: 1
 
 train:
-  iterations: 150
   learning_rate: 0.00001
   kl: 0.01
-  pull: 0.1                 # It keeps every action in play. On a small model, an entropy bonus spoiled the text instead.
-  entropy: 0.0
-  note_entropy: 0.0
   pack_tokens: 8192
 
 evaluate:

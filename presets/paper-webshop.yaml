@@ -30,15 +30,22 @@ credit:
   baseline: paper
   gamma_step: 0.95
   gamma_episode: 0.6
+  divide_by_std: false
   invalid_penalty: 0.5
   length_penalty: 0
 
+warmup:
+  steps: 0
+
 train:
   method: full
+  horizon: 0
   iterations: 150
   learning_rate: 0.000001
   weight_decay: 0.01
   minibatch_steps: 64
+  entropy_target: null
+  pull: 0.0
   entropy: 0.001
   note_entropy: 0.001
   kl: 0.0

@@ -5,19 +5,5 @@ model:
 env:
   name: rps
 
-trial:
-  episodes: 3
-  memory: history
-
-rollout:
-  groups: 24
-  group_size: 8
-
-credit:
-  baseline: matched
-
 train:
-  iterations: 40
-  learning_rate: 0.003
-  entropy: 0.1
-  pull: 0.05
+  horizon: 24

@@ -10,6 +10,7 @@ import torch
 from typer.testing import CliRunner
 
 from mage_pipeline.cli import app
+from mage_pipeline.config.params import read_yaml
 from mage_pipeline.config.sections import LoraConfig, Settings
 from mage_pipeline.config.validation import parse
 from mage_pipeline.core.credit import Credit
@@ -54,9 +55,16 @@ STORED = ROOT / "tests/data/format-1"
 BACKEND = tiny.build_tokenizer()
 TOKENIZER = Tokenizer(BACKEND, context=tiny.CONTEXT)
 CHOICES = tuple(TOKENIZER.encode(text) for text in (" rock", " paper and X", " paper and O", " paper then 1"))
+PAPER_CREDIT = {
+    key.removeprefix("credit."): value
+    for key, value in read_yaml(ROOT / "experiments/variants.yaml")["mage"].items()
+    if key.startswith("credit.")
+}
 SMALL = {
     "model": {"name": "tiny-llama", "device": "cpu"},
+    "trial": {"memory": "reflection"},
     "rollout": {"groups": 3, "group_size": 4, "max_reply_tokens": 4},
+    "warmup": {"steps": 0},
 }
 
 

@@ -71,6 +71,7 @@ class _HostGame(NamedTuple):
     """All that a player needs of a game that runs in the user's own program."""
 
     actions: Sequence[str]
+    opponents: Sequence[str] = ()
     max_tool_calls: int = Environment.max_tool_calls
     tool_timeout: float = 0  # A time limit would take a signal from that program.
 

@@ -5,7 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from pytest import approx
-from support import ROOT
+from support import PAPER_CREDIT, ROOT
 
 from mage_pipeline.config import CreditConfig
 from mage_pipeline.config.params import read_yaml
@@ -23,7 +23,7 @@ def frame(*rows):
 
 
 def credit(steps, running=None, **settings):
-    return assign_credit(steps, CreditConfig(**settings), running)
+    return assign_credit(steps, CreditConfig(**PAPER_CREDIT | settings), running)
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -52,11 +52,11 @@ TRIAL = frame((0, 0, 0, "a", 1), (0, 0, 0, "b", 2), (0, 0, 1, "note", 0), (0, 0,
         ("differential", [1.8125, 3.625, 2.5, 2.5, 5], [3, 3, 0, 5, 5]),
         ("cumulative", [2.5, 3, 4, 4, 8], [3, 3, 0, 8, 8]),
         ("single", [2, 2, 4, 4, 8], [3, 3, 0, 8, 8]),
-        ("final", [0.5, 1, 4, 4, 8], [0, 0, 0, 8, 8]),
+        ("final", [1.5, 2, 4, 4, 8], [1.5, 1.5, 0, 8, 8]),
     ],
 )
 def test_reward_designs(reward, returns, scores):
-    result = credit(TRIAL, reward=reward, gamma_step=0.5, gamma_episode=0.25, step_weight=0)
+    result = credit(TRIAL, reward=reward, gamma_step=0.5, gamma_episode=0.25, early_weight=0.5, step_weight=0)
     assert list(result.step_return) == approx(returns)
     assert list(result.advantage) == approx(np.array(scores) - np.mean(scores))
 
@@ -140,6 +140,32 @@ def test_penalties_fall_on_the_offending_step_alone():
     penalty = np.array([0, 0.5, 1, 0, 2])
     assert list(clean.step_return - result.step_return) == approx(penalty)
     assert list(clean.advantage - result.advantage) == approx(penalty - penalty.mean())
+
+
+def test_by_default_a_move_is_set_against_the_same_turn_of_its_group_in_deviations_of_the_batch():
+    steps = frame(
+        *[(0, 0, 0, "a", 4), (0, 0, 1, "a", 1), (0, 0, 1, "b", 5)],
+        *[(0, 1, 0, "c", 0), (0, 1, 1, "d", 0), (0, 1, 1, "e", 2)],
+    )
+    result, gaps = assign_credit(steps, CreditConfig(early_weight=0.5)), np.array([3, 2, 1.5, -3, -2, -1.5])
+    assert list(result.step_return) == [8, 6, 5, 2, 2, 2]
+    assert list(result.advantage) == approx(gaps / gaps.std())
+
+
+def test_a_turn_that_no_peer_reached_is_set_against_their_episode():
+    steps = frame((0, 0, 0, "a", 0), (0, 0, 0, "b", 2), (0, 1, 0, "a", -1))
+    assert list(assign_credit(steps, CreditConfig(divide_by_std=False)).advantage) == [1.5, 1.5, -1.5]
+
+
+def test_a_trial_that_stops_at_a_success_keeps_it_for_the_episodes_left_out():
+    steps = frame((0, 0, 0, "a", 1), (0, 1, 0, "a", 0), (0, 1, 1, "a", 0), (0, 1, 2, "a", 1))
+    assert list(assign_credit(steps, CreditConfig(early_weight=0.25)).step_return) == [1.5, 1, 1, 1]
+
+
+@pytest.mark.parametrize("scale", [0, 1e-6, 1, 1e6])
+def test_by_default_an_invalid_reply_costs_the_same_whatever_the_size_of_rewards(scale):
+    steps = frame((0, 0, 0, "a", scale), (0, 1, 0, "a", -scale)).assign(valid=[False, True])
+    assert list(assign_credit(steps, CreditConfig()).advantage) == approx([0.5, -1] if scale else [-0.5, 0])
 
 
 def test_a_users_function_has_the_last_word(in_tmp_path):

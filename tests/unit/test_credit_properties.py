@@ -26,9 +26,10 @@ def batches(draw):
 credit_settings = st.builds(
     CreditConfig,
     reward=st.sampled_from(["differential", "cumulative", "single", "final"]),
-    baseline=st.sampled_from(["paper", "episode_anchor", "matched", "opponent_running", "global"]),
+    baseline=st.sampled_from(["turn", "paper", "episode_anchor", "matched", "opponent_running", "global"]),
     gamma_step=st.floats(0, 1),
     gamma_episode=st.floats(0, 1),
+    divide_by_std=st.just(False),
 )
 
 
@@ -45,7 +46,7 @@ def test_credit_scales_with_the_rewards_and_ignores_the_order_of_trials(steps, c
 
 
 @seeded
-@given(batches(), credit_settings.filter(lambda config: config.baseline not in ("global", "matched")))
+@given(batches(), credit_settings.filter(lambda config: config.baseline not in ("global", "matched", "turn")))
 def test_a_groups_advantages_sum_to_zero_and_owe_nothing_to_other_opponents(steps, config):
     plain, first = advantages(steps, config), steps.group == 0
     turns = steps.groupby(["group", "trial", "episode", "phase"]).reward.transform("size")
@@ -60,6 +61,13 @@ def test_a_groups_advantages_sum_to_zero_and_owe_nothing_to_other_opponents(step
 @seeded
 @given(batches())
 def test_undiscounted_differential_credit_for_the_opening_move_is_the_last_episodes_reward(steps):
-    credited = assign_credit(steps, CreditConfig(gamma_step=1, gamma_episode=1))
+    credited = assign_credit(steps, CreditConfig(reward="differential"))
     for _, trial in credited.groupby(["group", "trial"]):
         assert trial.step_return.iloc[0] == approx(trial.reward[trial.episode == trial.episode.max()].sum())
+
+
+@seeded
+@given(batches(), st.sampled_from([0.001, 1000]))
+def test_by_default_the_size_of_rewards_does_not_matter(steps, scale):
+    scaled = steps.assign(reward=steps.reward * scale)
+    assert advantages(scaled, CreditConfig()) == approx(advantages(steps, CreditConfig()), abs=1e-6)

@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 import torch
 from pytest import approx
-from support import ROOT, make_policy
+from support import PAPER_CREDIT, ROOT, make_policy
 
 from examples import mage_in_one_file as example
 from mage_pipeline.config import CreditConfig
@@ -55,9 +55,7 @@ def test_its_returns_and_advantages_are_the_packages(played):
         for number, trial in enumerate(played[1])
         for step in trial.steps
     )
-    settings = CreditConfig(
-        reward="differential", baseline="paper", gamma_step=example.GAMMA_STEP, gamma_episode=example.GAMMA_EPISODE
-    )
+    settings = CreditConfig(**PAPER_CREDIT | {"gamma_step": example.GAMMA_STEP, "gamma_episode": example.GAMMA_EPISODE})
     ours = assign_credit(steps.drop(columns=["step_return", "advantage"]), settings)
     assert steps.advantage.std() > 0.5
     for column in ("step_return", "advantage"):
@@ -78,7 +76,8 @@ def test_its_loss_and_gradient_are_the_packages(played, phase):
     rows = [replace(row, logprobs=[s.logprob], old_logprobs=[s.logprob], advantage=s.advantage) for s in steps]
     entropy = torch.distributions.Categorical(logits=logprobs).entropy()
     settings = TrainConfig(entropy=example.ENTROPY, note_entropy=example.ENTROPY, pull=example.PULL)
-    ours = Learner(make_policy(), settings).loss(ReplyTokens(rows, Scores(drawn, entropy, -logprobs.mean(1), None)))
+    scores = Scores(drawn, entropy, entropy, entropy, -logprobs.mean(1), None)
+    ours = Learner(make_policy(), settings).loss(ReplyTokens(rows, scores))
 
     theirs = example.losses(logprobs, steps)
     gradients = [torch.autograd.grad(loss.mean(), policy.head.weight, retain_graph=True)[0] for loss in (ours, theirs)]

@@ -24,7 +24,8 @@ from mage_pipeline.experiment.base_model import base_model
 from mage_pipeline.experiment.loading import load_experiment
 from mage_pipeline.experiment.trials import evaluation_matchups, training_matchups
 from mage_pipeline.log import say
-from mage_pipeline.report.progress import step_warnings, why_idle
+from mage_pipeline.report.diagnosis import reply_faults
+from mage_pipeline.report.progress import why_idle
 from mage_pipeline.storage.checkpoint import Checkpoint, Weights
 from mage_pipeline.storage.files import remove
 
@@ -100,7 +101,7 @@ def _measure(experiment: Experiment, groups: int | None) -> Estimate:
     )
     iterating = iterations * (max(sampling, update) if settings.train.overlap else sampling + update)
     validated = _count_validations(settings) * settings.validation_trials * settings.evaluation_episodes
-    warnings = list(step_warnings(metrics, _TOLERATED_SHARE).values())
+    warnings = list(reply_faults(metrics, _TOLERATED_SHARE).values())
     if reason := why_idle(steps_of(trials), settings):
         warnings.append(f"In this iteration, {reason}")
     if settings.ray.address:

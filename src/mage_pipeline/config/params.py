@@ -14,6 +14,7 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.events import AliasEvent, CollectionEndEvent, CollectionStartEvent, Event
 
 from mage_pipeline.config import sections
+from mage_pipeline.config.recipe import with_recipe
 from mage_pipeline.config.sections import Settings
 from mage_pipeline.config.validation import Section, parse, respell
 from mage_pipeline.errors import InputError
@@ -79,7 +80,7 @@ def _check_extent(events: Iterable[Event]) -> None:
 def with_overrides(data: Any, overrides: Overrides) -> Settings:
     for key, value in (overrides or {}).items():
         data = _override(data, key.split("."), value, key)
-    return parse(Settings, data)
+    return with_recipe(parse(Settings, data))
 
 
 def _override(data: Any, path: list[str], value: Any, key: str) -> Any:

@@ -100,8 +100,8 @@ class TrialConfig(Section):
     """False replays the same start in every episode. By default true, except in games for one."""
     stop_on_success: bool = False
     """End a trial at its first success, as the paper does."""
-    memory: MemoryKind = "reflection"
-    """What later episodes are shown: the agent's notes, the game's records, both or nothing."""
+    memory: MemoryKind = "history"
+    """What later episodes are shown: the agent's notes (`reflection`), the game's records (`history`), both or none."""
     max_memories: PositiveInt | None = None
     """How many of the newest episodes are remembered. By default, all."""
     seats: tuple[NonNegativeInt, ...] | None = Field(None, min_length=1)
@@ -236,9 +236,9 @@ class BankConfig(Section):
 class RolloutConfig(Section):
     engine: Literal["auto", "transformers", "vllm", "server"] = "auto"
     """The [engine](scale.md#engines) that samples replies."""
-    groups: PositiveInt = 16
+    groups: PositiveInt = 64
     """Groups of trials in an iteration."""
-    group_size: int = Field(8, ge=2)
+    group_size: int = Field(4, ge=2)
     """Trials per group."""
     style: Literal["direct", "reasoning"] = "direct"
     """Whether [a reply](method.md#two-reply-styles) is one legal action, or free text with a tag."""
@@ -301,23 +301,26 @@ class RayConfig(Section):
 
 
 class CreditConfig(Section):
-    reward: Literal["differential", "cumulative", "single", "final"] = "differential"
+    reward: Literal["differential", "cumulative", "single", "final"] = "final"
     """What an episode is paid: its gain over the one before, its own reward with or without those of later episodes,
-    or only the last one's reward."""
-    baseline: Literal["paper", "episode_anchor", "matched", "opponent_running", "global"] = "paper"
+    or the last one's reward."""
+    early_weight: Probability = 0.3
+    """In `final`, what the episodes before the last count for. It rises from 0 over the second half of the horizon."""
+    baseline: Literal["turn", "paper", "episode_anchor", "matched", "opponent_running", "global"] = "turn"
     """Which [steps](method.md#credit) a step is compared with."""
-    gamma_step: Probability = 0.95
+    gamma_step: Probability = 1.0
     """The discount from one action to the next."""
-    gamma_episode: Probability = 0.6
+    gamma_episode: Probability = 1.0
     """The discount from one episode to the next. The higher it is, the more probing pays."""
     step_weight: NonNegativeFloat = 1.0
     """The weight of a step's return in its advantage, beside its episode's score."""
-    divide_by_std: bool = False
-    """Divide each part of the advantage by the deviation of its baseline's steps, plus 1e-6."""
+    divide_by_std: bool | Literal["batch"] = "batch"
+    """`batch` divides a game's advantages by their deviation, so that the size of rewards does not matter. True
+    divides each part of an advantage by the deviation of its baseline's steps, plus 1e-6."""
     running_decay: Probability = 0.9
     """The decay per iteration of the `opponent_running` baseline."""
     invalid_penalty: NonNegativeFloat = 0.5
-    """The cost of a reply that gives no action or note."""
+    """The cost of a reply that gives no action or note. With `divide_by_std: batch`, penalties are in deviations."""
     length_penalty: NonNegativeFloat = 0.0
     """The cost of a reply of `length_limit` tokens. It falls to 0 at half that length."""
     length_limit: PositiveInt | None = None
@@ -338,7 +341,8 @@ class WarmupConfig(Section):
     demonstrations: Name | None = None
     """A JSON Lines file of [trials to imitate](method.md#learning-by-example)."""
     steps: NonNegativeInt | None = None
-    """Steps of imitation before RL. By default 100 with a teacher or demonstrations, and otherwise 0."""
+    """Steps of imitation before RL. By default 100 with a teacher or demonstrations. Otherwise there are only those
+    that a model needs to [learn the format](method.md#learning-by-example), and 0 turns these off too."""
     trials: PositiveInt = 16
     """New trials for each step, and as many demonstrations."""
     minibatches: int = Field(1, gt=0, le=1000)
@@ -358,12 +362,14 @@ class TrainConfig(Section):
     """The folder of a LoRA adapter to start from."""
     resume_from: Name | None = None
     """A checkpoint to [continue](pipeline.md#starting-over-or-continuing), whatever made it."""
-    iterations: NonNegativeInt = 40
-    """Rounds of playing and updating. Raise it to continue a run."""
+    horizon: NonNegativeInt = 60
+    """The iterations over which the [schedules](method.md#the-recipe) run. With 0, nothing changes during a run."""
+    iterations: NonNegativeInt = 60
+    """Rounds of playing and updating. By default, the horizon. Raise it to continue a run."""
     max_idle_iterations: PositiveInt = 5
     """The run stops after so many in a row that [teach nothing](pipeline.md#faults)."""
-    learning_rate: NonNegativeFloat = 3e-4
-    """AdamW's constant learning rate. 0 freezes the weights."""
+    learning_rate: NonNegativeFloat = 4e-4
+    """AdamW's learning rate. It falls to a tenth over the last 30% of the horizon. 0 freezes the weights."""
     weight_decay: NonNegativeFloat = 0.01
     """AdamW's weight decay."""
     max_grad_norm: PositiveFloat = 1.0
@@ -374,11 +380,14 @@ class TrainConfig(Section):
     """A token with a negative advantage stops learning once it has become so many times as likely."""
     importance_cap: float = Field(2.0, ge=1)
     """The most that a token is weighted up, where the sampler found it less likely than the learner."""
-    entropy: NonNegativeFloat = 0.001
-    """The entropy bonus on action tokens."""
-    note_entropy: NonNegativeFloat = 0.001
-    """The entropy bonus on note tokens."""
-    pull: NonNegativeFloat = 0.0
+    entropy_target: tuple[Probability, Probability] | None = (0.85, 0.1)
+    """The entropy of whole actions at the start and at the horizon, as shares of the most that it can be. A bonus
+    tunes itself to keep it from falling below the line between them. Null gives no such bonus."""
+    entropy: NonNegativeFloat = 0.0
+    """A fixed bonus on the entropy of a move: of the whole action in a choice, and of each token in a free reply."""
+    note_entropy: NonNegativeFloat = 0.0
+    """A fixed bonus on the entropy of note tokens."""
+    pull: NonNegativeFloat = 0.02
     """The pull towards uniform play among the legal actions. It undoes a collapse."""
     kl: NonNegativeFloat = 0.0
     """The penalty for straying from the base model."""
@@ -387,8 +396,10 @@ class TrainConfig(Section):
     `module:name`."""
     epochs: int = Field(1, gt=0, le=1000)
     """Passes over an iteration's steps."""
+    minibatches: int = Field(1, gt=0, le=1000)
+    """Optimiser steps in each pass. They share its steps among them, trial by trial in a random order."""
     minibatch_steps: PositiveInt | None = None
-    """Steps per optimiser step, taken trial by trial in a random order. By default, all."""
+    """A fixed size for those minibatches, in place of their number."""
     pack_tokens: PositiveInt | None = None
     """Distinct tokens per pass. It sets the memory in use, not the gradient. By default 768, or 4096 for a model whose
     layers times its width are at most 2048."""
@@ -512,6 +523,16 @@ class Settings(Section):
         return (warmup.steps or 0) if self.teaches_facts else 0
 
     @property
+    def teaches_format(self) -> bool:
+        """Whether a model that cannot write a valid move is shown some. Frozen weights stay as they are."""
+        return self.train.learning_rate > 0 and self.warmup.steps != 0 and not self.begins_skilled
+
+    @property
+    def begins_skilled(self) -> bool:
+        """Whether the agent has learned moves from someone before RL."""
+        return bool(self.warmup.teacher or self.warmup.demonstrations or self.train.init_adapter)
+
+    @property
     def validates(self) -> bool:
         return self.validation.every > 0 or len(self.learners.members) > 1
 
@@ -538,5 +559,5 @@ class Settings(Section):
 
     def changed(self, **sections: Mapping[str, Any]) -> Self:
         """A validated copy with some keys of some sections replaced."""
-        data = self.model_dump()
-        return parse(type(self), data | {name: data[name] | dict(keys) for name, keys in sections.items()})
+        data = self.model_dump(exclude_unset=True)
+        return parse(type(self), data | {name: data.get(name, {}) | dict(keys) for name, keys in sections.items()})

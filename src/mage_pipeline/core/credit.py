@@ -22,7 +22,8 @@ COLUMNS = ["group", "trial", "opponent", "episode", "phase", "anchor", "reward"]
 
 _Values = NDArray[np.float64]
 _ANCHOR = ["group", "opponent", "anchor"]
-_EPISODE = ["group", "trial", "episode", "phase"]
+_TRIAL = ["group", "trial"]
+_EPISODE = [*_TRIAL, "episode", "phase"]
 _EPSILON = 1e-6
 
 
@@ -49,10 +50,14 @@ class Credit:
     def add_advantages(self, steps: pd.DataFrame) -> pd.DataFrame:
         """A copy of the steps with `step_return` and `advantage`. A trial's rows must be in turn order."""
         frame, settings = steps.reset_index(drop=True), self.settings
-        score, step_return = _signals(frame, settings) - _penalty(frame, settings)
-        episode_term = _centre(score, "episode", frame, settings, self.running)
-        step_term = _centre(step_return, "step", frame, settings, self.running)
-        return steps.assign(step_return=step_return, advantage=episode_term + settings.step_weight * step_term)
+        penalty, over_batch = _penalty(frame, settings), settings.divide_by_std == "batch"
+        score, step_return = _signals(frame, settings) - (0 if over_batch else penalty)
+        advantage = settings.step_weight * _centre(step_return, "step", frame, settings, self.running)
+        if settings.baseline != "turn":
+            advantage += _centre(score, "episode", frame, settings, self.running)
+        if over_batch:  # Penalties come last, so that they weigh the same whatever the rewards' size.
+            advantage = advantage / ((len(frame) and advantage.std()) or 1) - penalty
+        return steps.assign(step_return=step_return, advantage=advantage)
 
     def state_dict(self) -> dict[Any, Any]:
         return {"running": self.running}
@@ -78,35 +83,35 @@ def _signals(steps: pd.DataFrame, settings: CreditConfig) -> _Values:
     rewards = steps["reward"].to_numpy(float)
     episodes, is_play = steps["episode"].to_numpy(int), (steps["phase"] == "play").to_numpy(bool)
     score, step_return = signals = np.zeros((2, len(steps)))
-    paid_by_step = settings.reward in ("cumulative", "single")
+    if settings.reward == "final":
+        rewards = rewards * _episode_weights(steps, settings.early_weight)
+    is_differential = settings.reward == "differential"
     gamma_episode = 0.0 if settings.reward == "single" else settings.gamma_episode
 
-    for trial in steps.groupby(["group", "trial"], sort=False).indices.values():
+    for trial in steps.groupby(_TRIAL, sort=False).indices.values():
         plays: dict[int, list[int]] = defaultdict(list)
         for row in trial[is_play[trial]]:
             plays[episodes[row]].append(row)
         order = sorted({*episodes[trial]})  # In some episodes, the agent may have had no move.
-        outcomes = _episode_signals(np.array([rewards[plays[episode]].sum() for episode in order]), settings)
-        future = 0.0
+        totals, future = np.array([rewards[plays[episode]].sum() for episode in order]), 0.0
+        outcomes = np.diff(totals, prepend=0.0) if is_differential else totals
         for episode, outcome in zip(reversed(order), reversed(outcomes), strict=True):
             if not plays[episode]:
                 future = outcome + gamma_episode * future
             for row in reversed(plays[episode]):
                 last = row == plays[episode][-1]
-                paid = rewards[row] if paid_by_step else outcome * last
+                paid = outcome * last if is_differential else rewards[row]
                 future = paid + (gamma_episode if last else settings.gamma_step) * future
                 score[row], step_return[row] = outcome, future
             step_return[trial[~is_play[trial] & (episodes[trial] == episode)]] = future
     return signals
 
 
-def _episode_signals(totals: _Values, settings: CreditConfig) -> _Values:
-    """The signal D(n) of each episode of one trial, from the episodes' rewards R(n)."""
-    if settings.reward == "differential":
-        return np.diff(totals, prepend=0.0)
-    if settings.reward == "final":
-        return np.where(np.arange(len(totals)) == len(totals) - 1, totals, 0.0)
-    return totals
+def _episode_weights(steps: pd.DataFrame, early_weight: float) -> _Values:
+    """A trial's last episode counts in full. If the trial has stopped early, it also stands for those left out."""
+    episodes = steps["episode"].to_numpy(int)
+    last, longest = (steps.groupby(keys)["episode"].transform("max").to_numpy(int) for keys in (_TRIAL, ["group"]))
+    return np.where(episodes == last, 1 + early_weight * (longest - last), early_weight)
 
 
 def _penalty(steps: pd.DataFrame, settings: CreditConfig) -> _Values:
@@ -130,6 +135,10 @@ def _centre(
         peers = _running_peers(batch, steps, running.setdefault(signal, {}), settings.running_decay)
     elif settings.baseline == "global":
         peers = _peers(values, steps.assign(batch=0), ["batch"])
+    elif settings.baseline == "turn":
+        turns = steps.assign(turn=steps.groupby(_EPISODE).cumcount())
+        peers = _peers(values, turns, ["group", "episode", "phase", "turn"])
+        peers = peers.where(peers["count"] > 1, _peers(values, steps, ["group", "episode", "phase"]))
     elif settings.baseline == "matched":
         peers = _peers(values, steps, [*_ANCHOR, "episode"])
         peers = peers.where(peers["count"] > 1, _peers(values, steps, ["group", "episode", "phase"]))
@@ -140,7 +149,7 @@ def _centre(
     centred: _Values = values - peers["mean"].to_numpy(float)
     # Equal rewards must give exact zeros, or a division would turn their rounding residue into a signal.
     centred[np.abs(centred) <= 1e-12 * np.maximum(1, np.abs(values))] = 0
-    if settings.divide_by_std:
+    if settings.divide_by_std is True:
         centred /= np.sqrt(peers["variance"].to_numpy(float)) + _EPSILON
     return centred
 

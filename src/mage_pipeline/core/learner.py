@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain, groupby
-from math import isfinite
+from math import ceil, exp, isfinite
 from operator import attrgetter
 from random import Random
 from statistics import fmean
@@ -20,6 +20,7 @@ from mage_pipeline.models.policy import Policy
 from mage_pipeline.models.scoring import Pack, Scores, pack_samples
 
 _COUNTS = ("tokens/trained", "tokens/computed")
+_BONUS, _FIRST_BONUS, _BONUS_RANGE, _BONUS_RATE = "action_bonus", 1 / 32, (0.001, 1), 1.2
 
 
 class Learner:
@@ -31,6 +32,8 @@ class Learner:
             self.weights.values(), lr=settings.learning_rate, weight_decay=settings.weight_decay, fused=True
         )
         self.optimizer.zero_grad()
+        self.action_bonus = _FIRST_BONUS if settings.entropy_target else 0.0
+        """The weight of the entropy of whole actions."""
 
     def update(self, steps: Sequence[Step], seed: int = 0, measure_kl: bool = False) -> Metrics:
         """Take an optimiser step for each minibatch."""
@@ -43,8 +46,9 @@ class Learner:
             metrics = self.backward(self.packs(minibatch))
             if not results and len(minibatches) > 1:
                 self._keep_old_logprobs(steps, sampler_is_exact=metrics.get("sampler_mismatch", 0) < ROUNDING)
-            results.append(metrics | {"grad_norm": self.step()})
-        return _combined(results, fmean)
+            results.append(metrics | {"grad_norm": self.step(), "action_bonus": self.action_bonus})
+            self._tune_bonus(metrics.get("action_entropy"), _BONUS_RATE / len(minibatches))
+        return _combined(results, fmean) | {"policy_kl": self._kl_moved(minibatches[0][: ceil(len(steps) / 8)])}
 
     def packs(self, steps: Sequence[Step]) -> list[Pack]:
         """The steps in as many passes as memory needs. How they are packed does not change the gradient."""
@@ -55,12 +59,14 @@ class Learner:
         total, results = sum(pack.reply_tokens for pack in packs), []
         with self.policy.gradient_checkpointing(self.settings.gradient_checkpointing):
             for pack, scores, weight in self.score(packs):
-                tokens = ReplyTokens(pack.samples, scores)
+                tokens = ReplyTokens(pack.samples, scores, self.action_bonus)
                 loss = self.loss(tokens)
                 (weight * loss.sum() / total).backward()
                 if weight:
                     results.append(_pack_metrics(pack, tokens.logged | {"loss": loss}, total))
-        return _combined(self.gather(results), sum)
+        metrics = _combined(self.gather(results), sum)
+        entropy, most = metrics.pop("action_entropy", 0), metrics.pop("most", 0)
+        return metrics | ({"action_entropy": entropy / most} if most else {})
 
     def loss(self, tokens: ReplyTokens) -> Tensor:
         """The sum of the terms, for each token."""
@@ -113,6 +119,19 @@ class Learner:
                 for step, logprobs in zip(steps, self.logprobs(steps), strict=True):
                     step.ref_logprobs = logprobs
 
+    def _kl_moved(self, steps: Sequence[Step]) -> float:
+        """The KL of a token from the policy before the update to the one after, as a sample of the steps shows it."""
+        before = chain.from_iterable(step.old_logprobs or step.logprobs for step in steps)
+        gaps = (torch.tensor([*chain(*self.logprobs(steps))]) - torch.tensor([*before])).clamp(-20, 20)
+        return float((gaps.exp() - gaps - 1).mean())
+
+    def _tune_bonus(self, entropy: float | None, rate: float) -> None:
+        """Raise it while the entropy is below its target, and lower it while it is above."""
+        if self.settings.entropy_target and entropy is not None:
+            tuned = self.action_bonus * exp(rate * (self.settings.entropy_target[-1] - entropy))
+            # The state holds it in float32, and a resumed run must have the same.
+            self.action_bonus = float(torch.tensor(tuned).clamp(*_BONUS_RANGE))
+
     def _keep_old_logprobs(self, steps: Sequence[Step], sampler_is_exact: bool) -> None:
         """Later minibatches need those from before the first optimiser step. An exact sampler has supplied them."""
         old = [step.logprobs for step in steps] if sampler_is_exact else self.logprobs(steps)
@@ -120,8 +139,8 @@ class Learner:
             step.old_logprobs = logprobs
 
     def state_dict(self) -> dict[str, Tensor]:
-        """AdamW's moments. They go by the names of the weights, so that they can outlast them."""
-        return {
+        """The tuned bonus, and AdamW's moments. Those go by the names of the weights, so that they can outlast them."""
+        return ({_BONUS: torch.tensor(self.action_bonus)} if self.action_bonus else {}) | {
             f"{name}/{key}": value
             for name, weight in self.weights.items()
             for key, value in self.optimizer.state.get(weight, {}).items()
@@ -129,14 +148,17 @@ class Learner:
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         for entry, value in state.items():
-            name, key = entry.split("/")
-            self.optimizer.state[self.weights[name]][key] = value.to(self.weights[name].device)
+            if entry != _BONUS:
+                name, key = entry.split("/")
+                self.optimizer.state[self.weights[name]][key] = value.to(self.weights[name].device)
+            elif self.settings.entropy_target:
+                self.action_bonus = float(value)
 
 
 def _minibatches(steps: Sequence[Step], settings: TrainConfig, rng: Random) -> Iterator[list[Step]]:
     """They take whole trials, since prompts share their prefixes mostly within one."""
     trials = [list(own) for _, own in groupby(steps, attrgetter("trial"))]
-    size = settings.minibatch_steps or len(steps)
+    size = settings.minibatch_steps or ceil(len(steps) / settings.minibatches)
     for _ in range(settings.epochs):
         shuffled = list(chain(*rng.sample(trials, len(trials))))
         for start in range(0, len(steps), size):
@@ -155,4 +177,4 @@ def _pack_metrics(pack: Pack, by_token: Mapping[str, Tensor], total: int) -> Met
 def _combined(parts: Sequence[Metrics], usual: Callable[[list[float]], float]) -> Metrics:
     rules: dict[str, Callable[[list[float]], float]] = {"sampler_mismatch": max, **dict.fromkeys(_COUNTS, sum)}
     names = dict.fromkeys(chain(*parts))
-    return {name: rules.get(name, usual)([part.get(name, 0) for part in parts]) for name in names}
+    return {name: rules.get(name, usual)([part[name] for part in parts if name in part]) for name in names}

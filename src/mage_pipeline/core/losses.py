@@ -19,8 +19,8 @@ ROUNDING = 1e-3
 class ReplyTokens:
     """The reply tokens of some steps, one step after another, as the policy now scores them."""
 
-    def __init__(self, steps: Sequence[Step], scores: Scores) -> None:
-        self.steps, self.scores = steps, scores
+    def __init__(self, steps: Sequence[Step], scores: Scores, action_bonus: float = 0) -> None:
+        self.steps, self.scores, self.action_bonus = steps, scores, action_bonus
         self.logprobs, self.entropy = scores.logprobs, scores.entropy
         self._lengths = np.array([len(step.reply_ids) for step in steps])
         self.logged: dict[str, Tensor] = {}
@@ -83,9 +83,15 @@ def policy_gradient(tokens: ReplyTokens, settings: TrainConfig) -> Tensor:
 
 
 def entropy_bonus(tokens: ReplyTokens, settings: TrainConfig) -> Tensor:
-    tokens.logged["entropy"] = tokens.entropy
-    weights = (settings.note_entropy if step.phase == "reflect" else settings.entropy for step in tokens.steps)
-    return -tokens.per_step(weights) * tokens.entropy
+    """Keeps the policy trying things. The learner tunes the bonus on whole actions, and the other two are fixed."""
+    of_actions = tokens.scores.action_entropy
+    tokens.logged |= {"entropy": tokens.entropy, "action_entropy": of_actions, "most": tokens.scores.most_entropy}
+    bonus = tokens.action_bonus * of_actions
+    if settings.entropy or settings.note_entropy:
+        fixed = (settings.note_entropy if step.phase == "reflect" else settings.entropy for step in tokens.steps)
+        is_choice = tokens.per_step(bool(step.choices) for step in tokens.steps) > 0
+        bonus = bonus + tokens.per_step(fixed) * of_actions.where(is_choice, tokens.entropy)
+    return -bonus
 
 
 def uniform_pull(tokens: ReplyTokens, settings: TrainConfig) -> Tensor:

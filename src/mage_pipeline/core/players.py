@@ -10,7 +10,7 @@ from mage_pipeline.envs import Opponent
 from mage_pipeline.envs.composite import playing
 from mage_pipeline.prompts import Situation
 from mage_pipeline.prompts.spec import AgentSpec
-from mage_pipeline.prompts.styles import Prompt, Style, find_branch_point
+from mage_pipeline.prompts.styles import Prompt, Style, spell_alternatives
 from mage_pipeline.storage.checkpoint import Weights
 
 
@@ -60,8 +60,9 @@ class ModelPlayer(Player):
         said = self.style.read("play", prompt.text, self.tokenizer.decode(completion.tokens))
         action = None if said is None else turn.read_action(said)
         step = self.step(prompt, completion, action)
-        if action in actions:
-            step.branch_point = find_branch_point(self.tokenizer, actions, completion.tokens)
+        if said and action:
+            found = spell_alternatives(self.tokenizer, completion.tokens, said, action, turn.known_actions())
+            step.branch_point, step.alternatives = found or (None, None)
         return Decision(action, step)
 
     def write_notes(self, situations: Sequence[Situation], seeds: Sequence[int]) -> list[list[Step]]:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from random import Random
 from typing import Annotated, Literal, NamedTuple
 
 from mage_pipeline.core.memory import Memory
@@ -11,6 +12,7 @@ from mage_pipeline.engines.futures import Future
 from mage_pipeline.envs import Environment, Move
 from mage_pipeline.envs.game import Game
 from mage_pipeline.envs.guard import Guard
+from mage_pipeline.envs.registry import random_player
 from mage_pipeline.envs.seeds import derive
 from mage_pipeline.prompts import Phase, Situation
 from mage_pipeline.prompts.spec import AgentSpec
@@ -19,6 +21,8 @@ from mage_pipeline.storage.parquet import Bounds, Count
 Split = Literal["train", "heldout"]
 Status = Literal["ok", "illegal", "cut_off", "overflow"]
 Metrics = dict[str, float]
+
+_DRAWS = 24
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,9 @@ class Step:
     answer: str | None
     """The action or note that was read from the reply, if any."""
     branch_point: Sequence[int] | None = field(default=None, metadata={"column": "fork"})
-    """Where a free reply chose among listed actions: the place of that token, and then each token that begins one."""
+    """Its first number is the place in a free reply from which its `alternatives` go on."""
+    alternatives: Sequence[Sequence[int]] | None = None
+    """How the reply goes on from there, and how it would have with each other action."""
 
     # The rollout says where it stands in its trial, and what it earned.
     group: Count = 0
@@ -150,6 +156,14 @@ class Turn:
 
     def read_action(self, text: str) -> str | None:
         return self.guard.call(self.game.read_action, text)
+
+    def known_actions(self) -> Sequence[str]:
+        """The listed actions. Where a game lists none, some draws of its random player stand for them."""
+        if self.situation.actions or "random" not in self.game.opponents:
+            return self.situation.actions
+        script, rng = random_player(type(self.game)), Random(self.seed)
+        drawn = self.guard.call(lambda: {script.act(self.game, rng, self.earlier) for _ in range(_DRAWS)})
+        return sorted(drawn or ())
 
 
 class Decision(NamedTuple):

@@ -10,7 +10,6 @@ from mage_pipeline.core.types import Matchup, Trial
 from mage_pipeline.envs.base import Opponent
 from mage_pipeline.envs.composite import is_drawn, playing
 from mage_pipeline.envs.game import Game
-from mage_pipeline.envs.guard import Guard
 from mage_pipeline.envs.seeds import derive
 from mage_pipeline.evaluation.bounds import Yardsticks
 from mage_pipeline.experiment import GameSetup
@@ -25,7 +24,8 @@ _MOST_LENDERS = 12
 
 def choose_controls(setup: GameSetup, agent: PlayerRef) -> dict[str, PlayerRef]:
     """Who plays in each control that applies to the agent."""
-    controls: dict[str, PlayerRef] = {"random": None} if _can_play_at_random(setup.game) else {}
+    has_random = "random" in setup.game.environment.opponents or setup.game.lists_actions()
+    controls: dict[str, PlayerRef] = {"random": None} if has_random else {}
     if isinstance(agent, Weights) and agent.checkpoint:
         controls |= {name: Weights(agent.model, past) for name, past in _earlier_selves(agent.checkpoint).items()}
     if isinstance(agent, Weights) or isinstance(agent and setup.game.opponent(agent, ""), ChatConfig):
@@ -42,15 +42,6 @@ def memory_controls(setup: GameSetup) -> list[str]:
     has_more = setup.settings.evaluate.trials >= 2 * len(setup.game.seats)
     varies = has_more and (is_drawn(first) or setup.game.environment.seats == 1)
     return ["no_memory", "swapped"] if varies or any(other != first for other in others) else ["no_memory"]
-
-
-def _can_play_at_random(game: Game) -> bool:
-    def lists_actions(seed: int) -> bool | None:
-        return Guard(game.config.timeout).call(lambda: bool(game.start(seed).legal_actions()))
-
-    game.prepare_data()
-    answers = (answer for answer in map(lists_actions, range(3)) if answer is not None)
-    return "random" in game.environment.opponents or next(answers, False)
 
 
 def _earlier_selves(checkpoint: Checkpoint) -> dict[str, Checkpoint | None]:

@@ -9,6 +9,7 @@ from mage_pipeline.config.combinations import check_batches, check_combinations,
 from mage_pipeline.config.games import blaming_game, check_games, split_games
 from mage_pipeline.config.params import Overrides, read_params
 from mage_pipeline.config.plugins import load_plugin
+from mage_pipeline.config.recipe import with_recipe
 from mage_pipeline.config.sections import BUILT_IN_MODELS, SCRATCH, SCRATCH_SIZES, ChatConfig
 from mage_pipeline.config.validation import parse, respell
 from mage_pipeline.envs import Environment
@@ -38,7 +39,7 @@ def load_experiment(params: Path | str, out: Path | str = "outputs", overrides: 
 def resolve(given: Settings, out: Path | str = "outputs") -> Experiment:
     check_games(given)
     stated_lora = given.lora
-    given = given.changed(model={"name": respell(given.model.name, BUILT_IN_MODELS)})
+    given = with_recipe(given).changed(model={"name": respell(given.model.name, BUILT_IN_MODELS)})
     given, digests = resolve_start(_resolve_model(given))
     if given.bank.kind == "amem" and Path(given.bank.embedder).is_dir():
         digests["bank.embedder"] = digest_path(Path(given.bank.embedder))

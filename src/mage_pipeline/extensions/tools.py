@@ -52,7 +52,7 @@ class WithTools(Wrapper):
         call = None if decision.again else read_call(step.reply, began_thinking(step))
         if not call or (step.answer is not None and call[:2] in (earlier[:2] for earlier in made)):
             return decision
-        step.branch_point = None
+        step.branch_point = step.alternatives = None
         if not turn.situation.may_call:
             step.answer, step.status = None, "illegal" if step.status == "ok" else step.status
             return Decision(None, step)

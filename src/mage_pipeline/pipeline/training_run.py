@@ -110,8 +110,11 @@ class TrainingRun:
     def resume(self) -> list[Checkpoint]:
         """Go to the newest whole iteration. Returns each learner's checkpoint there."""
         self.history.remove_drafts()
-        self.done, self._progress = self._newest(), TrainingProgress(self.iterations, self._settings.games)
+        self.done, horizon = self._newest(), self._settings.train.horizon
         recorded = self._recorded()
+        self._progress = TrainingProgress(self.iterations, self._settings.games, [*map(self.history.metrics, recorded)])
+        if self.done < self.iterations < horizon:
+            say(f"This run ends before its schedules do, at {horizon}. For a whole but shorter one, set train.horizon.")
         if self.done:
             say(f"Continuing from the checkpoint of iteration {self.done}.")
         if lost := sorted({*range(self.history.first + 1, self.done)} - {*recorded}):

@@ -15,6 +15,8 @@ from mage_pipeline.prompts.spec import AgentSpec
 
 TAGS = {"play": "action", "reflect": "note"}
 
+_CLOSE = 2
+"""So many characters after an action are enough to end it."""
 _FEW = 16
 """So many remembered episodes are tried at once."""
 
@@ -132,26 +134,33 @@ class Reasoning(Style):
         return (*self.tokenizer.encode("\n".join(filter(None, lines))), self.tokenizer.end)
 
 
-def find_branch_point(tokenizer: Tokenizer, actions: tuple[str, ...], reply: Tokens) -> Tokens | None:
-    """The last place at which a reply tags one of the actions, followed by the tokens that tell those apart there."""
-    shared, branches = _shared_start(tokenizer, actions)
-    if len(branches) < 2:
+def spell_alternatives(
+    tokenizer: Tokenizer, reply: Tokens, said: str, action: str, actions: Sequence[str]
+) -> tuple[Tokens, tuple[Tokens, ...]] | None:
+    """A place just before a free reply names its action, and its next tokens with each of the actions put there.
+
+    The others are spelled in the reply's own manner, so that they are what the model would have written.
+    """
+    text, opening = tokenizer.decode(reply), rf"(?i)(?:^|<{TAGS['play']}>)\s*({re.escape(said)})"
+    if not (found := [*re.finditer(opening, text)]):
         return None
-    lead = shared[-3:]  # What comes before the tag may change its first token.
-    for place in reversed(range(len(lead), len(reply))):
-        if reply[place] in branches and reply[place - len(lead) + 1 : place] == lead[1:]:
-            return (place, *branches)
-    return None
+    start, end = found[-1].span(1)
+    if named := re.search(rf"(?i)(?<!\w){re.escape(action)}(?!\w)", said):
+        start, end = start + named.start(), start + named.end()
+    first, last = (_tokens_before(tokenizer, reply, len(text) - offset) for offset in (start, end))
+    # What stands on either side may share a token with an action, and tells "bet" from "bet big".
+    place = max(first - 1, 0)
+    own, tail = reply[place : last + 1], tokenizer.decode(reply[place:])
+    lead, close = tail[: len(tail) - len(text) + start], text[end : end + _CLOSE]
+    case = next((case for case in (str, str.capitalize, str.upper, str.lower) if case(action) == text[start:end]), str)
+    spelled = (tokenizer.encode(lead + case(other) + close) for other in actions if other != action)
+    others = [tokens for spelling in spelled if (tokens := (*spelling, tokenizer.end))[: len(own)] != own]
+    return ((place,), (own, *others)) if others else None
 
 
-@lru_cache(maxsize=4096)
-def _shared_start(tokenizer: Tokenizer, actions: tuple[str, ...]) -> tuple[Tokens, Tokens]:
-    """The tokens that all the tagged actions begin with, and those that can come next."""
-    spelled = [tokenizer.encode(f"<{TAGS['play']}>{action}</{TAGS['play']}>") for action in actions]
-    for place, tokens in enumerate(zip(*spelled, strict=False)):
-        if len({*tokens}) > 1:
-            return spelled[0][:place], tuple(sorted({*tokens}))
-    return (), ()
+def _tokens_before(tokenizer: Tokenizer, reply: Tokens, characters: int) -> int:
+    """The place of the token in which the reply's last `characters` begin."""
+    return bisect_left(range(len(reply)), True, key=lambda place: len(tokenizer.decode(reply[place:])) < characters) - 1
 
 
 def last_tag(reply: str, tag: str, is_thinking: bool = False) -> str | None:

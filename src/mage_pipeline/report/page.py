@@ -4,6 +4,7 @@ import hashlib
 import io
 from base64 import b64encode
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from statistics import fmean, median
 from typing import Any, NamedTuple, Self
@@ -15,6 +16,7 @@ from matplotlib.figure import Figure
 from mage_pipeline.config.sections import ALL
 from mage_pipeline.errors import InputError
 from mage_pipeline.report import plot, wording
+from mage_pipeline.report.diagnosis import verdict
 from mage_pipeline.report.findings import SPLIT_LABELS, YARDSTICK_LABELS, Findings, Row, read_findings
 from mage_pipeline.report.trials import Selection, select_trials
 from mage_pipeline.report.wording import Sheet, figure, marked, opponent_columns, signed, with_margin, with_range
@@ -50,6 +52,7 @@ def write_report(
     page = _JINJA.get_template("page.html.j2").render(
         script=script,
         script_hash=b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        verdict=history and verdict(history),
         evaluations=[*map(_evaluation, read_findings(evaluation))] if evaluation else [],
         learning=history and [_picture(plot.learning(history)), _picture(plot.diagnostics(history))],
         behaviour=(figure := plot.behaviour(history)) and _picture(figure),
@@ -75,7 +78,8 @@ def _rollouts(train: Path) -> list[Path]:
 
 
 def _evaluation(findings: Findings) -> dict[str, Any]:
-    sheets = [make(findings, split) for make in (wording.reward_sheet, wording.pass_sheet) for split in findings.splits]
+    makers = partial(wording.reward_sheet, by_opponent=False), wording.pass_sheet
+    sheets = [make(findings, split) for make in makers for split in findings.splits]
     return {
         "settings": findings.settings,
         "where": findings.where,
@@ -201,7 +205,9 @@ def detail_sheet(findings: Findings) -> Sheet:
         [
             [
                 *(row["opponent"], row["split"], "all" if row["seat"] is None else str(row["seat"])),
-                *(str(row["episode"] + 1), str(row["trials"]), with_margin(row, "reward"), with_margin(row, "gain")),
+                *(str(row["episode"] + 1), str(row["trials"])),
+                # Those of all seats together stand higher on the page.
+                *("" if row["seat"] is None else with_margin(row, name) for name in ("reward", "gain")),
                 *(with_range(row, name) for name in ("success", "draw", "loss", "pass_at_k")),
             ]
             for row in sorted(rows, key=lambda row: findings.splits.index(row["split"]))

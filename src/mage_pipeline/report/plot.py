@@ -31,8 +31,9 @@ _COLOURS = {
     "trained": "#0072b2",
 }
 _DIAGNOSTICS = {
-    "entropy": "Entropy",
-    "kl": "KL to the base model",
+    "action_entropy": "Entropy of actions",
+    "policy_kl": "KL of an update",
+    "idle_group_share": "Groups that teach nothing",
     "grad_norm": "Gradient norm",
     "invalid_share": "Invalid replies",
 }

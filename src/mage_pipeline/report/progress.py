@@ -1,4 +1,4 @@
-"""Progress as plain lines, with warnings of iterations that teach nothing and of policies that have collapsed."""
+"""Progress as plain lines, with each warning once, and a stop for a run whose iterations teach nothing."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -9,12 +9,9 @@ from mage_pipeline.core.types import Step
 from mage_pipeline.errors import MageError
 from mage_pipeline.evaluation.behaviour import COLLAPSED, strongest_habit
 from mage_pipeline.log import say, warn
+from mage_pipeline.report.diagnosis import History, diagnose, is_late
 from mage_pipeline.training.metrics import BEST_ITERATION, VALIDATION_REWARD, by_learner, reward_by_episode
 
-_WARNINGS = {
-    "overflow_share": "had a prompt that did not fit. Raise rollout.max_prompt_tokens",
-    "cut_off_share": "were cut off. Raise rollout.max_reply_tokens",
-}
 _GAPS = {
     "sampler_gap": (0.05, "Check that both run the same model, revision and dtype, without quantisation."),
     "lag_gap": (0.1, "Sampling that far behind learns worse: lower train.learning_rate, or turn train.overlap off."),
@@ -22,14 +19,10 @@ _GAPS = {
 """The gaps that are tolerated at first, and what to do about a larger one."""
 
 
-def step_warnings(metrics: dict[str, float], tolerated: float = 0.2) -> dict[str, str]:
-    shares = {name: metrics[name] for name in _WARNINGS if metrics[name] > tolerated}
-    return {name: f"{share:.0%} of the steps {_WARNINGS[name]}." for name, share in shares.items()}
-
-
 class TrainingProgress:
-    def __init__(self, total: int, games: Iterable[str] = ()) -> None:
-        self.total, self._games = total, [*games] or [""]
+    def __init__(self, total: int, games: Iterable[str] = (), history: History = ()) -> None:
+        """A run that resumes has a `history`."""
+        self.total, self._games, self._history = total, [*games] or [""], [*history]
         self._times = [monotonic()]
         self._warned: set[str] = set()
         self._tolerated = {name: gap for name, (gap, _) in _GAPS.items()}
@@ -51,7 +44,8 @@ class TrainingProgress:
         say(line)
         if "learners/diversity" in metrics:
             say(_describe_selection(metrics))
-        for name, warning in step_warnings(metrics).items():
+        self._history.append(metrics)
+        for name, warning in diagnose(self._history, is_late(iteration, self.total)).items():
             if name not in self._warned:
                 self._warned.add(name)
                 warn(warning)
@@ -94,7 +88,7 @@ def why_idle(steps: Sequence[Step], settings: Settings) -> str | None:
     if len({(step.group, step.episode, step.turn, step.answer) for step in moves}) == len(
         {(step.group, step.episode, step.turn) for step in moves}
     ):
-        cause = "The trials of each group played alike: if the agent is not done, raise train.entropy or train.pull."
+        cause = "The trials of each group played alike: if the agent is not done, raise train.pull."
     else:
         cause = "The trials of each group scored alike: the game may be too hard, or rollout.group_size too low."
     return f"every advantage was 0. {cause}"
@@ -127,5 +121,5 @@ class IdleWatch:
             self._collapsed_onto.add(habit.action)
             warn(
                 f"in iteration {iteration}, the policy has collapsed onto one action: {habit.share:.0%} of its choices "
-                f"were {habit.action[:80]!r}. Unless that is best, raise train.entropy or lower train.learning_rate."
+                f"were {habit.action[:80]!r}. Unless that is best, raise train.pull or lower train.learning_rate."
             )

@@ -47,9 +47,9 @@ def with_range(row: Row, name: str) -> str:
     return f"{row[name]:.2f} ({row[f'{name}_low']:.2f}-{row[f'{name}_high']:.2f})"
 
 
-def reward_sheet(findings: Findings, split: str) -> Sheet:
+def reward_sheet(findings: Findings, split: str, by_opponent: bool = True) -> Sheet:
     lines, notes = [], []
-    for label, agent, opponent, table in _lines(findings, split):
+    for label, agent, opponent, table in _lines(findings, split, by_opponent):
         rows, lead = findings.rows(agent, split, opponent, table), findings.rows(agent, split, opponent, "lead")
         cells = [label, *(with_margin(*cell) for cell in _reward_columns(findings, rows).values())]
         if findings.controls:
@@ -168,14 +168,14 @@ def exploitability_note(findings: Findings) -> str | None:
     return f"Exploitability in the first episode, where equilibrium has 0: {', '.join(figures)}." if figures else None
 
 
-def _lines(findings: Findings, split: str) -> Iterator[tuple[str, str, str, str]]:
+def _lines(findings: Findings, split: str, by_opponent: bool = True) -> Iterator[tuple[str, str, str, str]]:
     """The split's mean for every agent, then the agent's own subgroups and opponents: label, agent, opponent, table."""
     if findings.rows("trained", split):
         yield from ((f"all, {findings.label_of(agent)}", agent, ALL, "results") for agent in findings.agents)
     for name, label in {"others": "the unmarked together", "apart": "those marked * together"}.items():
         if findings.rows("trained", split, name, "subgroups"):
             yield f"  {label}", "trained", name, "subgroups"
-    if not findings.is_crowded(split):
+    if by_opponent and not findings.is_crowded(split):
         for entry in findings.settings.population.pool(split):
             yield f"  {marked(entry)}", "trained", entry.name, "results"
 

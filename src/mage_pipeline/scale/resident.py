@@ -60,7 +60,7 @@ class Resident:
             if not is_held:
                 self._moments.clear()  # Two sets may not fit the GPU.
                 for entry, value in load_file(checkpoint.optimizer).items():
-                    weight = learner.weights[entry.partition("/")[0]]
+                    weight = learner.weights.get(entry.partition("/")[0], value)
                     # The copy takes it off the file's memory map.
                     self._moments[entry] = self.shard(value, weight).to(weight.device, copy=True)
             learner.load_state_dict(self._moments)

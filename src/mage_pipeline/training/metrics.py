@@ -25,6 +25,7 @@ def rollout_metrics(experiment: Experiment, trials: Sequence[Trial]) -> Metrics:
     """The metrics of trials that have their advantages."""
     settings, episodes, steps = experiment.settings, episodes_of(trials), steps_of(trials)
     statuses = Counter(step.status for step in steps)
+    groups, advantages = {trial.matchup.group for trial in trials}, np.array([step.advantage for step in steps] or [0])
     counts = {
         "invalid_share": statuses["illegal"],
         "cut_off_share": statuses["cut_off"],
@@ -41,6 +42,9 @@ def rollout_metrics(experiment: Experiment, trials: Sequence[Trial]) -> Metrics:
     return metrics | {
         **{name: count / max(len(steps), 1) for name, count in counts.items()},
         "forfeit_share": sum(episode.out_of_turns is not None for episode in episodes) / max(len(episodes), 1),
+        "idle_group_share": 1 - len({step.group for step in steps if step.advantage}) / len(groups),
+        "advantage_std": float(advantages.std()),
+        "advantage_max": float(np.abs(advantages).max()),
         "failed_share": sum(bool(trial.failure) for trial in trials) / len(trials),
         "tokens/prompt": sum(len(step.prompt_ids) for step in steps),
         "tokens/sampled": sum(len(step.reply_ids) for step in steps),

@@ -6,6 +6,7 @@ from typing import Any
 
 from mage_pipeline.core.credit import Credit
 from mage_pipeline.core.matchups import PoolEntry
+from mage_pipeline.core.schedule import scheduled
 from mage_pipeline.core.types import Matchup
 from mage_pipeline.credit import OwnCredit
 from mage_pipeline.engines import Engine
@@ -26,7 +27,8 @@ class Parts:
     """The parts with state, as a checkpoint holds them."""
 
     def __init__(self, experiment: Experiment, checkpoint: Checkpoint, engine: Engine) -> None:
-        settings, function = experiment.settings, experiment.functions.get("credit.function")
+        settings = scheduled(experiment.settings, checkpoint.peek()["iteration"] + 1)
+        function = experiment.functions.get("credit.function")
         self.credit = OwnCredit(settings.credit, function) if function else Credit(settings.credit)
         self.standing = Standing(settings.sampling)
         self.bank: Bank | LinkedNotes | None = None

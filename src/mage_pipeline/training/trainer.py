@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 
 from mage_pipeline.config.sections import BUILT_IN_MODELS
 from mage_pipeline.core.iteration import train_iteration
+from mage_pipeline.core.schedule import scheduled
 from mage_pipeline.core.types import Matchup, Metrics, Step, Trial, steps_of
 from mage_pipeline.engines import Engine
 from mage_pipeline.engines.auto import choose_engine
@@ -26,6 +27,7 @@ from mage_pipeline.scale.overlap import keep_behind
 from mage_pipeline.scale.remote import Remote
 from mage_pipeline.scale.resident import Output, Resident, advising
 from mage_pipeline.storage.checkpoint import Checkpoint, CheckpointState, ModelSource, Weights, save_parts
+from mage_pipeline.training.formats import teach_format
 from mage_pipeline.training.metrics import rollout_metrics
 from mage_pipeline.training.state import Parts, join_run, sample_population, training_pool
 from mage_pipeline.training.warmup import warm_up
@@ -72,6 +74,8 @@ class Trainer:
                 policy.new_adapter(settings.lora, derive(settings.seed, "adapter"))
             if settings.warms_up:
                 _report_losses(warm_up(experiment, own, policy), settings.warmup_steps)
+            if settings.teaches_format:
+                teach_format(experiment, own, policy)
             policy.save(into, met=state.met)
             save_file({}, into.optimizer)
         if not self._shares_model:
@@ -108,7 +112,7 @@ class Trainer:
         """
         before = checkpoint.read_state()
         state = replace(before, iteration=before.iteration + 1)
-        settings = self.experiment.settings.with_hyperparameters(state.hyperparameters)
+        settings = scheduled(self.experiment.settings.with_hyperparameters(state.hyperparameters), state.iteration)
         passes_model = not keep and checkpoint.is_full and not settings.snapshots.is_due(state.iteration)
         if passes_model:
             into.make_passing()

@@ -1,6 +1,6 @@
 """The warm-up of a run: its examples come from the game's facts, a teacher and demonstrations."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from random import Random
 
 from mage_pipeline.config.sections import Hyperparameters
@@ -28,15 +28,7 @@ from mage_pipeline.models.policy import Policy
 def warm_up(experiment: Experiment, hyperparameters: Hyperparameters, policy: Policy) -> Iterator[float]:
     """Yields the loss on each step's new examples, as it is taken."""
     settings, warmup = experiment.settings, experiment.settings.warmup
-    engine = TransformersEngine(policy, settings.rollout.pack_tokens, settings.rollout.cache_tokens)
-    styles = [
-        style_for(setup.spec.with_hyperparameters(hyperparameters), policy.tokenizer)
-        for setup in experiment.trained_games
-    ]
-    games = [
-        (setup, ModelPlayer(style, engine, Sampling()))
-        for setup, style in zip(experiment.trained_games, styles, strict=True)
-    ]
+    games = model_players(experiment, hyperparameters, policy)
     shown = [steps for setup, model in games for steps in demonstrated(setup, model)]
 
     def draw(step: int) -> tuple[Examples, Random]:
@@ -57,6 +49,16 @@ def warm_up(experiment: Experiment, hyperparameters: Hyperparameters, policy: Po
     return imitate(learner, warmup, settings.warmup_steps, map(draw, range(settings.warmup_steps)))
 
 
+def model_players(
+    experiment: Experiment, hyperparameters: Hyperparameters, policy: Policy
+) -> list[tuple[GameSetup, ModelPlayer]]:
+    """The policy as a player of each game that it trains on."""
+    rollout = experiment.settings.rollout
+    engine = TransformersEngine(policy, rollout.pack_tokens, rollout.cache_tokens)
+    specs = [(setup, setup.spec.with_hyperparameters(hyperparameters)) for setup in experiment.trained_games]
+    return [(setup, ModelPlayer(style_for(spec, policy.tokenizer), engine, Sampling())) for setup, spec in specs]
+
+
 def teach(setup: GameSetup, model: ModelPlayer, matchups: Sequence[Matchup]) -> Examples:
     """The examples of new trials against the training pool."""
     warmup, actor = setup.settings.warmup, load_player(setup, model.engine, None)
@@ -67,9 +69,15 @@ def teach(setup: GameSetup, model: ModelPlayer, matchups: Sequence[Matchup]) -> 
         teacher = load_player(setup, model.engine, warmup.teacher)
     if teacher:
         actor = {"teacher": teacher, "student": offer_tools(model, setup.game), "random": actor}[warmup.played_by]
-    student = Student(model, teacher, actor, warmup.thoughts)
-    trials = against_pool(setup, offer_tools(student, setup.game), matchups)
-    known = (lambda episode: episode.fact if warmup.facts else "") if model.spec.writes_free_notes else None
+    return examples_of(setup, Student(model, teacher, actor, warmup.thoughts), matchups, {})
+
+
+def examples_of(
+    setup: GameSetup, student: Student, matchups: Sequence[Matchup], stand_ins: Mapping[str, Player]
+) -> Examples:
+    trials = against_pool(setup, offer_tools(student, setup.game), matchups, stand_ins)
+    facts = setup.settings.warmup.facts
+    known = (lambda episode: episode.fact if facts else "") if student.model.spec.writes_free_notes else None
     examples = collect_examples(trials, setup.settings.trial.episodes, student, known)
     for reason in student.left_out:
         warn_once(f"some of the warm-up's examples are left out, since {reason}")

@@ -45,7 +45,7 @@ def test_a_part_is_projected_from_how_its_time_grows(monkeypatch, seconds, playe
     cost = estimate("--json", "--groups", "2", rollout={"groups": 12}, trial={"memory": "history"})
     assert sizes == played
     assert cost["sampling_seconds"] == cost["update_seconds"] == approx(seconds(12), rel=0.1)
-    assert cost["sampled_tokens"] == 40 * 12 * 4 * 3
+    assert cost["sampled_tokens"] == 150 * 12 * 4 * 3
 
 
 def test_validations_count_towards_the_hours(monkeypatch):
@@ -62,5 +62,5 @@ def test_validations_count_towards_the_hours(monkeypatch):
 
 def test_replies_that_are_cut_off_get_a_warning():
     text = estimate(rollout={"style": "reasoning"}, env={"max_turns": 1})
-    assert "hours for 40 iterations" in text
+    assert "hours for 150 iterations" in text
     assert "of the steps were cut off. Raise rollout.max_reply_tokens" in text

@@ -159,7 +159,7 @@ def doubling(link):
         ("env: {name: FrozenLake-v1}", "write gymnasium:FrozenLake-v1"),
         ("{trial: {memory: none}, rollout: {note_form: true}}", "rollout.note_form: with trial.memory 'none'"),
         ("vllm: {options: {hf_token: abc}}", "vllm.options: hf_token would be stored and logged"),
-        ("rollout: {groups: 1000000}", "rollout.groups x rollout.group_size x trial.episodes: 24,000,000 episodes"),
+        ("rollout: {groups: 1000000}", "rollout.groups x rollout.group_size x trial.episodes: 12,000,000 episodes"),
         ("evaluate: {trials: 1000000}", "evaluate.trials x"),
         ("env: &loop {options: *loop}", "line 1: nested more than 20 deep"),
         pytest.param("seed: " + "[" * 100_000, "line 1: nested more than 20 deep", id="deep"),

@@ -1,4 +1,5 @@
 import math
+from collections import Counter
 from dataclasses import replace
 from itertools import chain, groupby
 from random import Random
@@ -22,7 +23,7 @@ from mage_pipeline.core.losses import RL_LOSSES, ReplyTokens, imitation
 from mage_pipeline.errors import MageError
 from mage_pipeline.models.scoring import pack_samples
 
-SETTINGS = TrainConfig(entropy=0.1, note_entropy=0.02, pull=0.05, kl=0.3)
+SETTINGS = TrainConfig(entropy_target=None, entropy=0.1, note_entropy=0.02, pull=0.05, kl=0.3)
 # Tic-tac-toe has several turns, and actions of several tokens.
 SETUP = make_setup(
     env={"name": "tic_tac_toe"},
@@ -44,6 +45,18 @@ def add_gradients(policy, settings, steps, losses=RL_LOSSES, measure_kl=False):
     return learner.update(steps, measure_kl=measure_kl)
 
 
+def against_uniform_play(step, logprobs):
+    """For each token of a choice, the KL to uniform play with its share of the later ones', and the pull."""
+    kls, pulls, reply = [], [], tuple(step.reply_ids)
+    for place, own in enumerate(logprobs):
+        counts = Counter(choice[place] for choice in step.choices if choice[:place] == reply[:place])
+        uniform, own = torch.tensor([*counts.values()]) / counts.total(), own[[*counts]]
+        kls.append((own.exp() * (own - uniform.log())).sum())
+        pulls.append(-(uniform * own).sum())
+    later = [sum(kl.item() for kl in kls[place + 1 :]) for place in range(len(reply))]
+    return [kl + logprobs[place, reply[place]] * later[place] for place, kl in enumerate(kls)], pulls
+
+
 def plain_row_pass(policy, steps):
     """The loss written out from its formula, a row per step. The ratio is 1 here, so nothing is clipped."""
     losses, drawn = [], []
@@ -51,11 +64,13 @@ def plain_row_pass(policy, steps):
         row = step.prompt_ids, step.reply_ids, step.choices, step.temperature
         with policy.as_base():
             base = plain_logprobs(policy.model, *row)
-        for place, everything in enumerate(plain_logprobs(policy.model, *row)):
+        logprobs = plain_logprobs(policy.model, *row)
+        kls, pulls = against_uniform_play(step, logprobs) if step.choices else ((), ())
+        for place, everything in enumerate(logprobs):
             token, allowed = step.reply_ids[place], everything[everything.isfinite()]
             gap = base[place, token] - everything[token]
             entropy = -(allowed.exp() * allowed).sum()
-            extra = -0.1 * entropy - 0.05 * allowed.mean() if step.choices else -0.02 * entropy
+            extra = 0.1 * kls[place] + 0.05 * pulls[place] if step.choices else -0.02 * entropy
             ratio = (everything[token] - step.logprobs[place]).exp()
             losses.append(-step.advantage * ratio + extra + 0.3 * (gap.exp() - gap - 1))
             drawn.append(everything[token].item())
@@ -99,11 +114,14 @@ def test_minibatches_and_epochs_set_the_number_of_optimiser_steps(monkeypatch):
     settings = TrainConfig(minibatch_steps=10, epochs=2)
     Learner(policy, settings).update(steps)
     assert len(calls) == 6
+    Learner(policy, TrainConfig(minibatches=5)).update(steps)
+    assert len(calls) == 6 + 5
 
 
 def test_each_epoch_takes_all_the_steps_in_a_new_order_of_whole_trials(monkeypatch):
     policy, seen = make_policy(), []
     steps = credited_steps(make_setup(), policy)
+    monkeypatch.setattr(Learner, "_kl_moved", lambda *_: 0)
     monkeypatch.setattr(Learner, "packs", lambda self, batch: seen.extend(batch) or [])
     monkeypatch.setattr(Learner, "step", lambda self: 0.0)
     settings = TrainConfig(minibatch_steps=10, epochs=2)
@@ -143,7 +161,7 @@ def test_a_gradient_that_is_not_finite_is_never_applied():
 
 def test_later_minibatches_are_clipped_against_the_learners_own_start():
     """A sampler that is off by the same factor everywhere scales the gradient, which Adam ignores."""
-    settings, weights = TrainConfig(entropy=0, note_entropy=0, minibatch_steps=10, learning_rate=0.003), []
+    settings, weights = TrainConfig(entropy_target=None, pull=0, minibatch_steps=10, learning_rate=0.01), []
     steps = credited_steps(SETUP, make_policy())
     for gap in (0, 0.5):
         policy = make_policy()
@@ -175,21 +193,6 @@ def test_a_kl_that_the_loss_does_not_use_is_computed_only_when_asked_for():
     assert add_gradients(policy, TrainConfig(), steps, measure_kl=True)["kl"] > 0
 
 
-def test_in_a_free_reply_the_pull_acts_where_the_action_is_chosen_and_among_the_legal_ones():
-    reply = "rock? <action>rock</action> No: <action>paper</action>"
-    setup = make_setup(trial={"episodes": 1}, rollout={"style": "reasoning", "max_reply_tokens": 60})
-    steps, policy = play(setup, puppet_player(setup, lambda _: reply)).steps[:2], make_policy()
-    place, *branches = steps[0].branch_point
-    assert TOKENIZER.decode(steps[0].reply_ids[place:]) == "paper</action>"
-    assert sorted(TOKENIZER.decode([token]) for token in branches) == ["paper", "rock", "scissors"]
-    logprobs = plain_logprobs(policy.model, steps[0].prompt_ids, steps[0].reply_ids)
-    expected = [0] * len(logprobs)
-    expected[place] = -logprobs[place, branches].log_softmax(0).mean().item()
-    scores = pack_samples(policy, steps, None)[0].score()
-    assert scores.pull.tolist() == approx(2 * expected, abs=1e-5)
-    assert scores.logprobs[place].item() == approx(logprobs[place, steps[0].reply_ids[place]].item(), abs=1e-5)
-
-
 def test_a_step_can_say_which_terms_it_is_for_and_with_what_weight():
     def gradients(steps, losses):
         add_gradients(policy, SETTINGS, steps, losses)
@@ -216,3 +219,11 @@ def test_a_term_is_given_the_hidden_state_from_which_each_token_was_drawn():
         expected = policy.model(row, output_hidden_states=True).hidden_states[-1][0, len(step.prompt_ids) - 1 : -1]
         is_drawn = torch.tensor(step.logprobs) != 0
         assert torch.allclose(own, expected * is_drawn[:, None], atol=1e-4)
+
+
+def test_the_kl_between_successive_policies_grows_with_the_square_of_the_step():
+    steps = credited_steps(make_setup(rollout={"groups": 16}), make_policy())
+    small, large = (
+        Learner(make_policy(), TrainConfig(learning_rate=rate)).update(steps)["policy_kl"] for rate in (1e-4, 3e-4)
+    )
+    assert large / small == approx(9, rel=0.3)

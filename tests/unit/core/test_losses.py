@@ -14,7 +14,7 @@ def one_token(logprob, old, sampled, advantage):
     """Its loss, the gradient of that, and what is logged."""
     logprobs, zero = torch.tensor([logprob], requires_grad=True), torch.zeros(1)
     step = Step("", (), 0, (), 1, "", (7,), (sampled,), "stop", "ok", "", advantage=advantage, old_logprobs=(old,))
-    tokens = ReplyTokens([step], Scores(logprobs, zero, zero, None))
+    tokens = ReplyTokens([step], Scores(logprobs, zero, zero, zero, zero, None))
     (loss := policy_gradient(tokens, TrainConfig())).backward()
     return loss.item(), logprobs.grad.item(), tokens.logged
 

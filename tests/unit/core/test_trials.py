@@ -140,7 +140,7 @@ def test_an_invalid_reply_spends_the_turn_and_stalling_forfeits():
     ],
 )
 def test_illegal_cut_off_and_overflow_are_counted_apart(reply, context, counted, step_return):
-    setup = make_setup(rollout=REASONING, trial={"episodes": 1})
+    setup = make_setup(rollout=REASONING, trial={"episodes": 1}, credit={"divide_by_std": False})
     played = play(setup, puppet_player(setup, lambda _: reply, context))
     metrics = rollout_metrics(alone(setup), played.trials)
     for name in ("invalid_share", "cut_off_share", "overflow_share"):
@@ -223,14 +223,14 @@ class Game(RockPaperScissors):
 """
 
 
-@pytest.mark.parametrize(("reward", "expected"), [("cumulative", -20), ("differential", -10), ("final", -10)])
+@pytest.mark.parametrize(("reward", "expected"), [("cumulative", -20), ("differential", -10), ("final", -12.5)])
 def test_the_reward_of_an_episode_without_a_move_reaches_the_move_that_caused_it(in_tmp_path, reward, expected):
     Path("game.py").write_text(WALKOUT)
     setup = make_setup(
         env={"name": "game.py:Game"},
         population={"train": [{"name": "proud"}]},
         trial={"seats": [1]},
-        credit={"reward": reward, "gamma_step": 1, "gamma_episode": 1},
+        credit={"reward": reward, "early_weight": 0.25},
     )
     played = play(setup, puppet_player(setup, lambda _: " paper"))
     steps = [step for step in played.steps if step.trial == 0]

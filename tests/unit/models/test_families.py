@@ -100,6 +100,7 @@ def test_a_family_samples_scores_and_merges_as_peft_does(family):
             choices=request.choices,
             temperature=1.0,
             branch_point=None,
+            alternatives=None,
         )
         for request, reply in zip(requests, replies, strict=True)
     ]

@@ -37,7 +37,8 @@ def test_the_checkpoint_opens_whole_and_plays_as_it_did():
 
     learner = Learner(policy, load_experiment(STORED / "params.yaml").settings.train)
     learner.load_state_dict(load_file(CHECKPOINT.optimizer))
-    assert save(learner.state_dict()) == CHECKPOINT.optimizer.read_bytes()
+    moments = {name: value for name, value in learner.state_dict().items() if name != "action_bonus"}
+    assert save(moments) == CHECKPOINT.optimizer.read_bytes()
 
 
 @pytest.mark.parametrize(("found", "message"), [(2, "has format 2, .* Upgrade"), ("x", "is damaged")])

@@ -75,7 +75,7 @@ def test_the_warm_up_learns_its_notes():
 @pytest.mark.parametrize(("played_by", "throws"), [("teacher", 1), ("student", 3), ("random", 3)])
 def test_the_teachers_action_is_taught_whoever_plays(played_by, throws):
     examples = taught(trial=HISTORY, population=ROCK, warmup={"teacher": "best_response", "played_by": played_by})
-    assert len(examples) == 16 * 3
+    assert len(examples) == 64 * 3
     assert {example.reply for example in examples} == {" paper"}
     assert all(example.reply_ids in example.choices for example in examples)
     assert len({example.prompt for example in examples if example.episode == 1}) == throws

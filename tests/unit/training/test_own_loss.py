@@ -21,7 +21,7 @@ def with_term(body, **train):
 
 def test_the_example_adds_its_mean_to_the_loss_and_logs_its_own_metric():
     usual, own = (
-        PlainRun(make_experiment(train={"loss_term": term}), str(bool(term))).train().metrics
+        PlainRun(make_experiment(train={"loss_term": term, "minibatches": 1}), str(bool(term))).train().metrics
         for term in (None, EXAMPLE)
     )
     assert own["loss"] - usual["loss"] == approx(own["loss_term"], abs=1e-6)

@@ -1,0 +1,42 @@
+"""The defaults that depend on the kind of model and on the reply style. None depends on the game."""
+
+from typing import Any
+
+from mage_pipeline.config.sections import BUILT_IN_MODELS, Settings
+
+_Changes = dict[str, dict[str, Any]]
+
+# The sections' own defaults are those of a pretrained model with LoRA, in the `direct` style.
+_FROM_SCRATCH: _Changes = {
+    "rollout": {"groups": 128},
+    "train": {"learning_rate": 1e-3, "minibatches": 4, "horizon": 150},
+    "warmup": {"learning_rate": 3e-3, "trials": 64, "minibatches": 4, "replays": 3, "decay": True},
+}
+_FULLY_TUNED: _Changes = {"train": {"learning_rate": 2e-6}, "warmup": {"learning_rate": 1e-5}}
+_REASONING: _Changes = {
+    "trial": {"memory": "reflection"},
+    # A thought settles its action. Entropy could only be kept up by acting against the thought.
+    "train": {"entropy_target": None, "pull": 0.1, "minibatches": 4, "horizon": 150},
+}
+_TAUGHT: _Changes = {"train": {"entropy_target": (0.1, 0.1)}}
+"""An agent that begins with skill would lose it, if it were made to play nearly at random."""
+
+
+def with_recipe(settings: Settings) -> Settings:
+    """The settings with a default for each of these keys that they do not state."""
+    train = settings.train
+    is_pretrained = settings.model.name.lower() not in BUILT_IN_MODELS
+    changes: _Changes = {}
+    for applies, defaults in (
+        (not is_pretrained, _FROM_SCRATCH),
+        (settings.begins_skilled, _TAUGHT),
+        (is_pretrained and train.method == "full", _FULLY_TUNED),
+        (is_pretrained and settings.rollout.style == "reasoning", _REASONING),
+    ):
+        for name, keys in defaults.items() if applies else ():
+            stated = getattr(settings, name).model_fields_set
+            changes.setdefault(name, {}).update({key: value for key, value in keys.items() if key not in stated})
+    settings = settings.changed(**changes)
+    if "iterations" not in train.model_fields_set and settings.train.horizon:
+        return settings.changed(train={"iterations": settings.train.horizon})
+    return settings

@@ -1,0 +1,110 @@
+"""Why a run does not learn, as far as its metrics tell. The terminal warns of it, and the report opens with it."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from statistics import fmean, stdev
+
+from mage_pipeline.report.wording import signed
+from mage_pipeline.training.metrics import reward_by_episode
+
+History = Sequence[Mapping[str, float]]
+"""The metrics of each iteration so far."""
+
+_WINDOW = 10
+"""Rewards are noisy, so they are judged over so many iterations."""
+_LATE = 0.75
+_RISE = 0.5
+"""Entropy in nats that a token may gain over the start of a run."""
+_FORMAT = (
+    "Read some replies in the report. Then list the game's actions and use the `direct` style, let its `read_action` "
+    "forgive more, or give it a `random` opponent, from which the format is taught."
+)
+
+
+def reply_faults(metrics: Mapping[str, float], tolerated: float = 0.2) -> dict[str, str]:
+    """What is wrong with one iteration's replies, by the name of the metric that shows it."""
+    forfeits, illegal, cut_off, overflow = (
+        metrics.get(f"{name}_share", 0) for name in ("forfeit", "invalid", "cut_off", "overflow")
+    )
+    faults = {}
+    if overflow > tolerated:
+        faults["overflow_share"] = (
+            f"{overflow:.0%} of the steps had a prompt that did not fit. Raise rollout.max_prompt_tokens."
+        )
+    elif forfeits > tolerated and illegal + cut_off > tolerated:  # Legal play may be meant to run out of turns.
+        faults["forfeit_share"] = f"{forfeits:.0%} of the episodes were forfeited for lack of a valid move. {_FORMAT}"
+    elif illegal > tolerated:
+        faults["invalid_share"] = f"{illegal:.0%} of the replies held no valid move or note. {_FORMAT}"
+    if cut_off > tolerated:
+        faults["cut_off_share"] = (
+            f"{cut_off:.0%} of the steps were cut off. Raise rollout.max_reply_tokens, unless they are gibberish."
+        )
+    return faults
+
+
+def diagnose(history: History, is_late: bool) -> dict[str, str]:
+    """Each symptom that the run shows now, with its likely cure. One that `is_late` should have begun to adapt."""
+    symptoms = reply_faults(history[-1])
+    if len(history) < 2 * _WINDOW:
+        return symptoms
+    entropy = [metrics.get("entropy", 0) for metrics in history]
+    if (now := fmean(entropy[-_WINDOW:])) > (first := max(entropy[:_WINDOW])) + _RISE:
+        symptoms["entropy"] = (
+            f"the entropy of a token has risen from {first:.2f} to {now:.2f}, so replies may be turning into "
+            "gibberish. Lower train.entropy, train.note_entropy or train.learning_rate."
+        )
+    for where, rewards in _rewards(history):
+        last, recent = [own[-1] for own in rewards], rewards[-_WINDOW:]
+        peak = max((last[start : start + _WINDOW] for start in range(len(last) - _WINDOW + 1)), key=fmean)
+        falls = [high - low for high, low in zip(peak, last[-_WINDOW:], strict=True)]
+        if _is_positive(falls, margin=5) and fmean(falls) > (fmean(peak) - fmean(last[:_WINDOW])) / 2:
+            symptoms[f"fall{where}"] = (
+                f"the last episode's reward{where} has collapsed from {signed(fmean(peak))} to "
+                f"{signed(fmean(last[-_WINDOW:]))}. Lower train.learning_rate, or set train.publish to best."
+            )
+        elif is_late and len(recent[0]) > 1 and not _is_positive([own[-1] - own[0] for own in recent], margin=2):
+            symptoms[f"flat{where}"] = (
+                f"the last episode{where} is no better than the first, so the agent does not adapt. Check that the "
+                "opponents call for different answers, and that trial.memory and the recap show which one is playing. "
+                "If they do, raise train.horizon."
+            )
+    return symptoms
+
+
+def is_late(iteration: int, total: int) -> bool:
+    return iteration >= _LATE * total
+
+
+def verdict(history: History) -> tuple[str, list[str]]:
+    """What a finished run has come to, in a sentence or a few, and its symptoms."""
+    symptoms = [text[0].upper() + text[1:] for text in diagnose(history, is_late=True).values()]
+    if len(history) < 2 * _WINDOW:
+        return (
+            f"With fewer than {2 * _WINDOW} iterations, it is too early to tell whether it learns.",
+            symptoms,
+        )
+    sentences = []
+    for where, rewards in _rewards(history):
+        start, end = ([own[-1] for own in part] for part in (rewards[:_WINDOW], rewards[-_WINDOW:]))
+        learns = _is_positive([after - before for before, after in zip(start, end, strict=True)], margin=2)
+        first = fmean(own[0] for own in rewards[-_WINDOW:])
+        sentences.append(
+            f"{'It learns' if learns else 'RL has brought no clear gain'}{where}: over training, the last episode's "
+            f"reward went from {signed(fmean(start))} to {signed(fmean(end))}"
+            + (f", and the first episode ends at {signed(first)}." if len(rewards[-1]) > 1 else ".")
+        )
+    return " ".join(sentences), symptoms
+
+
+def _rewards(history: History) -> Iterator[tuple[str, list[list[float]]]]:
+    """For each game, the words that name it, and its reward by iteration and episode."""
+    games = [found[1] for name in history[-1] if (found := re.fullmatch(r"reward/([^/]+)/all/episode_0", name))]
+    for game in games or [""]:
+        rewards = [own for metrics in history if (own := reward_by_episode(metrics, game))]
+        if len(rewards) >= 2 * _WINDOW:
+            yield f" in {game}" if game else "", rewards
+
+
+def _is_positive(values: Sequence[float], margin: float) -> bool:
+    """Whether their mean is more than so many standard errors above 0."""
+    return fmean(values) > margin * stdev(values) / float(len(values) ** 0.5)
