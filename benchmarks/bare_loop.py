@@ -8,6 +8,7 @@ import gc
 from collections.abc import Sequence
 from functools import partial
 from itertools import pairwise
+from math import ceil
 from pathlib import Path
 from random import Random
 from statistics import median
@@ -41,6 +42,7 @@ PRESET = Path(__file__).parent.parent / "presets/tiny-dilemma.yaml"
 _ITERATIONS = 6
 _ROUND_TOKENS = {"CC": 1, "CD": 2, "DC": 3, "DD": 4}
 _END = 5
+_BONUS = 0.05
 
 
 def measure(model: ModelConfig, overrides: Overrides = None, iterations: int = _ITERATIONS) -> dict[str, Any]:
@@ -72,10 +74,11 @@ def bare_iteration(experiment: Experiment, network: Any, optimizer: Any, iterati
     settings, matchups = experiment.settings, training_matchups(experiment, iteration)
     tokens, moves, old_logprobs, rewards = _play(experiment.setup(), network, matchups)
     returns = rewards.flip(1).cumsum(1).flip(1).unflatten(0, (-1, settings.rollout.group_size))
-    advantages = settings.credit.step_weight * (returns - returns.mean(1, keepdim=True)).flatten(0, 1)
+    advantages = (returns - returns.mean(1, keepdim=True)).flatten(0, 1)
+    advantages /= advantages.std()
     rounds = settings.env.options["rounds"]
     is_turn = torch.arange(tokens.shape[1]) % (rounds + 1) < rounds
-    size = (settings.train.minibatch_steps or moves.numel()) // moves.shape[1]
+    size = ceil(len(moves) / settings.train.minibatches)
     for _ in range(settings.train.epochs):
         for rows in torch.randperm(len(matchups)).split(size):
             logprobs = _logprobs(network, network.model(tokens[rows], use_cache=False).last_hidden_state[:, is_turn])
@@ -83,7 +86,7 @@ def bare_iteration(experiment: Experiment, network: Any, optimizer: Any, iterati
             gain = torch.minimum(ratio * advantages[rows], ratio.clamp(0.8, 1.2) * advantages[rows])
             entropy = -(logprobs.exp() * logprobs).sum(2)
             optimizer.zero_grad()
-            (-gain - settings.train.entropy * entropy).mean().backward()
+            (-gain - _BONUS * entropy).mean().backward()
             torch.nn.utils.clip_grad_norm_(network.parameters(), settings.train.max_grad_norm)
             optimizer.step()
     return rewards

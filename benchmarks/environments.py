@@ -28,7 +28,9 @@ def measure(model: ModelConfig, groups: Mapping[str, int] = _GROUPS) -> dict[str
     detail = {}
     for name, count in groups.items():
         pool = {"train": [{"name": "mcts_1000"}]} if name in _AGAINST_MCTS else {}
-        settings = Settings(model=model).changed(env={"name": name}, rollout={"groups": count}, population=pool)
+        settings = Settings(model=model).changed(
+            env={"name": name}, rollout={"groups": count, "group_size": 8}, population=pool
+        )
         try:
             detail[name] = _time_rollout(settings)
         except InputError as error:  # An extra is missing.

@@ -37,7 +37,8 @@ def workload(model: str = "tiny-llama", rounds: int = 10, **trial: int) -> dict[
         "model": {"name": model, "device": "cpu"},
         "env": {"name": f"{_CHECKOUT}/benchmarks/dilemma.py:Dilemma", "options": {"rounds": rounds}},
         "trial": {"memory": "history", **trial},
-        "rollout": {"groups": 32},
+        "rollout": {"groups": 32, "group_size": 8},
+        "train": {"minibatch_steps": 1_000_000},  # One optimiser step, which is all that the release takes.
     }
 
 

@@ -48,7 +48,7 @@ _CASES = {
 
 
 def measure(model: ModelConfig) -> dict[str, Any]:
-    settings = Settings(model=model).changed(train={"entropy": 0})
+    settings = Settings(model=model).changed(train={"entropy_target": None, "pull": 0, "minibatches": 1})
     figures: dict[str, Any] = {}
     compare(settings, 2, [Tuning(8)], prompt_tokens=8)  # To warm up.
     for name, (reply_tokens, tunings) in _CASES.items():

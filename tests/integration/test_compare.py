@@ -38,7 +38,7 @@ def compared(*runs):
 
 def test_single_runs_keep_their_own_intervals_and_claim_no_lead(variant, tiny_run):
     first, second = compared(tiny_run, variant("faster", 0.25, **{"train.learning_rate": 1, "train.pack_tokens": 9}))
-    assert (first["settings"], second["settings"]) == ({"train.learning_rate": 0.003}, {"train.learning_rate": 1})
+    assert (first["settings"], second["settings"]) == ({"train.learning_rate": 0.001}, {"train.learning_rate": 1})
     own = read_json(tiny_run / "evaluation/summary.json")["results"][2]
     assert (first["results"][0]["last_episode_low"], first["results"][0]["gain"]) == approx(
         (own["reward_low"], own["gain"])

@@ -70,7 +70,7 @@ def test_a_checkpoint_of_format_1_continues_with_its_optimiser_pool_and_iteratio
     train_plainly()
     state, stored = Checkpoint(CHECKPOINT).read_state(), Checkpoint(STORED / "checkpoint").read_state()
     assert (state.iteration, state.pool) == (2, stored.pool)
-    assert (steps_taken(STORED / "checkpoint"), steps_taken(CHECKPOINT)) == ({1}, {2})
+    assert (steps_taken(STORED / "checkpoint"), steps_taken(CHECKPOINT)) == ({1}, {1 + 4})
 
 
 def test_a_revision_that_a_continued_run_could_not_use_is_refused(monkeypatch):

@@ -59,6 +59,8 @@ def test_a_runs_page_shows_its_results_and_its_trials_word_for_word(browser, tin
     assert texts(browser, "nav a") == ["Adaptation", "Opponents", "Play", "Learning", "Trials", "Settings"]
     assert len(texts(browser, "img")) == 4
     assert "all, memory swapped" in texts(browser, "#adaptation th")
+    assert texts(browser, "main > :first-child")[0].startswith("It learns: over training")
+    assert texts(browser, "main th").count("rock_85") == 1
     results = [row for row in read_json(tiny_run / "evaluation/summary.json")["results"] if row["opponent"] != "all"]
     assert list(map(float, texts(browser, ".heat td:nth-child(-n+4)"))) == [round(row["reward"], 2) for row in results]
 
@@ -72,11 +74,11 @@ def test_a_runs_page_shows_its_results_and_its_trials_word_for_word(browser, tin
     worst = min(row.reward for row in EPISODES.read(tiny_run / "evaluation/trials" / EPISODES.file) if row.episode == 2)
     assert texts(browser, "#steps h3")[-1] == f"Episode 3: reward {worst:+.2f}"
 
-    choose(browser, list="first", source="iteration 40", opponent="paper_85")
+    choose(browser, list="first", source="iteration 24", opponent="paper_85")
     Select(browser.find_element("id", "trial")).select_by_index(3)
     trial = int(browser.find_element("id", "trial").get_property("value"))
     steps = [
-        step for step in ADVANTAGES.read(tiny_run / "train/rollouts/000040" / ADVANTAGES.file) if step.trial == trial
+        step for step in ADVANTAGES.read(tiny_run / "train/rollouts/000024" / ADVANTAGES.file) if step.trial == trial
     ]
     assert {step.opponent for step in steps} == {"paper_85"}
     assert texts(browser, ".prompt") == [step.prompt for step in steps]

@@ -70,7 +70,7 @@ def test_no_later_run_changes_a_finished_one(monkeypatch):
 def test_mlflow_gets_params_metrics_and_artifacts(tiny_run):
     store = client(tiny_run)
     evaluation, training = store.search_runs(["1"])
-    assert training.data.params["train.learning_rate"] == "0.003"
+    assert training.data.params["train.learning_rate"] == "0.001"
     assert set(training.data.metrics) >= {
         *("reward/all/episode_1", "reward/rock_85/episode_0", "entropy", "kl", "sampler_mismatch", "invalid_share"),
         *("cut_off_share", "zero_advantage_share", "forfeit_share", "tokens/sampled"),

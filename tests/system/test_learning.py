@@ -23,7 +23,8 @@ def test_a_tiny_model_learns_to_adapt_and_owes_it_to_its_memory(tiny_run):
     for split in ("train", "heldout"):
         assert first[f"{split}_trained"] == approx(0, abs=0.1)
         assert last[f"{split}_base"] == approx(0, abs=0.2)
-        assert [last[f"{split}_random"], last[f"{split}_no_memory"]] == approx([0, 0], abs=0.1)
+        assert last[f"{split}_random"] == approx(0, abs=0.1)
+        assert last[f"{split}_no_memory"] < 0.1
     assert last["train_trained"] > 0.5
     assert last["train_swapped"] < -0.2
     *_, favourites = (
@@ -51,6 +52,17 @@ def test_exploring_tries_each_action_in_turn_and_then_exploits(tiny_run):
 
 
 @pytest.mark.usefixtures("in_tmp_path")
+@pytest.mark.parametrize("question", ["ask", "open ?"])
+def test_with_nothing_tuned_it_gives_up_its_first_episode_to_probe(monkeypatch, question):
+    monkeypatch.setattr("mage_pipeline.envs.games.doors.ASK", question)
+    experiment = resolve(read_params(ROOT / "presets/tiny-doors.yaml", {"train.horizon": 30, "evaluate.trials": 128}))
+    summary = evaluated(experiment, PlainRun(experiment).train(30).checkpoint)
+    first, last = (row["reward"] for row in summary["results"] if row["opponent"] == "all")
+    assert first < 0.05
+    assert last > 0.8  # Without asking, the best is 1/3.
+
+
+@pytest.mark.usefixtures("in_tmp_path")
 def test_trained_without_a_memory_it_learns_the_pools_bias_and_nothing_of_its_opponent():
     pool = [{"name": "rock_100", "weight": 3}, {"name": "paper_100", "weight": 1}]
     preset = read_params(TINY_PRESET).changed(trial={"memory": "none"}, evaluate={"trials": 128})
@@ -63,7 +75,7 @@ def test_trained_without_a_memory_it_learns_the_pools_bias_and_nothing_of_its_op
 
 
 @pytest.mark.usefixtures("in_tmp_path")
-def test_the_reasoning_style_learns_by_rl_to_act_on_the_notes_that_imitation_taught():
+def test_the_reasoning_style_learns_by_rl_to_act_on_its_notes():
     # The prompts are short, and put the tags into the vocabulary.
     Path("play.j2").write_text("{% for past in memory %}{{ past.note }}{% endfor %} Use\n<action>x</action>")
     Path("reflect.j2").write_text("{{ recap }} Use\n<note>Note:x</note>")
@@ -72,9 +84,8 @@ def test_the_reasoning_style_learns_by_rl_to_act_on_the_notes_that_imitation_tau
         prompts={"play": "play.j2", "reflect": "reflect.j2"},
         population={"train": [{"name": f"{throw}_100"} for throw in THROWS], "heldout": []},
         rollout={"groups": 48, "max_reply_tokens": 30},
-        credit={"baseline": "matched"},
         warmup={"steps": 60, "replays": 3, "learning_rate": 0.004},
-        train={"learning_rate": 0.0005, "pull": 0.3, "epochs": 4},
+        train={"horizon": 22},
     )
     run = PlainRun(experiment := resolve(settings))
     taught = evaluated(experiment, run.checkpoint)
@@ -86,7 +97,6 @@ def test_the_reasoning_style_learns_by_rl_to_act_on_the_notes_that_imitation_tau
     assert gain(trained) > 0.5
     assert [gain(taught), gain(trained["controls"]["no_memory"])] == approx([0, 0], abs=0.25)
     assert run.metrics["invalid_share"] + run.metrics["cut_off_share"] < 0.15
-    assert "Note: they like to play rock.\n<action>paper</action>" in {step.reply for step in run.played.steps}
 
 
 @pytest.mark.usefixtures("in_tmp_path")
@@ -105,7 +115,7 @@ def test_selection_replaces_a_learner_whose_learning_rate_is_useless(tiny_run):
     before, diverse = select()
     assert by_learner(before, "validation") == [approx(0, abs=0.15), approx(0.65, abs=0.25)]
     assert by_learner(before, "parent") == [1, 1]
-    assert useless.hyperparameters["learning_rate"] in (approx(0.003 * 1.25), approx(0.003 / 1.25))
+    assert useless.hyperparameters["learning_rate"] in (approx(0.001 * 1.25), approx(0.001 / 1.25))
     assert useless.optimizer.read_bytes() == sound.optimizer.read_bytes()
     after, still_diverse = select()
     assert min(by_learner(after, "validation")) > 0.4

@@ -14,8 +14,8 @@ pytestmark = [pytest.mark.extra, pytest.mark.usefixtures("in_tmp_path")]
 def test_its_table_has_the_changed_params_and_the_metrics_and_its_runs_reach_mlflow_and_the_league(prefect_url):
     command("init", "demo", "--preset", "tiny-rps")
     project, params = Project(Path("demo").absolute(), prefect_url), Path("demo/params.yaml")
-    text = params.read_text().replace("credit:", "credit:\n  function: same.py:same")  # A value with a colon.
-    params.write_text(text.replace("iterations: 40", "iterations: 2") + "evaluate: {trials: 4}\n")
+    text = params.read_text() + "credit:\n  function: same.py:same\n"  # A value with a colon.
+    params.write_text(text.replace("horizon: 24", "horizon: 2") + "evaluate: {trials: 4}\n")
     Path("demo/same.py").write_text("def same(steps, settings): return steps")
     script = re.search(r"## A sweep.*?```sh\n(.*?)```", (ROOT / "docs/pipeline.md").read_text(), re.DOTALL)[1]
     table = project.run("bash", "-ec", f"{script.rstrip()} --md").rpartition("| Experiment")[2].strip().splitlines()

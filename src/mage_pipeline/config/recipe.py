@@ -9,14 +9,14 @@ _Changes = dict[str, dict[str, Any]]
 # The sections' own defaults are those of a pretrained model with LoRA, in the `direct` style.
 _FROM_SCRATCH: _Changes = {
     "rollout": {"groups": 128},
-    "train": {"learning_rate": 1e-3, "minibatches": 4, "horizon": 150},
+    "train": {"learning_rate": 1e-3, "horizon": 150},
     "warmup": {"learning_rate": 3e-3, "trials": 64, "minibatches": 4, "replays": 3, "decay": True},
 }
 _FULLY_TUNED: _Changes = {"train": {"learning_rate": 2e-6}, "warmup": {"learning_rate": 1e-5}}
 _REASONING: _Changes = {
     "trial": {"memory": "reflection"},
     # A thought settles its action. Entropy could only be kept up by acting against the thought.
-    "train": {"entropy_target": None, "pull": 0.1, "minibatches": 4, "horizon": 150},
+    "train": {"entropy_target": None, "pull": 0.1, "horizon": 150},
 }
 _TAUGHT: _Changes = {"train": {"entropy_target": (0.1, 0.1)}}
 """An agent that begins with skill would lose it, if it were made to play nearly at random."""

@@ -381,14 +381,14 @@ class TrainConfig(Section):
     importance_cap: float = Field(2.0, ge=1)
     """The most that a token is weighted up, where the sampler found it less likely than the learner."""
     entropy_target: tuple[Probability, Probability] | None = (0.85, 0.1)
-    """The entropy of whole actions at the start and at the horizon, as shares of the most that it can be. A bonus
-    tunes itself to keep it from falling below the line between them. Null gives no such bonus."""
+    """The entropy of the last episode's actions at the start and at the horizon, as shares of the most that it can
+    be. A bonus and a pull tune themselves to keep it on the line between them, or above. Null gives neither."""
     entropy: NonNegativeFloat = 0.0
     """A fixed bonus on the entropy of a move: of the whole action in a choice, and of each token in a free reply."""
     note_entropy: NonNegativeFloat = 0.0
     """A fixed bonus on the entropy of note tokens."""
-    pull: NonNegativeFloat = 0.02
-    """The pull towards uniform play among the legal actions. It undoes a collapse."""
+    pull: NonNegativeFloat = 0.0
+    """A fixed pull towards uniform play among whole actions. It undoes a collapse."""
     kl: NonNegativeFloat = 0.0
     """The penalty for straying from the base model."""
     loss_term: Name | None = None
@@ -396,7 +396,7 @@ class TrainConfig(Section):
     `module:name`."""
     epochs: int = Field(1, gt=0, le=1000)
     """Passes over an iteration's steps."""
-    minibatches: int = Field(1, gt=0, le=1000)
+    minibatches: int = Field(4, gt=0, le=1000)
     """Optimiser steps in each pass. They share its steps among them, trial by trial in a random order."""
     minibatch_steps: PositiveInt | None = None
     """A fixed size for those minibatches, in place of their number."""

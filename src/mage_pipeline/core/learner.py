@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain, groupby
-from math import ceil, exp, isfinite
+from math import ceil, exp, isfinite, log
 from operator import attrgetter
 from random import Random
 from statistics import fmean
@@ -20,6 +20,7 @@ from mage_pipeline.models.policy import Policy
 from mage_pipeline.models.scoring import Pack, Scores, pack_samples
 
 _COUNTS = ("tokens/trained", "tokens/computed")
+_SURE = log(0.95)
 _BONUS, _FIRST_BONUS, _BONUS_RANGE, _BONUS_RATE = "action_bonus", 1 / 32, (0.001, 1), 1.2
 
 
@@ -33,11 +34,12 @@ class Learner:
         )
         self.optimizer.zero_grad()
         self.action_bonus = _FIRST_BONUS if settings.entropy_target else 0.0
-        """The weight of the entropy of whole actions."""
+        """The tuned weight of the entropy of whole actions, and of the pull."""
+        self._last_episode = 0
 
     def update(self, steps: Sequence[Step], seed: int = 0, measure_kl: bool = False) -> Metrics:
         """Take an optimiser step for each minibatch."""
-        steps = [step for step in steps if step.reply_ids]
+        steps = [step for step in steps if step.reply_ids and not self._is_settled(step)]
         if not steps or not self.settings.learning_rate:
             return {"tokens/trained": 0}
         self._prepare(steps, measure_kl)
@@ -48,7 +50,7 @@ class Learner:
                 self._keep_old_logprobs(steps, sampler_is_exact=metrics.get("sampler_mismatch", 0) < ROUNDING)
             results.append(metrics | {"grad_norm": self.step(), "action_bonus": self.action_bonus})
             self._tune_bonus(metrics.get("action_entropy"), _BONUS_RATE / len(minibatches))
-        return _combined(results, fmean) | {"policy_kl": self._kl_moved(minibatches[0][: ceil(len(steps) / 8)])}
+        return _combined(results, fmean)
 
     def packs(self, steps: Sequence[Step]) -> list[Pack]:
         """The steps in as many passes as memory needs. How they are packed does not change the gradient."""
@@ -63,7 +65,13 @@ class Learner:
                 loss = self.loss(tokens)
                 (weight * loss.sum() / total).backward()
                 if weight:
-                    results.append(_pack_metrics(pack, tokens.logged | {"loss": loss}, total))
+                    # Earlier episodes may cost nothing, and could meet the target while the last has stopped trying.
+                    is_last = tokens.per_step(step.episode == self._last_episode for step in pack.samples)
+                    entropies = {
+                        "action_entropy": is_last * scores.action_entropy,
+                        "most": is_last * scores.most_entropy,
+                    }
+                    results.append(_pack_metrics(pack, tokens.logged | entropies | {"loss": loss}, total))
         metrics = _combined(self.gather(results), sum)
         entropy, most = metrics.pop("action_entropy", 0), metrics.pop("most", 0)
         return metrics | ({"action_entropy": entropy / most} if most else {})
@@ -112,6 +120,7 @@ class Learner:
         return [by_index[index] for index in range(len(steps))]
 
     def _prepare(self, steps: Sequence[Step], measure_kl: bool) -> None:
+        self._last_episode = max(step.episode for step in steps)
         for step in steps:
             step.old_logprobs = step.ref_logprobs = None
         if self.settings.kl or measure_kl:
@@ -119,8 +128,13 @@ class Learner:
                 for step, logprobs in zip(steps, self.logprobs(steps), strict=True):
                     step.ref_logprobs = logprobs
 
-    def _kl_moved(self, steps: Sequence[Step]) -> float:
-        """The KL of a token from the policy before the update to the one after, as a sample of the steps shows it."""
+    def _is_settled(self, step: Step) -> bool:
+        """A note that the model was all but sure to write has no policy gradient to speak of, and costs as much."""
+        has_other_terms = self.settings.note_entropy or self.settings.kl or self.settings.loss_term
+        return step.phase == "reflect" and not has_other_terms and sum(step.logprobs) > _SURE
+
+    def kl_moved(self, steps: Sequence[Step]) -> float:
+        """After an update, the KL of a token from the policy before it, as those of its steps show it."""
         before = chain.from_iterable(step.old_logprobs or step.logprobs for step in steps)
         gaps = (torch.tensor([*chain(*self.logprobs(steps))]) - torch.tensor([*before])).clamp(-20, 20)
         return float((gaps.exp() - gaps - 1).mean())

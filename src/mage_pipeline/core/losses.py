@@ -85,7 +85,7 @@ def policy_gradient(tokens: ReplyTokens, settings: TrainConfig) -> Tensor:
 def entropy_bonus(tokens: ReplyTokens, settings: TrainConfig) -> Tensor:
     """Keeps the policy trying things. The learner tunes the bonus on whole actions, and the other two are fixed."""
     of_actions = tokens.scores.action_entropy
-    tokens.logged |= {"entropy": tokens.entropy, "action_entropy": of_actions, "most": tokens.scores.most_entropy}
+    tokens.logged["entropy"] = tokens.entropy
     bonus = tokens.action_bonus * of_actions
     if settings.entropy or settings.note_entropy:
         fixed = (settings.note_entropy if step.phase == "reflect" else settings.entropy for step in tokens.steps)
@@ -96,7 +96,7 @@ def entropy_bonus(tokens: ReplyTokens, settings: TrainConfig) -> Tensor:
 
 def uniform_pull(tokens: ReplyTokens, settings: TrainConfig) -> Tensor:
     """Draws the policy towards uniform play. Unlike the entropy's, its gradient stays when the policy has collapsed."""
-    return settings.pull * tokens.scores.pull
+    return (settings.pull + tokens.action_bonus) * tokens.scores.pull
 
 
 def kl_penalty(tokens: ReplyTokens, settings: TrainConfig) -> Tensor:

@@ -22,6 +22,8 @@ from mage_pipeline.storage.checkpoint import Checkpoint, CheckpointState
 
 _KL_EVERY = 10
 """Iterations between measurements of a KL that the loss does not use. Each costs a pass of the base model."""
+_KL_STRIDE = 16
+"""One of so many trials is scored again, to tell how far an update has moved the policy."""
 
 
 class Output(NamedTuple):
@@ -65,6 +67,10 @@ class Resident:
                     self._moments[entry] = self.shard(value, weight).to(weight.device, copy=True)
             learner.load_state_dict(self._moments)
             metrics = learner.update(steps, derive(settings.seed, "minibatches", done), done % _KL_EVERY == 0)
+            if metrics["tokens/trained"]:
+                replied = [step for step in steps if step.reply_ids]
+                sample = [step for step in replied if (step.trial - replied[0].trial) % _KL_STRIDE == 0]
+                metrics["policy_kl"] = learner.kl_moved(sample)
             self._moments = learner.state_dict()
             if output.weights and (weights := self.unshard(policy.weights())):
                 policy.write(output.checkpoint, weights, state.met)

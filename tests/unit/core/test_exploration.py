@@ -74,6 +74,16 @@ def test_the_bonus_rises_below_its_target_and_falls_above_it_and_is_kept(target,
     assert resumed.action_bonus == learner.action_bonus
 
 
+def test_the_target_is_for_the_last_episode_alone():
+    def measured(steps):
+        return Learner(make_policy(), TrainConfig(minibatches=1)).update(steps)["action_entropy"]
+
+    steps = credited_steps(make_setup(trial={"memory": "history"}), make_policy())
+    first, last = ([step for step in steps if step.episode == episode] for episode in (0, 2))
+    assert measured(steps) == approx(measured(last), abs=1e-5)
+    assert measured(steps) != approx(measured(first), abs=1e-3)
+
+
 def first_step(reply, **sections):
     setup = make_setup(trial={"episodes": 1}, **sections)
     return play(setup, puppet_player(setup, lambda _: reply)).steps[0]

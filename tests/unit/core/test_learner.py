@@ -23,7 +23,7 @@ from mage_pipeline.core.losses import RL_LOSSES, ReplyTokens, imitation
 from mage_pipeline.errors import MageError
 from mage_pipeline.models.scoring import pack_samples
 
-SETTINGS = TrainConfig(entropy_target=None, entropy=0.1, note_entropy=0.02, pull=0.05, kl=0.3)
+SETTINGS = TrainConfig(minibatches=1, entropy_target=None, entropy=0.1, note_entropy=0.02, pull=0.05, kl=0.3)
 # Tic-tac-toe has several turns, and actions of several tokens.
 SETUP = make_setup(
     env={"name": "tic_tac_toe"},
@@ -121,7 +121,6 @@ def test_minibatches_and_epochs_set_the_number_of_optimiser_steps(monkeypatch):
 def test_each_epoch_takes_all_the_steps_in_a_new_order_of_whole_trials(monkeypatch):
     policy, seen = make_policy(), []
     steps = credited_steps(make_setup(), policy)
-    monkeypatch.setattr(Learner, "_kl_moved", lambda *_: 0)
     monkeypatch.setattr(Learner, "packs", lambda self, batch: seen.extend(batch) or [])
     monkeypatch.setattr(Learner, "step", lambda self: 0.0)
     settings = TrainConfig(minibatch_steps=10, epochs=2)
@@ -161,8 +160,8 @@ def test_a_gradient_that_is_not_finite_is_never_applied():
 
 def test_later_minibatches_are_clipped_against_the_learners_own_start():
     """A sampler that is off by the same factor everywhere scales the gradient, which Adam ignores."""
-    settings, weights = TrainConfig(entropy_target=None, pull=0, minibatch_steps=10, learning_rate=0.01), []
-    steps = credited_steps(SETUP, make_policy())
+    settings, weights = TrainConfig(entropy_target=None, minibatch_steps=10, learning_rate=0.003), []
+    steps = [replace(step, advantage=step.trial - 1.5) for step in credited_steps(SETUP, make_policy())]
     for gap in (0, 0.5):
         policy = make_policy()
         shifted = [replace(step, logprobs=[logprob - gap for logprob in step.logprobs]) for step in steps]
@@ -223,7 +222,17 @@ def test_a_term_is_given_the_hidden_state_from_which_each_token_was_drawn():
 
 def test_the_kl_between_successive_policies_grows_with_the_square_of_the_step():
     steps = credited_steps(make_setup(rollout={"groups": 16}), make_policy())
-    small, large = (
-        Learner(make_policy(), TrainConfig(learning_rate=rate)).update(steps)["policy_kl"] for rate in (1e-4, 3e-4)
-    )
-    assert large / small == approx(9, rel=0.3)
+    moved = []
+    for rate in (1e-4, 3e-4):
+        (learner := Learner(make_policy(), TrainConfig(learning_rate=rate, minibatches=1))).update(steps)
+        moved.append(learner.kl_moved(steps))
+    assert moved[1] / moved[0] == approx(9, rel=0.3)
+
+
+@pytest.mark.parametrize(("terms", "trained"), [({}, {"play"}), ({"kl": 0.1}, {"play", "reflect"})])
+def test_a_note_that_was_all_but_sure_is_left_out_unless_another_term_needs_it(terms, trained):
+    steps = [
+        replace(step, logprobs=[-0.001] * step.reply_tokens) for step in credited_steps(make_setup(), make_policy())
+    ]
+    metrics = Learner(make_policy(), TrainConfig(**terms)).update(steps)
+    assert metrics["tokens/trained"] == sum(step.reply_tokens for step in steps if step.phase in trained)
