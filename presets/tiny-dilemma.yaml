@@ -6,8 +6,11 @@ model:
 env:
   name: prisoners_dilemma
 
+trial:
+  episodes: 6
+
 train:
-  horizon: 150
+  horizon: 100
 
 evaluate:
   trials: 16

@@ -8,5 +8,8 @@ env:
 trial:
   episodes: 2
 
+train:
+  horizon: 60
+
 evaluate:
   trials: 1024

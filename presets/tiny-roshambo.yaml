@@ -26,14 +26,35 @@ warmup:
   teacher: best_response
   played_by: student        # Opponents that model the agent must see its own throws.
   steps: 200
+  trials: 96
+  minibatches: 8
+  replays: 5
+  learning_rate: 0.005
+  decay: true
+
+rollout:
+  groups: 32
+  group_size: 2
 
 snapshots:
   every: 5
   keep: 2
   share: 0.15
 
+credit:
+  reward: cumulative
+  baseline: matched
+  divide_by_std: false
+  gamma_step: 0.3           # A throw's result says most about that throw.
+  step_weight: 192          # A throw pays 1/192 of the episode's reward.
+
 train:
-  horizon: 20
+  horizon: 0
+  minibatches: 1
+  entropy_target: null
+  iterations: 20
+  learning_rate: 0.0005
+  entropy: 0.05
   publish: best
 
 validation:

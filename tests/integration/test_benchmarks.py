@@ -139,8 +139,8 @@ def test_the_bare_loop_plays_as_many_rounds_and_takes_as_many_steps_as_we_do(mon
     monkeypatch.setattr(torch.optim.AdamW, "step", step)
     monkeypatch.setattr(Trainer, "iterate", iterate)
     monkeypatch.setattr(bare_loop, "bare_iteration", bare_iteration)
-    small = {"rollout.groups": 4, "env.options": {"rounds": 2}, "train.minibatch_steps": 48, "validation.every": 0}
-    bare_loop.measure(TINY, small | {"train.publish": "last"}, iterations=2)
+    small = {"rollout.groups": 4, "env.options": {"rounds": 2}}
+    bare_loop.measure(TINY, small, iterations=2)
     first, bare, second = steps.values()
     assert (len({*moves}), first + second) == (1, bare)
     assert first > 1

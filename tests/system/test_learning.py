@@ -10,6 +10,7 @@ from pytest import approx
 from support import ROOT, THROWS, TINY_PRESET, PlainRun, evaluated, play_series, validate
 
 from mage_pipeline import Agent
+from mage_pipeline.config import Settings
 from mage_pipeline.config.params import read_params
 from mage_pipeline.experiment.loading import resolve
 from mage_pipeline.extensions.populations import diversity, run_selection
@@ -79,12 +80,14 @@ def test_the_reasoning_style_learns_by_rl_to_act_on_its_notes():
     # The prompts are short, and put the tags into the vocabulary.
     Path("play.j2").write_text("{% for past in memory %}{{ past.note }}{% endfor %} Use\n<action>x</action>")
     Path("reflect.j2").write_text("{{ recap }} Use\n<note>Note:x</note>")
-    settings = read_params(ROOT / "presets/cpu-rps-reasoning.yaml", {"seed": 100}).changed(
+    settings = Settings(seed=100).changed(
+        trial={"episodes": 2, "memory": "reflection"},
+        evaluate={"trials": 64},
         model={"name": "scratch"},
         prompts={"play": "play.j2", "reflect": "reflect.j2"},
         population={"train": [{"name": f"{throw}_100"} for throw in THROWS], "heldout": []},
-        rollout={"groups": 48, "max_reply_tokens": 30},
-        warmup={"steps": 60, "replays": 3, "learning_rate": 0.004},
+        rollout={"style": "reasoning", "thinking": False, "groups": 48, "max_reply_tokens": 30},
+        warmup={"teacher": "random", "steps": 40, "trials": 32},
         train={"horizon": 22},
     )
     run = PlainRun(experiment := resolve(settings))

@@ -16,10 +16,10 @@ _FULLY_TUNED: _Changes = {"train": {"learning_rate": 2e-6}, "warmup": {"learning
 _REASONING: _Changes = {
     "trial": {"memory": "reflection"},
     # A thought settles its action. Entropy could only be kept up by acting against the thought.
-    "train": {"entropy_target": None, "pull": 0.1, "horizon": 150},
+    "train": {"entropy_target": None, "pull": 0.1, "learning_rate": 1e-4, "horizon": 150},
 }
-_TAUGHT: _Changes = {"train": {"entropy_target": (0.1, 0.1)}}
-"""An agent that begins with skill would lose it, if it were made to play nearly at random."""
+_TAUGHT: _Changes = {"train": {"entropy_target": (0.1, 0.1), "learning_rate": 3e-4}}
+"""An agent that begins with skill would lose it, if it took large steps or were made to play nearly at random."""
 
 
 def with_recipe(settings: Settings) -> Settings:
@@ -29,9 +29,9 @@ def with_recipe(settings: Settings) -> Settings:
     changes: _Changes = {}
     for applies, defaults in (
         (not is_pretrained, _FROM_SCRATCH),
-        (settings.begins_skilled, _TAUGHT),
-        (is_pretrained and train.method == "full", _FULLY_TUNED),
+        (settings.is_taught_moves and str(settings.warmup.teacher).lower() != "random", _TAUGHT),
         (is_pretrained and settings.rollout.style == "reasoning", _REASONING),
+        (is_pretrained and train.method == "full", _FULLY_TUNED),
     ):
         for name, keys in defaults.items() if applies else ():
             stated = getattr(settings, name).model_fields_set

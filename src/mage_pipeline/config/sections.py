@@ -305,7 +305,7 @@ class CreditConfig(Section):
     """What an episode is paid: its gain over the one before, its own reward with or without those of later episodes,
     or the last one's reward."""
     early_weight: Probability = 0.3
-    """In `final`, what the episodes before the last count for. It rises from 0 over the second half of the horizon."""
+    """In `final`, what the episodes before the last count for. It rises from 0 in the middle third of the horizon."""
     baseline: Literal["turn", "paper", "episode_anchor", "matched", "opponent_running", "global"] = "turn"
     """Which [steps](method.md#credit) a step is compared with."""
     gamma_step: Probability = 1.0
@@ -525,10 +525,10 @@ class Settings(Section):
     @property
     def teaches_format(self) -> bool:
         """Whether a model that cannot write a valid move is shown some. Frozen weights stay as they are."""
-        return self.train.learning_rate > 0 and self.warmup.steps != 0 and not self.begins_skilled
+        return self.train.learning_rate > 0 and self.warmup.steps != 0 and not self.is_taught_moves
 
     @property
-    def begins_skilled(self) -> bool:
+    def is_taught_moves(self) -> bool:
         """Whether the agent has learned moves from someone before RL."""
         return bool(self.warmup.teacher or self.warmup.demonstrations or self.train.init_adapter)
 
