@@ -39,7 +39,6 @@ class Negotiation(Environment):
         rounds: int = Field(4, ge=1, le=8)
 
     agent_seats = (BUYER,)
-    reward_scale = 0.05
     title = "Haggling over a bicycle. I may offer a price, accept or leave."
     rules = (
         "A seller and a buyer take turns to name a price for a bicycle, and each has a secret limit. Write 'offer' and "

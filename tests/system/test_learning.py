@@ -1,5 +1,6 @@
 """A tiny model really learns to adapt."""
 
+import re
 import shutil
 from collections import Counter
 from dataclasses import replace
@@ -12,7 +13,7 @@ from support import ROOT, THROWS, TINY_PRESET, PlainRun, evaluated, play_series,
 from mage_pipeline import Agent
 from mage_pipeline.config import Settings
 from mage_pipeline.config.params import read_params
-from mage_pipeline.experiment.loading import resolve
+from mage_pipeline.experiment.loading import load_experiment, resolve
 from mage_pipeline.extensions.populations import diversity, run_selection
 from mage_pipeline.storage.checkpoint import Checkpoint
 from mage_pipeline.storage.files import read_json
@@ -63,6 +64,16 @@ def test_with_nothing_tuned_it_gives_up_its_first_episode_to_probe(monkeypatch, 
     assert last > 0.8  # Without asking, the best is 1/3.
 
 
+def test_the_readmes_few_lines_train_on_a_game_of_ones_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    (params := tmp_path / "params.yaml").write_text(
+        re.findall(r"(?s)```yaml\n(.*?)```", Path("README.md").read_text())[0]
+    )
+    run = PlainRun(load_experiment(params, tmp_path), tmp_path / "run")
+    before = run.train().metrics["reward/all/episode_2"]
+    assert run.train(11).metrics["reward/all/episode_2"] > before + 0.03
+
+
 @pytest.mark.usefixtures("in_tmp_path")
 def test_trained_without_a_memory_it_learns_the_pools_bias_and_nothing_of_its_opponent():
     pool = [{"name": "rock_100", "weight": 3}, {"name": "paper_100", "weight": 1}]
@@ -88,11 +99,11 @@ def test_the_reasoning_style_learns_by_rl_to_act_on_its_notes():
         population={"train": [{"name": f"{throw}_100"} for throw in THROWS], "heldout": []},
         rollout={"style": "reasoning", "thinking": False, "groups": 48, "max_reply_tokens": 30},
         warmup={"teacher": "random", "steps": 40, "trials": 32},
-        train={"horizon": 22},
+        train={"horizon": 48},
     )
     run = PlainRun(experiment := resolve(settings))
     taught = evaluated(experiment, run.checkpoint)
-    trained = evaluated(experiment, run.train(22).checkpoint, controls=True)
+    trained = evaluated(experiment, run.train(48).checkpoint, controls=True)
 
     def gain(summary):
         return [row["gain"] for row in summary["results"] if row["opponent"] == "all"][-1]

@@ -84,7 +84,8 @@ class EnvConfig(Section):
     """Replies per seat and episode, invalid ones included. By default the game's, if it sets a
     [limit](own-game.md#turns)."""
     reward_scale: PositiveFloat | None = None
-    """Multiplies rewards in training, never in reports. By default, the game's."""
+    """Multiplies rewards in training, never in reports. It matters only without `credit.divide_by_std: batch`, and
+    where several games are averaged. By default, the game's."""
     reward_range: tuple[float, float] | None = None
     """Rewards that [intervals](evaluation.md#intervals) allow for, even if none was seen. By default, the game's."""
     timeout: Seconds = 60

@@ -1,3 +1,3 @@
-"""The method, in reading order: iteration, types, matchups, rollout, match, players, memory, credit, losses, learner
-and imitation. It reads no file, and knows nothing of Prefect or of the extensions.
+"""The method, in reading order: iteration, types, matchups, rollout, match, players, memory, credit, losses, learner,
+schedule and imitation. It reads no file, and knows nothing of Prefect or of the extensions.
 """

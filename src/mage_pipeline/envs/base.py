@@ -97,7 +97,7 @@ class Environment(ABC):
     forfeit_reward: ClassVar[float] = 0.0
     """The reward for running out of turns. Without a cost, stalling would be a way out of a lost game."""
     reward_scale: ClassVar[float] = 1.0
-    """Training multiplies rewards by this. Reports do not."""
+    """The default of `env.reward_scale`. The default recipe learns alike at any scale."""
     reward_range: ClassVar[tuple[float, float] | None] = None
     """An episode's usual worst and best reward. Intervals allow for both, even where one is too rare to be seen."""
 

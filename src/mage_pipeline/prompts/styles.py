@@ -14,9 +14,8 @@ from mage_pipeline.prompts import Phase, Situation
 from mage_pipeline.prompts.spec import AgentSpec
 
 TAGS = {"play": "action", "reflect": "note"}
+_CLOSE = f"</{TAGS['play']}>"
 
-_CLOSE = 2
-"""So many characters after an action are enough to end it."""
 _FEW = 16
 """So many remembered episodes are tried at once."""
 
@@ -148,10 +147,11 @@ def spell_alternatives(
     if named := re.search(rf"(?i)(?<!\w){re.escape(action)}(?!\w)", said):
         start, end = start + named.start(), start + named.end()
     first, last = (_tokens_before(tokenizer, reply, len(text) - offset) for offset in (start, end))
-    # What stands on either side may share a token with an action, and tells "bet" from "bet big".
+    # The text on either side may share a token with an action, and what follows tells "bet" from "bet big".
     place = max(first - 1, 0)
-    own, tail = reply[place : last + 1], tokenizer.decode(reply[place:])
-    lead, close = tail[: len(tail) - len(text) + start], text[end : end + _CLOSE]
+    ends_cleanly = text[end:].strip().lower() in ("", _CLOSE)  # The pull then keeps that ending up.
+    own, tail = reply[place : None if ends_cleanly else last + 1], tokenizer.decode(reply[place:])
+    lead, close = tail[: len(tail) - len(text) + start], text[end : end + len(_CLOSE) + 1]
     case = next((case for case in (str, str.capitalize, str.upper, str.lower) if case(action) == text[start:end]), str)
     spelled = (tokenizer.encode(lead + case(other) + close) for other in actions if other != action)
     others = [tokens for spelling in spelled if (tokens := (*spelling, tokenizer.end))[: len(own)] != own]

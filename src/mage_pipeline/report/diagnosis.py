@@ -2,7 +2,10 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from statistics import fmean, stdev
+from statistics import fmean
+
+import numpy as np
+from numpy.typing import NDArray
 
 from mage_pipeline.report.wording import signed
 from mage_pipeline.training.metrics import reward_by_episode
@@ -11,7 +14,7 @@ History = Sequence[Mapping[str, float]]
 """The metrics of each iteration so far."""
 
 _WINDOW = 10
-"""Rewards are noisy, so they are judged over so many iterations."""
+"""Rewards are noisy, so they are judged over so many iterations at least, or over a fifth of the run."""
 _LATE = 0.75
 _RISE = 0.5
 """Entropy in nats that a token may gain over the start of a run."""
@@ -54,15 +57,14 @@ def diagnose(history: History, is_late: bool) -> dict[str, str]:
             "gibberish. Lower train.entropy, train.note_entropy or train.learning_rate."
         )
     for where, rewards in _rewards(history):
-        last, recent = [own[-1] for own in rewards], rewards[-_WINDOW:]
-        peak = max((last[start : start + _WINDOW] for start in range(len(last) - _WINDOW + 1)), key=fmean)
-        falls = [high - low for high, low in zip(peak, last[-_WINDOW:], strict=True)]
-        if _is_positive(falls, margin=5) and fmean(falls) > (fmean(peak) - fmean(last[:_WINDOW])) / 2:
+        last, lead = _Trend(rewards[:, -1]), _Trend(rewards[:, -1] - rewards[:, 0])
+        # The peak is the best of many windows, so it takes a wide margin.
+        if last.peak - last.end > max(7 * last.error, (last.peak - last.start) / 2):
             symptoms[f"fall{where}"] = (
-                f"the last episode's reward{where} has collapsed from {signed(fmean(peak))} to "
-                f"{signed(fmean(last[-_WINDOW:]))}. Lower train.learning_rate, or set train.publish to best."
+                f"the last episode's reward{where} has collapsed from {signed(last.peak)} to "
+                f"{signed(last.end)}. Lower train.learning_rate, or set train.publish to best."
             )
-        elif is_late and len(recent[0]) > 1 and not _is_positive([own[-1] - own[0] for own in recent], margin=2):
+        elif is_late and rewards.shape[1] > 1 and lead.end <= lead.error:
             symptoms[f"flat{where}"] = (
                 f"the last episode{where} is no better than the first, so the agent does not adapt. Check that the "
                 "opponents call for different answers, and that trial.memory and the recap show which one is playing. "
@@ -85,26 +87,31 @@ def verdict(history: History) -> tuple[str, list[str]]:
         )
     sentences = []
     for where, rewards in _rewards(history):
-        start, end = ([own[-1] for own in part] for part in (rewards[:_WINDOW], rewards[-_WINDOW:]))
-        learns = _is_positive([after - before for before, after in zip(start, end, strict=True)], margin=2)
-        first = fmean(own[0] for own in rewards[-_WINDOW:])
+        first, last = _Trend(rewards[:, 0]), _Trend(rewards[:, -1])
+        learns = last.end - last.start > 3 * last.error
         sentences.append(
             f"{'It learns' if learns else 'RL has brought no clear gain'}{where}: over training, the last episode's "
-            f"reward went from {signed(fmean(start))} to {signed(fmean(end))}"
-            + (f", and the first episode ends at {signed(first)}." if len(rewards[-1]) > 1 else ".")
+            f"reward went from {signed(last.start)} to {signed(last.end)}"
+            + (f", and the first episode ends at {signed(first.end)}." if rewards.shape[1] > 1 else ".")
         )
     return " ".join(sentences), symptoms
 
 
-def _rewards(history: History) -> Iterator[tuple[str, list[list[float]]]]:
+def _rewards(history: History) -> Iterator[tuple[str, NDArray[np.float64]]]:
     """For each game, the words that name it, and its reward by iteration and episode."""
     games = [found[1] for name in history[-1] if (found := re.fullmatch(r"reward/([^/]+)/all/episode_0", name))]
     for game in games or [""]:
         rewards = [own for metrics in history if (own := reward_by_episode(metrics, game))]
         if len(rewards) >= 2 * _WINDOW:
-            yield f" in {game}" if game else "", rewards
+            yield f" in {game}" if game else "", np.array(rewards)
 
 
-def _is_positive(values: Sequence[float], margin: float) -> bool:
-    """Whether their mean is more than so many standard errors above 0."""
-    return fmean(values) > margin * stdev(values) / float(len(values) ** 0.5)
+class _Trend:
+    """The means of a noisy series over its first, best and last window, and the standard error of such a mean."""
+
+    def __init__(self, values: NDArray[np.float64]) -> None:
+        window = max(_WINDOW, len(values) // 5)
+        means = np.convolve(values, np.ones(window) / window, "valid")
+        self.start, self.peak, self.end = float(means[0]), float(means.max()), float(means[-1])
+        # Learning is slow, so the change from one iteration to the next is mostly noise.
+        self.error = float(np.diff(values).std() / np.sqrt(2 * window))

@@ -1,5 +1,7 @@
 """The defaults of each kind of model, and how they move over a run."""
 
+import re
+
 import pytest
 from pytest import approx
 from support import PAPER_CREDIT, ROOT
@@ -69,3 +71,14 @@ def test_a_cpu_preset_says_nothing_about_how_to_learn(file):
         "warmup.played_by",
         "warmup.thoughts",
     }
+
+
+@pytest.mark.parametrize("model", ["tiny-llama", "Qwen/Qwen3-4B"])
+def test_the_changelogs_lines_give_the_papers_credit_and_no_schedule_whatever_the_model(tmp_path, model):
+    (file := tmp_path / "old.yaml").write_text(
+        re.findall(r"(?s)```yaml\n(.*?)```", (ROOT / "CHANGELOG.md").read_text())[0]
+    )
+    old = read_params(file, {"model.name": model})
+    assert old.credit.model_dump(include={*PAPER_CREDIT}) == PAPER_CREDIT
+    assert scheduled(old, 1) == scheduled(old, 40) == old
+    assert old.model_dump(exclude={"model"}) == read_params(file).model_dump(exclude={"model"})

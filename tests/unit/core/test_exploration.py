@@ -92,11 +92,11 @@ def first_step(reply, **sections):
 @pytest.mark.parametrize(
     ("reply", "others"),
     [
-        ("rock? <action>rock</action> No: <action>paper</action>", {">rock</", ">scissors</"}),
-        ("<action> paper </action>", {"> rock <", "> scissors <"}),
-        ("<action>\npaper\n</action> So.", {"\nrock\n<", "\nscissors\n<"}),
-        ("<ACTION>Paper</ACTION>", {">Rock</", ">Scissors</"}),
-        ("<action>**paper**</action>", {"*rock**", "*scissors**"}),
+        ("rock? <action>rock</action> No: <action>paper</action>", {">rock</action>", ">scissors</action>"}),
+        ("<action> paper </action>", {"> rock </action>", "> scissors </action>"}),
+        ("<action>\npaper\n</action> So.", {"\nrock\n</action>", "\nscissors\n</action>"}),
+        ("<ACTION>Paper</ACTION>", {">Rock</ACTION>", ">Scissors</ACTION>"}),
+        ("<action>**paper**</action>", {"*rock**</action", "*scissors**</action"}),
     ],
 )
 def test_the_other_actions_are_spelled_as_the_reply_spells_its_own(reply, others):
@@ -139,6 +139,7 @@ def test_in_a_free_reply_they_leave_the_thought_alone():
     assert scores.action_entropy[place].item() == approx(-(odds.softmax(0) @ odds.log_softmax(0)).item(), abs=1e-5)
     assert scores.pull[place].item() == approx(-odds.mean().item(), abs=1e-5)
     assert not scores.pull[: place - 1].any()
+    assert scores.pull[-1].item() == approx(-logprobs[-1, step.reply_ids[-1]].item(), abs=1e-5)  # It keeps the ending.
     assert scores.logprobs[place].item() == approx(odds[0].item(), abs=1e-5)
 
 

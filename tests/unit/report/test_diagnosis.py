@@ -41,6 +41,12 @@ def test_each_symptom_comes_with_its_cure(run, name, cure):
     assert cure in text
 
 
+def test_a_small_gain_in_a_long_noisy_run_raises_no_alarm():
+    for rng in map(Random, range(5)):
+        run = [{f"reward/all/episode_{e}": rng.gauss(0.1 + 0.15 * e, 0.12) for e in (0, 1)} for _ in range(300)]
+        assert not any(diagnose(run[:done], is_late=done >= 225) for done in range(20, 301, 3))
+
+
 def test_an_agent_is_given_time_to_adapt():
     assert not diagnose(history(lambda done: -0.1), is_late=False)
 
