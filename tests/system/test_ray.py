@@ -43,7 +43,8 @@ PARAMS = merged(
     trial={"episodes": 2},
     population={"heldout": []},
     snapshots={"every": 1, "share": 0.5},
-    train={"iterations": 2, "learning_rate": 0.01},
+    # Later minibatches would use the sampler's log-probabilities, whose rounding follows how it batched.
+    train={"iterations": 2, "learning_rate": 0.01, "minibatches": 1},
     evaluate={"trials": 4},
     league={"trials": 8, "publish_every": 1, "players": ["aggressive", "broken"]},
 )

@@ -10,6 +10,7 @@ from mage_pipeline.core.memory import Memory
 from mage_pipeline.engines import Stop
 from mage_pipeline.engines.futures import Future
 from mage_pipeline.envs import Environment, Move
+from mage_pipeline.envs.composite import playing
 from mage_pipeline.envs.game import Game
 from mage_pipeline.envs.guard import Guard
 from mage_pipeline.envs.registry import random_player
@@ -161,7 +162,8 @@ class Turn:
         """The listed actions. Where a game lists none, some draws of its random player stand for them."""
         if self.situation.actions or "random" not in self.game.opponents:
             return self.situation.actions
-        script, rng = random_player(type(self.game)), Random(self.seed)
+        script = playing(random_player(type(self.game)), self.trial_seed, self.situation.episode)
+        rng = Random(self.seed)
         drawn = self.guard.call(lambda: {script.act(self.game, rng, self.earlier) for _ in range(_DRAWS)})
         return sorted(drawn or ())
 
