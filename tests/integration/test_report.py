@@ -60,7 +60,7 @@ def test_a_runs_page_shows_its_results_and_its_trials_word_for_word(browser, tin
     assert len(texts(browser, "img")) == 4
     assert "all, memory swapped" in texts(browser, "#adaptation th")
     assert texts(browser, "main > :first-child strong")[0].startswith("It learns: over training")
-    assert texts(browser, "main th").count("rock_85") == 1
+    assert texts(browser, "#adaptation th, .heat th").count("rock_85") == 1
     results = [row for row in read_json(tiny_run / "evaluation/summary.json")["results"] if row["opponent"] != "all"]
     assert list(map(float, texts(browser, ".heat td:nth-child(-n+4)"))) == [round(row["reward"], 2) for row in results]
 

@@ -11,6 +11,8 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     SerializerFunctionWrapHandler,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
     field_validator,
     model_serializer,
 )
@@ -27,6 +29,7 @@ from mage_pipeline.config.validation import (
     Url,
     Variable,
     parse,
+    respell,
 )
 
 SCRATCH, SCRATCH_SIZES = "scratch", {"layers": 2, "width": 64, "vocabulary": 1024}
@@ -328,6 +331,14 @@ class CreditConfig(Section):
     """The reply length that gets the whole `length_penalty`. By default, `rollout.max_reply_tokens`."""
     function: Name | None = None
     """Your own credit rule, as `file.py:name` or `module:name`."""
+
+    @field_validator("divide_by_std", mode="wrap")
+    @classmethod
+    def _read_divisor(cls, value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return validate(respell(value, ["batch"]))
+        except ValidationError:
+            raise ValueError(f"should be batch, true or false, not {value!r:.80}.") from None
 
 
 class WarmupConfig(Section):

@@ -18,6 +18,7 @@ from mage_pipeline.evaluation.results import score
 from mage_pipeline.experiment import Experiment, GameSetup
 from mage_pipeline.experiment.base_model import base_model
 from mage_pipeline.experiment.trials import PlayerRef, evaluation_matchups, load_player, new_trials
+from mage_pipeline.log import warn
 from mage_pipeline.prompts import PastEpisode
 from mage_pipeline.storage.checkpoint import Checkpoint, Weights
 
@@ -99,5 +100,7 @@ def find_player(experiment: Experiment, name: str, flag: str) -> PlayerRef:
         return name
     if not Path(name).is_dir():
         raise InputError(f"{flag}: '{name}' is neither a checkpoint folder nor a known player. {suggest(name, names)}")
-    checkpoint = Checkpoint(Path(name))
-    return Weights(checkpoint.read_state().model, checkpoint)
+    state, memory = (checkpoint := Checkpoint(Path(name))).read_state(), experiment.settings.trial.memory
+    if state.spec and (trained := state.spec["memory"]) != memory:
+        warn(f"{name} was trained with trial.memory '{trained}', and plays here with '{memory}'.")
+    return Weights(state.model, checkpoint)

@@ -8,6 +8,7 @@ from support import PAPER_CREDIT, ROOT
 
 from mage_pipeline.config.params import flatten, read_params, read_yaml, with_overrides
 from mage_pipeline.core.schedule import scheduled
+from mage_pipeline.errors import InputError
 
 
 def settings(**keys):
@@ -82,3 +83,9 @@ def test_the_changelogs_lines_give_the_papers_credit_and_no_schedule_whatever_th
     assert old.credit.model_dump(include={*PAPER_CREDIT}) == PAPER_CREDIT
     assert scheduled(old, 1) == scheduled(old, 40) == old
     assert old.model_dump(exclude={"model"}) == read_params(file).model_dump(exclude={"model"})
+
+
+def test_the_divisor_is_read_in_any_case_or_refused_by_name():
+    assert [settings(credit__divide_by_std=value).credit.divide_by_std for value in ("Batch", "no")] == ["batch", False]
+    with pytest.raises(InputError, match=r"credit\.divide_by_std: should be batch, true or false, not 'btach'"):
+        settings(credit__divide_by_std="btach")

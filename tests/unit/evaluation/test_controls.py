@@ -1,11 +1,11 @@
 import pytest
-from support import kuhn_pool, make_setup, play, puppet_player
+from support import PlainRun, kuhn_pool, make_experiment, make_setup, play, puppet_player
 
 from mage_pipeline.core.rollout import play_trials
 from mage_pipeline.core.types import steps_of
 from mage_pipeline.evaluation.bounds import Yardsticks
 from mage_pipeline.evaluation.controls import choose_lenders, injected_memories, memory_controls
-from mage_pipeline.evaluation.evaluate import inject
+from mage_pipeline.evaluation.evaluate import find_player, inject
 from mage_pipeline.experiment.trials import against_pool, evaluation_matchups
 
 
@@ -62,3 +62,10 @@ def test_a_lone_family_lends_the_memory_of_another_member():
     assert [len(memory) for memory in injected] == [2] * 24
     assert all(past.recap in {*recaps} - {recaps[trial]} for trial in range(24) for past in injected[trial])
     assert memory_controls(make_setup(env={"name": "doors"})) == ["no_memory", "swapped"]
+
+
+@pytest.mark.parametrize("memory", ["reflection", "history"])
+def test_an_agent_that_is_given_another_memory_than_its_own_gets_a_warning(in_tmp_path, capsys, memory):
+    checkpoint = PlainRun(make_experiment()).checkpoint
+    find_player(make_experiment(trial={"memory": memory}), str(checkpoint.folder), "--agent")
+    assert ("was trained with trial.memory 'reflection'" in capsys.readouterr().err) == (memory == "history")
