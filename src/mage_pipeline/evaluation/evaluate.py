@@ -101,6 +101,6 @@ def find_player(experiment: Experiment, name: str, flag: str) -> PlayerRef:
     if not Path(name).is_dir():
         raise InputError(f"{flag}: '{name}' is neither a checkpoint folder nor a known player. {suggest(name, names)}")
     state, memory = (checkpoint := Checkpoint(Path(name))).read_state(), experiment.settings.trial.memory
-    if state.spec and (trained := state.spec["memory"]) != memory:
+    if state.spec and (trained := state.spec["settings"]["trial"]["memory"]) != memory:
         warn(f"{name} was trained with trial.memory '{trained}', and plays here with '{memory}'.")
     return Weights(state.model, checkpoint)
