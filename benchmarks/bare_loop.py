@@ -1,4 +1,4 @@
-"""An iteration of `tiny-dilemma` against a bare torch loop, on one thread.
+"""An iteration of `tiny-dilemma`, at a smaller size, against a bare torch loop, on one thread.
 
 The bare loop has the same model, games, opponents and optimiser steps. It gives each round one token, and keeps one
 row for each trial. It has no prompts, tokenizer, time limits, records or checkpoints, and serves this game alone.
@@ -39,6 +39,7 @@ from mage_pipeline.storage.checkpoint import Checkpoint
 from mage_pipeline.training.trainer import Trainer
 
 PRESET = Path(__file__).parent.parent / "presets/tiny-dilemma.yaml"
+_WORKLOAD = {"population.heldout": [], "trial.episodes": 3, "rollout.groups": 64, "train.epochs": 2}
 _ITERATIONS = 6
 _ROUND_TOKENS = {"CC": 1, "CD": 2, "DC": 3, "DD": 4}
 _END = 5
@@ -47,7 +48,7 @@ _BONUS = 0.05
 
 def measure(model: ModelConfig, overrides: Overrides = None, iterations: int = _ITERATIONS) -> dict[str, Any]:
     """The two take turns, and the first iteration of each is left out. The model is always the preset's."""
-    experiment = load_experiment(PRESET, overrides={"population.heldout": []} | (overrides or {}))
+    experiment = load_experiment(PRESET, overrides=_WORKLOAD | (overrides or {}))
     threads, ours, bare = torch.get_num_threads(), list[Metrics](), list[float]()
     trainer = Trainer(experiment, source := base_model(experiment), [AutoEngine(experiment.settings)])
     network = build_scratch_model(ScratchConfig.of(source), load_tokenizer(source).backend)
