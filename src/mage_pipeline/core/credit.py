@@ -137,11 +137,9 @@ def _centre(
         peers = _peers(values, steps.assign(batch=0), ["batch"])
     elif settings.baseline == "turn":
         turns = steps.assign(turn=steps.groupby(_EPISODE).cumcount())
-        peers = _peers(values, turns, ["group", "episode", "phase", "turn"])
-        peers = peers.where(peers["count"] > 1, _peers(values, steps, ["group", "episode", "phase"]))
+        peers = _closest_peers(values, turns, ["group", "episode", "phase", "turn"])
     elif settings.baseline == "matched":
-        peers = _peers(values, steps, [*_ANCHOR, "episode"])
-        peers = peers.where(peers["count"] > 1, _peers(values, steps, ["group", "episode", "phase"]))
+        peers = _closest_peers(values, steps, [*_ANCHOR, "episode"])
     elif settings.baseline == "paper":
         peers = _peers(values, steps, ["group"] if signal == "episode" else _ANCHOR, by_step=True)
     else:
@@ -170,6 +168,12 @@ def _peers(values: _Values, steps: pd.DataFrame, keys: list[str], by_step: bool 
     mean = total(values) / count
     variance = total((values - mean) ** 2) / np.maximum(count - 1, 1)
     return pd.DataFrame({"mean": mean, "variance": variance, "count": count})
+
+
+def _closest_peers(values: _Values, steps: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
+    """Those that share the keys, or where a trial is alone there, its group's steps in that episode and phase."""
+    peers = _peers(values, steps, keys)
+    return peers.where(peers["count"] > 1, _peers(values, steps, ["group", "episode", "phase"]))
 
 
 def _running_peers(

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from mage_pipeline.config.sections import TrainConfig
-from mage_pipeline.core.losses import RL_LOSSES, ROUNDING, LossTerm, ReplyTokens
+from mage_pipeline.core.losses import RL_LOSSES, ROUNDING, LossTerm, ReplyTokens, estimate_kl
 from mage_pipeline.core.types import Metrics, Step
 from mage_pipeline.errors import MageError
 from mage_pipeline.log import show_progress
@@ -136,8 +136,7 @@ class Learner:
     def kl_moved(self, steps: Sequence[Step]) -> float:
         """After an update, the KL of a token from the policy before it, as those of its steps show it."""
         before = chain.from_iterable(step.old_logprobs or step.logprobs for step in steps)
-        gaps = (torch.tensor([*chain(*self.logprobs(steps))]) - torch.tensor([*before])).clamp(-20, 20)
-        return float((gaps.exp() - gaps - 1).mean())
+        return float(estimate_kl(torch.tensor([*before]), torch.tensor([*chain(*self.logprobs(steps))])).mean())
 
     def _tune_bonus(self, entropy: float | None, rate: float) -> None:
         """Raise it while the entropy is below its target, and lower it while it is above."""

@@ -99,11 +99,16 @@ def uniform_pull(tokens: ReplyTokens, settings: TrainConfig) -> Tensor:
     return (settings.pull + tokens.action_bonus) * tokens.scores.pull
 
 
+def estimate_kl(logprobs: Tensor, others: Tensor) -> Tensor:
+    """For tokens drawn with these `logprobs`, an estimate of the KL to the `others` that is never negative."""
+    gap = (others - logprobs).clamp(-20, 20)
+    return gap.exp() - gap - 1
+
+
 def kl_penalty(tokens: ReplyTokens, settings: TrainConfig) -> Tensor:
     if (ref_logprobs := tokens.ref_logprobs) is None:
         return torch.zeros_like(tokens.logprobs)
-    gap = (ref_logprobs - tokens.logprobs).clamp(-20, 20)
-    tokens.logged["kl"] = gap.exp() - gap - 1
+    tokens.logged["kl"] = estimate_kl(tokens.logprobs, ref_logprobs)
     return settings.kl * tokens.logged["kl"]
 
 

@@ -47,6 +47,10 @@ class GameSetup:
     def pool(self, split: str) -> Sequence[OpponentConfig]:
         return self.settings.population.pool(split)
 
+    def own_training_pool(self) -> list[PoolEntry]:
+        """As a run of this game alone would have it, whatever games are beside it."""
+        return [PoolEntry(entry.name, self.game, entry.weight) for entry in self.pool("train")]
+
     def opponents_met(self) -> list[dict[str, Any]]:
         """A record of each opponent that training or validation plays, and of each player that the warm-up shows."""
         if not self.pool("train"):

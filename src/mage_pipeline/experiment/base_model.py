@@ -5,7 +5,7 @@ from math import ceil
 from operator import attrgetter
 
 from mage_pipeline.config.sections import SCRATCH, ChatConfig, Hyperparameters
-from mage_pipeline.core.matchups import PoolEntry, sample_groups
+from mage_pipeline.core.matchups import sample_groups
 from mage_pipeline.core.memory import Memory
 from mage_pipeline.core.players import ScriptedPlayer
 from mage_pipeline.core.rollout import check_failures, play_episode
@@ -62,7 +62,7 @@ def _play_at_random(
 ) -> Iterator[tuple[Memory, list[Situation], Episode]]:
     """Episodes one at a time, each with what the agent saw in it, and with a memory for its trial."""
     game, agent, stand_in, trials = setup.game, _Wanderer(setup.game), _Wanderer(setup.game), []
-    pool = [PoolEntry(entry.name, game, entry.weight) for entry in setup.pool("train")]
+    pool = setup.own_training_pool()
     for matchup in sample_groups(pool, _TRIALS, 1, (setup.settings.seed, "vocabulary"), mixed=True):
         script = game.opponents[matchup.opponent]  # A chat model costs money, and a search time.
         opponent = stand_in if isinstance(script, ChatConfig | Mcts) else ScriptedPlayer(script)

@@ -8,7 +8,7 @@ from mage_pipeline.config.sections import Hyperparameters
 from mage_pipeline.core.imitation import Examples, Student, imitate
 from mage_pipeline.core.learner import Learner
 from mage_pipeline.core.losses import imitation
-from mage_pipeline.core.matchups import PoolEntry, sample_groups
+from mage_pipeline.core.matchups import sample_groups
 from mage_pipeline.core.players import ModelPlayer, Wrapper
 from mage_pipeline.core.rollout import play_episode
 from mage_pipeline.core.types import Decision, Matchup, Player, Turn
@@ -74,9 +74,8 @@ class _Lesson:
         return fmean(test.valid.values() or [1])
 
     def _matchups(self, *place: int | str) -> list[Matchup]:
-        setup, settings = self._setup, self._setup.settings
-        pool = [PoolEntry(entry.name, setup.game, entry.weight) for entry in setup.pool("train")]
-        return sample_groups(pool, settings.warmup.trials, 1, (settings.seed, *place))
+        settings = self._setup.settings
+        return sample_groups(self._setup.own_training_pool(), settings.warmup.trials, 1, (settings.seed, *place))
 
 
 class _FirstReplies(Wrapper):
