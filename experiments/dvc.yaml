@@ -23,13 +23,6 @@ stages:
     outs:
       - outputs/runs/${item.study}-${item.variant}-${item.seed}
 
-  rps:
-    <<: *study
-    matrix:
-      study: [rps]
-      variant: ${rps.variants}
-      seed: ${seeds}
-
   kuhn_poker:
     <<: *study
     matrix:

@@ -5,18 +5,13 @@ doors:
   preset: presets/tiny-doors.yaml
   variants: [recipe, differences, lamer, grpo]
 
-rps:
-  preset: presets/tiny-rps.yaml
-  changes: {population: {heldout: []}, evaluate: {trials: 512}}
-  variants: [recipe, mage, gigpo, grpo]
-
 kuhn_poker:
   preset: presets/tiny-kuhn.yaml
-  changes: {population: {heldout: []}, train: {horizon: 100}}
+  changes: {population: {heldout: []}, train: {horizon: 100}, evaluate: {trials: 2048}}
   variants: [recipe, differences, lamer, grpo]
 
 dilemma:
   preset: presets/tiny-dilemma.yaml
-  changes: {trial: {episodes: 3}, train: {horizon: 40}, evaluate: {trials: 4}}
+  changes: {trial: {episodes: 3}, train: {horizon: 24}, evaluate: {trials: 4}}
   split: heldout
   variants: [recipe, differences, lamer, grpo]

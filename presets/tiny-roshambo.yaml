@@ -1,5 +1,5 @@
 # A model from scratch learns to read its opponent within one long match of rock-paper-scissors. It trains against
-# generated opponents and its earlier selves, and is judged on the 43 bots of the RoShamBo competitions.
+# generated opponents, and is judged on the 43 bots of the RoShamBo competitions.
 model:
   name: scratch
 
@@ -25,41 +25,16 @@ trial:
 warmup:
   teacher: best_response
   played_by: student        # Opponents that model the agent must see its own throws.
-  steps: 200
-  trials: 96
-  minibatches: 8
-  replays: 5
-  learning_rate: 0.005
-  decay: true
+  steps: 160
 
 rollout:
-  groups: 32
-  group_size: 2
-
-snapshots:
-  every: 5
-  keep: 2
-  share: 0.15
+  groups: 16                # A trial has 192 steps, where most games have a few.
 
 credit:
-  reward: cumulative
-  baseline: matched
-  divide_by_std: false
   gamma_step: 0.3           # A throw's result says most about that throw.
-  step_weight: 192          # A throw pays 1/192 of the episode's reward.
 
 train:
-  horizon: 0
-  minibatches: 1
-  entropy_target: null
-  iterations: 20
-  learning_rate: 0.0005
-  entropy: 0.05
-  publish: best
-
-validation:
-  every: 10
-  trials: 160
+  horizon: 60
 
 evaluate:
   trials: 8

@@ -42,7 +42,7 @@ def test_all_cells_of_a_study_train_on_as_many_episodes_and_meet_the_same_trials
         )
         for cell in read_cells()
     }
-    assert sorted(study for study, *_ in budgets) == ["dilemma", "doors", "kuhn_poker", "rps"]
+    assert sorted(study for study, *_ in budgets) == ["dilemma", "doors", "kuhn_poker"]
 
 
 @pytest.mark.extra

@@ -21,7 +21,6 @@ def test_dvc_reruns_only_the_cells_that_an_edit_changes(tmp_path, prefect_url):
     )
     studies = {
         "doors": {"preset": "small.yaml", "changes": {"env": {"name": "doors"}}, "variants": ["mage", "grpo"]},
-        "rps": {"preset": "small.yaml", "variants": ["mage"]},
         "dilemma": {
             "preset": "small.yaml",
             "changes": {"population": {"heldout": [{"name": "rock_100"}]}},
