@@ -63,7 +63,7 @@ PAPER_CREDIT = {
 SMALL = {
     "model": {"name": "tiny-llama", "device": "cpu"},
     "trial": {"memory": "reflection"},
-    "rollout": {"groups": 3, "group_size": 4, "max_reply_tokens": 4},
+    "rollout": {"groups": 3, "group_size": 4, "max_reply_tokens": 4, "note_form": False},
     "warmup": {"steps": 0},
 }
 

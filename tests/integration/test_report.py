@@ -56,7 +56,8 @@ def choose(browser, **values):
 
 def test_a_runs_page_shows_its_results_and_its_trials_word_for_word(browser, tiny_run):
     show(browser, "--out", tiny_run)
-    assert texts(browser, "nav a") == ["Adaptation", "Opponents", "Play", "Learning", "Trials", "Settings"]
+    assert texts(browser, "nav a") == ["Adaptation", "Opponents", "Play", "Notes", "Learning", "Trials", "Settings"]
+    assert "Note: they like to play rock." in texts(browser, "#notes th")
     assert len(texts(browser, "img")) == 4
     assert "all, memory swapped" in texts(browser, "#adaptation th")
     assert texts(browser, "main > :first-child strong")[0].startswith("It learns: over training")

@@ -64,6 +64,19 @@ def test_with_nothing_tuned_it_gives_up_its_first_episode_to_probe(monkeypatch, 
     assert last > 0.8  # Without asking, the best is 1/3.
 
 
+@pytest.mark.usefixtures("in_tmp_path")
+def test_with_no_facts_taught_it_gives_its_own_words_a_meaning():
+    pool = {"train": [{"name": f"{throw}_100"} for throw in THROWS], "heldout": []}
+    stated = {"population": pool, "trial.episodes": 2, "trial.memory": "reflection", "train.horizon": 30}
+    experiment = resolve(read_params(ROOT / "presets/scratch-rps.yaml", stated | {"evaluate.trials": 64}))
+    summary = evaluated(experiment, PlainRun(experiment).train(30).checkpoint, controls=True)
+    last, swapped = (own["results"][1]["reward"] for own in (summary, summary["controls"]["swapped"]))
+    assert last > 0.5 > 0 > swapped
+    commonest = summary["notes"]["train"]["commonest"][0]
+    assert commonest["note"].startswith("Colour: ")
+    assert max(commonest["opponents"].values()) > 0.6
+
+
 def test_the_readmes_few_lines_train_on_a_game_of_ones_own(tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
     (params := tmp_path / "params.yaml").write_text(

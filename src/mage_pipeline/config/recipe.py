@@ -20,23 +20,39 @@ _REASONING: _Changes = {
 }
 _TAUGHT: _Changes = {"train": {"entropy_target": (0.1, 0.1), "learning_rate": 3e-4}}
 """An agent that begins with skill would lose it, if it took large steps or were made to play nearly at random."""
+_OWN_WORDS: _Changes = {"rollout": {"note_form": "words"}}
+"""Among all its tokens, a model that knows no language would hardly ever write the same note twice."""
+_NEW_LANGUAGE: _Changes = {"credit": {"note_information": 1}}
+"""Reward alone is slow to start one: no note is worth reading until it tells something, nor the other way round."""
+_REWRITTEN: _Changes = {"trial": {"max_memories": 1}}
+"""Each note replaces the last, so that a trial can be longer than those of training."""
 
 
-def with_recipe(settings: Settings) -> Settings:
+def with_recipe(given: Settings) -> Settings:
     """The settings with a default for each of these keys that they do not state."""
-    train = settings.train
+    settings, train = given, given.train
     is_pretrained = settings.model.name.lower() not in BUILT_IN_MODELS
-    changes: _Changes = {}
+    is_taught_notes = settings.warmup.demonstrations or (settings.warms_up and settings.teaches_facts)
     for applies, defaults in (
         (not is_pretrained, _FROM_SCRATCH),
+        (not is_pretrained and settings.trial.reflects and not is_taught_notes, _OWN_WORDS),
         (settings.is_taught_moves and str(settings.warmup.teacher).lower() != "random", _TAUGHT),
         (is_pretrained and settings.rollout.style == "reasoning", _REASONING),
         (is_pretrained and train.method == "full", _FULLY_TUNED),
     ):
-        for name, keys in defaults.items() if applies else ():
-            stated = getattr(settings, name).model_fields_set
-            changes.setdefault(name, {}).update({key: value for key, value in keys.items() if key not in stated})
-    settings = settings.changed(**changes)
+        settings = _with_defaults(settings, defaults, given) if applies else settings
+    if settings.rollout.note_form and settings.trial.memory == "reflection":
+        settings = _with_defaults(settings, _REWRITTEN, given)
+    if settings.rollout.note_form and not is_pretrained:
+        settings = _with_defaults(settings, _NEW_LANGUAGE, given)
     if "iterations" not in train.model_fields_set and settings.train.horizon:
         return settings.changed(train={"iterations": settings.train.horizon})
     return settings
+
+
+def _with_defaults(settings: Settings, defaults: _Changes, given: Settings) -> Settings:
+    unstated = {
+        name: {key: value for key, value in keys.items() if key not in getattr(given, name).model_fields_set}
+        for name, keys in defaults.items()
+    }
+    return settings.changed(**unstated)

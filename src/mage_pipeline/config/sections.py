@@ -17,6 +17,7 @@ from pydantic import (
     model_serializer,
 )
 
+from mage_pipeline.config.forms import read_fields
 from mage_pipeline.config.validation import (
     Cron,
     LibraryOptions,
@@ -107,7 +108,7 @@ class TrialConfig(Section):
     memory: MemoryKind = "history"
     """What later episodes are shown: the agent's notes (`reflection`), the game's records (`history`), both or none."""
     max_memories: PositiveInt | None = None
-    """How many of the newest episodes are remembered. By default, all."""
+    """How many of the newest episodes are remembered. By default all, or one where forms are the only memory."""
     seats: tuple[NonNegativeInt, ...] | None = Field(None, min_length=1)
     """The seats that the agent plays, counted from 0. By default the game's, which is usually all."""
 
@@ -256,13 +257,24 @@ class RolloutConfig(Section):
     """The longest free reply. By default 16 in `direct`, and 1024 in `reasoning`."""
     max_note_chars: PositiveInt = 2000
     """A longer note is cut before it is remembered."""
-    note_form: bool = False
-    """Write notes as a [form](populations.md#notes-and-memory)."""
+    note_form: bool | Literal["words"] | dict[str, tuple[str, ...] | None] = False
+    """Write notes as a [form](populations.md#notes-and-memory): a review if true, three `words`, or these labels with
+    their choices. By default `words` for a built-in model that is taught no notes."""
     pack_tokens: PositiveInt | None = None
     """Distinct tokens in one pass of the `transformers` engine. Its default is that of `train.pack_tokens`."""
     cache_tokens: PositiveInt | None = None
     """Distinct tokens in the KV cache of the `transformers` engine, with room for the replies. By default as many as
     768 MB hold, from 16,384 up to a million."""
+
+    @field_validator("note_form", mode="wrap")
+    @classmethod
+    def _read_form(cls, value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        if isinstance(value, Mapping):
+            return read_fields(value)
+        try:
+            return validate(respell(str(value), ["words"]))
+        except ValidationError:
+            raise ValueError(f"should be true, false, words, or labels with choices, not {value!r:.80}.") from None
 
     @property
     def reply_limit(self) -> int:
@@ -323,6 +335,9 @@ class CreditConfig(Section):
     divides each part of an advantage by the deviation of its baseline's steps, plus 1e-6."""
     running_decay: Probability = 0.9
     """The decay per iteration of the `opponent_running` baseline."""
+    note_information: NonNegativeFloat = 0.0
+    """The pay for a form's choice that [tells one episode from another](method.md#credit), which gets notes started.
+    It falls to 0 in the middle third of the horizon. By default 1 for a built-in model."""
     invalid_penalty: NonNegativeFloat = 0.5
     """The cost of a reply that gives no action or note. With `divide_by_std: batch`, penalties are in deviations."""
     length_penalty: NonNegativeFloat = 0.0

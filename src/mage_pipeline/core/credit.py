@@ -24,6 +24,7 @@ _Values = NDArray[np.float64]
 _ANCHOR = ["group", "opponent", "anchor"]
 _TRIAL = ["group", "trial"]
 _EPISODE = [*_TRIAL, "episode", "phase"]
+_OF_NOTES = ["choices", "reply", "logprobs"]
 _EPSILON = 1e-6
 
 
@@ -45,7 +46,8 @@ class Credit:
                 step.step_return, step.advantage = step_return, advantage
 
     def frame(self, steps: Sequence[Step]) -> pd.DataFrame:
-        return pd.DataFrame({name: [*map(attrgetter(name), steps)] for name in (*COLUMNS, "valid", "reply_tokens")})
+        names = [*COLUMNS, "valid", "reply_tokens", *(_OF_NOTES if self.settings.note_information else ())]
+        return pd.DataFrame({name: [*map(attrgetter(name), steps)] for name in names})
 
     def add_advantages(self, steps: pd.DataFrame) -> pd.DataFrame:
         """A copy of the steps with `step_return` and `advantage`. A trial's rows must be in turn order."""
@@ -57,6 +59,8 @@ class Credit:
             advantage += _centre(score, "episode", frame, settings, self.running)
         if over_batch:  # Penalties come last, so that they weigh the same whatever the rewards' size.
             advantage = advantage / ((len(frame) and advantage.std()) or 1) - penalty
+        if settings.note_information and {*_OF_NOTES} <= {*frame}:
+            advantage += settings.note_information * _information(frame)
         return steps.assign(step_return=step_return, advantage=advantage)
 
     def state_dict(self) -> dict[Any, Any]:
@@ -112,6 +116,15 @@ def _episode_weights(steps: pd.DataFrame, early_weight: float) -> _Values:
     episodes = steps["episode"].to_numpy(int)
     last, longest = (steps.groupby(keys)["episode"].transform("max").to_numpy(int) for keys in (_TRIAL, ["group"]))
     return np.where(episodes == last, 1 + early_weight * (longest - last), early_weight)
+
+
+def _information(steps: pd.DataFrame) -> _Values:
+    """For a note's choice, how much likelier it was after its own episode than in the whole batch, in nats."""
+    notes = steps[(steps["phase"] == "reflect") & (steps["choices"].map(len) > 0)]
+    alike, all_ = (notes.groupby(keys)["reply"].transform("size") for keys in (["anchor", "reply"], ["anchor"]))
+    nats = notes["logprobs"].map(sum).astype(float) - np.log(alike / all_)
+    centred = nats - nats.groupby(notes["anchor"]).transform("mean")
+    return np.asarray(centred.reindex(steps.index, fill_value=0), float)
 
 
 def _penalty(steps: pd.DataFrame, settings: CreditConfig) -> _Values:

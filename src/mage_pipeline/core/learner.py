@@ -129,8 +129,8 @@ class Learner:
                     step.ref_logprobs = logprobs
 
     def _is_settled(self, step: Step) -> bool:
-        """A note that the model was all but sure to write has no policy gradient to speak of, and costs as much."""
-        has_other_terms = self.settings.note_entropy or self.settings.kl or self.settings.loss_term
+        """A free note that the model was all but sure to write has no gradient to speak of, and costs as much."""
+        has_other_terms = step.choices or self.settings.note_entropy or self.settings.kl or self.settings.loss_term
         return step.phase == "reflect" and not has_other_terms and sum(step.logprobs) > _SURE
 
     def kl_moved(self, steps: Sequence[Step]) -> float:

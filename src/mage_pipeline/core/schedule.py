@@ -16,5 +16,9 @@ def scheduled(settings: Settings, iteration: int) -> Settings:
     if train.entropy_target:
         first, last = train.entropy_target
         changes |= {"entropy_target": 2 * [last + (first - last) * left]}
-    early_weight = settings.credit.early_weight * min(1, max(0, 2 - 3 * left))
-    return settings.changed(train=changes, credit={"early_weight": early_weight})
+    settled = min(1, max(0, 2 - 3 * left))
+    credit = {
+        "early_weight": settings.credit.early_weight * settled,
+        "note_information": settings.credit.note_information * (1 - settled if train.horizon else 1),
+    }
+    return settings.changed(train=changes, credit=credit)

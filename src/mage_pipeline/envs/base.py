@@ -117,6 +117,8 @@ class Environment(ABC):
     """Whether a `reasoning` prompt lists the legal actions. If not, the rules or the observation must explain them."""
     action_opener: ClassVar[str] = "I play"
     note_opener: ClassVar[str] = "Next time I should"
+    note_fields: ClassVar[Mapping[str, Sequence[str]]] = {}
+    """Where notes are forms, the game's own labels, each with its choices or with none for a free sentence."""
 
     opponents: ClassVar[Mapping[str, type[Opponent] | Opponent]] = {}
     """The kinds of opponent. Each is a class, or an instance whose options are defaults. `random` is always there."""

@@ -64,6 +64,16 @@ class Tallies:
         }
 
 
+def behaviour_in(episodes: Sequence[Episode]) -> Behaviour:
+    """The behaviour in these episodes together."""
+    moves, sums, reports = _tally(episodes)
+    shares = _shares(moves)
+    return Behaviour(
+        {action: shares[action] for action in _worth_naming([shares])},
+        {name: sums[name] / reports[name] for name in [*sums][:MOST_METRICS]},
+    )
+
+
 def _tally(episodes: Sequence[Episode]) -> _Tally:
     own_moves = (compress(own.actions, [seat == own.seat for seat in own.movers]) for own in episodes)
     values = defaultdict(list)

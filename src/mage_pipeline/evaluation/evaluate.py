@@ -27,6 +27,8 @@ Summary = dict[str, Any]
 
 Memories = Sequence[list[PastEpisode]]
 
+_MEMORY_KEYS = ("trial", "memory"), ("trial", "max_memories"), ("rollout", "note_form")
+
 
 class Evaluation:
     """In one game. The flow overrides `play`, `score` and `exploitability`, to run them as cached tasks."""
@@ -100,7 +102,8 @@ def find_player(experiment: Experiment, name: str, flag: str) -> PlayerRef:
         return name
     if not Path(name).is_dir():
         raise InputError(f"{flag}: '{name}' is neither a checkpoint folder nor a known player. {suggest(name, names)}")
-    state, memory = (checkpoint := Checkpoint(Path(name))).read_state(), experiment.settings.trial.memory
-    if state.spec and (trained := state.spec["settings"]["trial"]["memory"]) != memory:
-        warn(f"{name} was trained with trial.memory '{trained}', and plays here with '{memory}'.")
+    state, settings = (checkpoint := Checkpoint(Path(name))).read_state(), experiment.settings.model_dump(mode="json")
+    for section, key in _MEMORY_KEYS if state.spec else ():
+        if (trained := state.spec["settings"][section][key]) != (here := settings[section][key]):
+            warn(f"{name} was trained with {section}.{key} '{trained}', and plays here with '{here}'.")
     return Weights(state.model, checkpoint)

@@ -14,6 +14,7 @@ from mage_pipeline.config.sections import ALL
 from mage_pipeline.core.types import Episode, Split, Trial, episodes_of, steps_of
 from mage_pipeline.evaluation.behaviour import COLLAPSED, Tallies, strongest_habit
 from mage_pipeline.evaluation.intervals import Estimate, Span, means_of, span_of, span_of_difference, weighted_sum
+from mage_pipeline.evaluation.notes import describe_notes
 from mage_pipeline.storage.files import FORMAT
 from mage_pipeline.storage.parquet import Count, Share, Table
 
@@ -211,7 +212,9 @@ def score(settings: Settings, trials: Sequence[Trial], reference: Sequence[Trial
     """The summary of an agent's trials, with the `lead` that the reference agent has over it."""
     own, other = (Outcomes(settings, episodes_of(batch)) for batch in (trials, reference))
     habit = strongest_habit(steps_of(trials))
+    by_split = {split: [trial for trial in trials if trial.matchup.split == split] for split in get_args(Split)}
     return own.summary() | {
+        "notes": {split: notes for split, played in by_split.items() if (notes := describe_notes(played))},
         "behaviour": list(_behaviour(settings, episodes_of(trials))),
         "collapse": habit._asdict() if habit and habit.share >= COLLAPSED else None,
         "lead": other.lead_over(own),

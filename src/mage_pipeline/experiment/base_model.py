@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from math import ceil
 from operator import attrgetter
 
+from mage_pipeline.config.forms import describe
 from mage_pipeline.config.sections import SCRATCH, ChatConfig, Hyperparameters
 from mage_pipeline.core.matchups import sample_groups
 from mage_pipeline.core.memory import Memory
@@ -15,7 +16,6 @@ from mage_pipeline.envs.adapters.openspiel import Mcts
 from mage_pipeline.envs.game import Game
 from mage_pipeline.envs.registry import random_player
 from mage_pipeline.experiment import Experiment, GameSetup
-from mage_pipeline.extensions.forms import FORM
 from mage_pipeline.extensions.tools import offer_tools
 from mage_pipeline.models.source import ScratchConfig, pin_model
 from mage_pipeline.prompts import Situation
@@ -48,9 +48,10 @@ def _sample_text(setup: GameSetup, members: Sequence[Hyperparameters]) -> Iterat
         texts = [spec.templates["play"].render(seen._replace(memory=shown)) + replies for seen in situations[::stride]]
         memory.add(episode.recap)
         if spec.reflects:
-            looking_back = memory.looking_back()._replace(form=FORM if spec.note_form else "")
-            texts.append(f"{spec.templates['reflect'].render(looking_back)} {episode.fact}")
-            memory.note(f"{setup.game.environment.note_opener} {episode.fact}")
+            prompt = spec.templates["reflect"].render(memory.looking_back()._replace(form=describe(spec.fields)))
+            lines = [f"{label}: {' '.join(choices)}" for label, choices in spec.fields.items()]
+            texts.append("\n".join([f"{prompt} {episode.fact}", *lines]))
+            memory.note(" ".join(lines) or f"{setup.game.environment.note_opener} {episode.fact}")
         yield from texts
         turns, characters = turns + len(situations), characters + sum(map(len, texts))
         if turns >= _TURNS or characters >= _CHARACTERS:

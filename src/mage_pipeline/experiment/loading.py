@@ -71,6 +71,11 @@ def _set_up(given: Settings, out: Path | str, label: str, trains: bool) -> GameS
         templates = _load_templates(Settings().changed(rollout={"style": "reasoning"}), game.environment)
         chat_spec = replace(spec, style="reasoning", templates=templates)
     digests = {"env.name": game.digest} | {f"prompts.{phase}": own.digest for phase, own in spec.templates.items()}
+    if spec.note_form:
+        try:  # The order of the fields matters, and a digest of the settings would not see it.
+            digests["rollout.note_form"] = digest_of([*spec.fields.items()])
+        except ValueError as error:
+            raise InputError(f"env.name: its note_fields: {error}") from None
     if any(game.has_chat_model(settings.population.pool(split)) for split in ("train", "validation", "heldout")):
         digests["chat prompt"] = chat_spec.templates["play"].digest
     setup, pools = GameSetup(settings, game, spec, chat_spec, digests, work_folder(out)), given.population

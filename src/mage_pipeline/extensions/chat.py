@@ -3,13 +3,13 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from mage_pipeline.config.forms import describe
 from mage_pipeline.config.sections import ChatConfig
 from mage_pipeline.core.players import new_step
 from mage_pipeline.core.types import Decision, Player, Step, Turn
 from mage_pipeline.engines import Completion
 from mage_pipeline.engines.chat import ChatModel, ChatReply
 from mage_pipeline.engines.futures import Future, then, wait
-from mage_pipeline.extensions.forms import FORM
 from mage_pipeline.extensions.tools import with_tools
 from mage_pipeline.prompts import Phase, Situation
 from mage_pipeline.prompts.spec import AgentSpec
@@ -28,7 +28,7 @@ class ChatPlayer(Player):
 
     def write_notes(self, situations: Sequence[Situation], seeds: Sequence[int]) -> list[list[Step]]:
         """An API cannot be constrained, so it is only asked to follow the form."""
-        form, limit = FORM if self.spec.note_form else "", self.spec.max_note_chars
+        form, limit = describe(self.spec.fields), self.spec.max_note_chars
         steps = [
             self._ask("reflect", situation._replace(form=form), seed, lambda note: note[:limit])
             for situation, seed in zip(situations, seeds, strict=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+from mage_pipeline.config.forms import describe
 from mage_pipeline.core.players import ModelPlayer, Wrapper
 from mage_pipeline.core.types import Step
 from mage_pipeline.engines import Completion
@@ -9,16 +10,8 @@ from mage_pipeline.engines.futures import wait
 from mage_pipeline.envs.seeds import derive
 from mage_pipeline.models.thinking import THINK_CLOSE, THINK_OPEN, respell_thinking
 from mage_pipeline.prompts import Situation
-from mage_pipeline.prompts.styles import Prompt
+from mage_pipeline.prompts.styles import Prompt, spell_choices
 
-FIELDS: dict[str, tuple[str, ...]] = {
-    "Outcome": ("won", "drew", "lost"),
-    "Opponent": (),
-    "Error": ("none", "bad luck", "wrong move", "misread opponent", "too little probing"),
-    "Plan": (),
-}
-"""The form's fields, each with its choices, or with none for a free sentence."""
-FORM = "\n".join(f"{label}: {' | '.join(choices) or 'one sentence'}" for label, choices in FIELDS.items())
 _SENTENCE_TOKENS = 48
 
 
@@ -28,8 +21,9 @@ class WithForm(Wrapper):
     player: ModelPlayer
 
     def write_notes(self, situations: Sequence[Situation], seeds: Sequence[int]) -> list[list[Step]]:
-        prompts = [self.player.style.prompt("reflect", situation._replace(form=FORM)) for situation in situations]
-        return [form.steps for form in fill_fields(self.player, prompts, FIELDS, seeds)]
+        shown = describe(fields := self.player.spec.fields)
+        prompts = [self.player.style.prompt("reflect", situation._replace(form=shown)) for situation in situations]
+        return [form.steps for form in fill_fields(self.player, prompts, fields, seeds)]
 
 
 def fill_fields(
@@ -67,10 +61,8 @@ class Form:
 
     def open_field(self, label: str, choices: Sequence[str], limit: int) -> Prompt:
         self._write(f"{label}:" if self.prompt.text.endswith("\n") else f"\n{label}:")
-        spelled, room = (
-            tuple(self.writer.tokenizer.encode(f" {choice}.") for choice in choices),
-            self.writer.style.max_tokens,
-        )
+        spelled = spell_choices(self.writer.tokenizer, tuple(f"{choice}." for choice in choices))
+        room = self.writer.style.max_tokens
         fits = self.prompt.fits and len(self.prompt.tokens) + max(map(len, spelled), default=limit) <= room
         self.prompt = self.prompt._replace(choices=spelled, fits=fits)
         return self.prompt

@@ -18,7 +18,7 @@ from mage_pipeline.errors import InputError, suggest
 from mage_pipeline.storage.files import digest_of, read_text
 
 _JINJA = SandboxedEnvironment(undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-_GAME_TEXTS = ("rules", "title", "lists_actions", "action_opener", "note_opener")
+_GAME_TEXTS = ("rules", "title", "lists_actions", "action_opener", "note_opener", "note_fields")
 _GAP = uuid4().hex
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
+from mage_pipeline.config.forms import REVIEW, WORDS, Fields, read_fields
 from mage_pipeline.config.sections import WITH_NOTES, Hyperparameters, MemoryKind, Settings
 from mage_pipeline.config.validation import parse
 from mage_pipeline.prompts import Template, compile_template
@@ -33,7 +34,7 @@ class AgentSpec:
     max_prompt_tokens: int
     max_reply_tokens: int
     max_note_chars: int
-    note_form: bool
+    note_form: bool | str | Fields
 
     @property
     def reflects(self) -> bool:
@@ -42,6 +43,15 @@ class AgentSpec:
     @property
     def writes_free_notes(self) -> bool:
         return self.reflects and not self.note_form
+
+    @property
+    def fields(self) -> Fields:
+        """Those of a note, if it is a form. The game's own come before the built-in ones."""
+        if isinstance(self.note_form, dict) or not self.note_form:
+            return self.note_form or {}
+        if own := self.texts.get("note_fields"):
+            return read_fields(own)
+        return WORDS if self.note_form == "words" else REVIEW
 
     @classmethod
     def from_settings(cls, settings: Settings, templates: Mapping[str, Template]) -> Self:

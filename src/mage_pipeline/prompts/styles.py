@@ -95,7 +95,7 @@ class Direct(Style):
         return self.tokenizer.plain_prompt(text, earlier)
 
     def choices(self, actions: tuple[str, ...]) -> tuple[Tokens, ...]:
-        return _spell_choices(self.tokenizer, actions)
+        return spell_choices(self.tokenizer, actions)
 
     def stop_tokens(self, phase: Phase) -> frozenset[int]:
         return self.tokenizer.line_ends if phase == "play" else self.tokenizer.sentence_ends
@@ -171,7 +171,7 @@ def last_tag(reply: str, tag: str, is_thinking: bool = False) -> str | None:
 
 
 @lru_cache(maxsize=4096)
-def _spell_choices(tokenizer: Tokenizer, actions: tuple[str, ...]) -> tuple[Tokens, ...]:
+def spell_choices(tokenizer: Tokenizer, actions: tuple[str, ...]) -> tuple[Tokens, ...]:
     spelled = [tokenizer.encode(f" {action}") for action in actions]
     prefixes = {tokens[:length] for tokens in spelled for length in range(len(tokens))}
     # "bet" beside "bet big" needs a token that says it is complete.

@@ -73,6 +73,11 @@ def diagnose(history: History, is_late: bool) -> dict[str, str]:
     return symptoms
 
 
+def what_is_judged(metrics: Mapping[str, float]) -> dict[str, float]:
+    """The few metrics that a long run must keep for `diagnose`."""
+    return {name: value for name, value in metrics.items() if re.fullmatch(r"entropy|\w+_share|reward/.*all/.*", name)}
+
+
 def is_late(iteration: int, total: int) -> bool:
     return iteration >= _LATE * total
 

@@ -93,6 +93,7 @@ def _evaluation(findings: Findings) -> dict[str, Any]:
         "behaviour": [
             sheet for split in findings.splits if (sheet := wording.behaviour_sheet(findings, split, controls=True))
         ],
+        "notes": [sheet for split in findings.splits if (sheet := wording.notes_sheet(findings, split))],
         "details": detail_sheet(findings),
     }
 

@@ -9,7 +9,7 @@ from mage_pipeline.core.types import Step
 from mage_pipeline.errors import MageError
 from mage_pipeline.evaluation.behaviour import COLLAPSED, strongest_habit
 from mage_pipeline.log import say, warn
-from mage_pipeline.report.diagnosis import History, diagnose, is_late
+from mage_pipeline.report.diagnosis import History, diagnose, is_late, what_is_judged
 from mage_pipeline.training.metrics import BEST_ITERATION, VALIDATION_REWARD, by_learner, reward_by_episode
 
 _GAPS = {
@@ -22,7 +22,7 @@ _GAPS = {
 class TrainingProgress:
     def __init__(self, total: int, games: Iterable[str] = (), history: History = ()) -> None:
         """A run that resumes has a `history`."""
-        self.total, self._games, self._history = total, [*games] or [""], [*history]
+        self.total, self._games, self._history = total, [*games] or [""], [*map(what_is_judged, history)]
         self._times = [monotonic()]
         self._warned: set[str] = set()
         self._tolerated = {name: gap for name, (gap, _) in _GAPS.items()}
@@ -44,7 +44,7 @@ class TrainingProgress:
         say(line)
         if "learners/diversity" in metrics:
             say(_describe_selection(metrics))
-        self._history.append(metrics)
+        self._history.append(what_is_judged(metrics))
         for name, warning in diagnose(self._history, is_late(iteration, self.total)).items():
             if name not in self._warned:
                 self._warned.add(name)

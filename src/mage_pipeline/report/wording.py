@@ -118,6 +118,40 @@ def behaviour_sheet(findings: Findings, split: str, controls: bool = False) -> S
     return Sheet([f"Play against {SPLIT_LABELS[split].lower()}", *columns], lines) if lines else None
 
 
+def notes_sheet(findings: Findings, split: str) -> Sheet | None:
+    """The commonest notes, each with the episodes on either side of it."""
+    if not (notes := findings.summary.get("notes", {}).get(split)):
+        return None
+
+    def shares(named: Row) -> str:
+        return ", ".join(f"{name:.80} {named[name]:.0%}" for name in sorted(named, key=lambda name: -named[name])[:3])
+
+    def play(row: Row) -> str:
+        metrics = (f"{name} {figure(value)}" for name, value in row["metrics"].items())
+        return "; ".join(filter(None, [shares(row["actions"]), *metrics]))
+
+    lines = [
+        [
+            *(f"{row['note']:.300}", f"{row['share']:.0%}", shares(row["opponents"]), shares(row["facts"])),
+            *(play(row["before"]), signed(row["before"]["reward"]), play(row["after"]), signed(row["after"]["reward"])),
+        ]
+        for row in notes["commonest"]
+    ]
+    remarks = [f"Of {notes['written']:,} notes, {notes['distinct']:,} differ."]
+    if notes["true_share"] is not None:
+        remarks.append(f"{notes['true_share']:.0%} hold the fact of the episode before them, word for word.")
+    header = [
+        "share",
+        "written about",
+        "the game's facts",
+        "play before",
+        "reward before",
+        "play after",
+        "reward after",
+    ]
+    return Sheet([f"Notes on {SPLIT_LABELS[split].lower()}", *header], lines, remarks)
+
+
 def pass_sheet(findings: Findings, split: str) -> Sheet | None:
     """The table of Pass@k, with the paper's figures beside ours. None except under the paper's protocol."""
     if not follows_paper(findings.settings):

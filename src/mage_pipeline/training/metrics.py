@@ -11,6 +11,7 @@ from mage_pipeline.config.sections import ALL
 from mage_pipeline.core.types import Metrics, Trial, episodes_of, finished, steps_of
 from mage_pipeline.envs.guard import HUNG
 from mage_pipeline.evaluation.behaviour import Tallies
+from mage_pipeline.evaluation.notes import true_share
 from mage_pipeline.experiment import Experiment, GameSetup
 
 VALIDATION_REWARD = "validation/reward"
@@ -61,6 +62,8 @@ def _game_metrics(setup: GameSetup, trials: Sequence[Trial]) -> Metrics:
         metrics |= {f"opponents/{name}": value for name, value in quartiles(last).items()}
     else:
         metrics |= _mean_rewards(dict(sorted(by_opponent.items())), length)
+    if (share := true_share(trials)) is not None:
+        metrics["notes/true_share"] = share
     shown = shown_episodes(length)
     tallies = Tallies(episode for episode in episodes if episode.episode in shown)
     for number, behaviour in tallies.by_episode({episode.opponent: 1 for episode in episodes}).items():

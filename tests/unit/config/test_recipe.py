@@ -37,11 +37,13 @@ def test_a_taught_agent_is_not_made_to_play_at_random():
 @pytest.mark.parametrize("iterations", [10, 100, 1000])
 def test_schedules_follow_the_horizon_and_not_the_length_of_the_run(iterations):
     keys = {"train__learning_rate": 1, "train__entropy_target": [0.9, 0.1], "credit__early_weight": 0.4}
+    keys |= {"credit__note_information": 2}
     own = settings(train__horizon=100, train__iterations=iterations, **keys)
     course = [scheduled(own, iteration) for iteration in (25, 50, 75, 100, 500)]
     assert [now.train.learning_rate for now in course] == approx([1, 1, 0.85, 0.1, 0.1])
     assert [now.train.entropy_target[-1] for now in course] == approx([0.7, 0.5, 0.3, 0.1, 0.1])
     assert [now.credit.early_weight for now in course] == approx([0, 0.2, 0.4, 0.4, 0.4])
+    assert [now.credit.note_information for now in course] == approx([2, 1, 0, 0, 0])
 
 
 @pytest.mark.parametrize("file", sorted(ROOT.glob("presets/paper-*.yaml")), ids=lambda file: file.stem)
@@ -52,11 +54,7 @@ def test_the_papers_presets_have_nothing_of_our_recipe(file):
     assert scheduled(own, 1).train == scheduled(own, 1000).train == own.train
 
 
-STILL_TUNED = {"tiny-roshambo", "tiny-unseen-games", "cpu-rps-reasoning"}
-UNTUNED = [
-    ROOT / "params.yaml",
-    *(file for file in sorted(ROOT.glob("presets/[cst]*")) if file.stem not in STILL_TUNED),
-]
+UNTUNED = [ROOT / "params.yaml", *sorted(ROOT.glob("presets/[cst]*"))]
 
 
 @pytest.mark.parametrize("file", UNTUNED, ids=lambda file: file.stem)
@@ -64,10 +62,12 @@ def test_a_cpu_preset_says_nothing_about_how_to_learn(file):
     keys = {
         key for key, _ in flatten(read_yaml(file)) if key.startswith(("credit", "train", "warmup", "rollout.group"))
     }
-    assert keys <= {
+    for_long_episodes = {"credit.gamma_step", "rollout.groups"} if file.stem == "tiny-roshambo" else set()
+    assert keys - for_long_episodes <= {
         "train.horizon",
         "train.publish",
         "warmup.steps",
+        "warmup.trials",
         "warmup.teacher",
         "warmup.played_by",
         "warmup.thoughts",

@@ -2,7 +2,9 @@
 
 import re
 from itertools import pairwise
+from math import log
 
+import pandas as pd
 import pytest
 from support import (
     TOKENIZER,
@@ -14,10 +16,14 @@ from support import (
     puppet_player,
 )
 
+from mage_pipeline.config import CreditConfig
+from mage_pipeline.config.forms import REVIEW, WORDS
+from mage_pipeline.config.params import with_overrides
 from mage_pipeline.core.learner import Learner
+from mage_pipeline.credit import assign_credit
+from mage_pipeline.envs.games.rps import RockPaperScissors
 from mage_pipeline.errors import InputError
 from mage_pipeline.extensions.bank import Bank, Case, known_text
-from mage_pipeline.extensions.forms import FIELDS
 from mage_pipeline.prompts import PastEpisode, Situation
 
 
@@ -29,7 +35,7 @@ def test_a_random_model_keeps_to_the_form_and_is_trained_on_exactly_what_it_wrot
     for trial in range(12):
         note = [step for step in steps if (step.trial, step.phase) == (trial, "reflect")]
         assert len({step.anchor for step in note}) == len(note) == replies
-        for step, (label, choices) in zip(note[-4:], FIELDS.items(), strict=True):
+        for step, (label, choices) in zip(note[-4:], REVIEW.items(), strict=True):
             assert step.prompt.endswith(f"\n{label}:")
             assert not choices or step.reply.strip(" .") in choices
         for step, following in pairwise(note):
@@ -67,6 +73,81 @@ def test_a_form_with_no_room_overflows_without_ending_the_run():
 def test_the_warm_up_is_refused_with_the_form():
     with pytest.raises(InputError, match=r"Set warmup\.facts to false"):
         make_setup(rollout={"note_form": True}, warmup={"steps": 1})
+
+
+@pytest.mark.parametrize(
+    ("stated", "form", "kept"),
+    [
+        ({}, "words", 1),
+        ({"model.name": "tiny-llama", "trial.max_memories": None}, "words", None),
+        ({"trial.memory": "both"}, "words", None),
+        ({"warmup.teacher": "random", "warmup.facts": False}, "words", 1),
+        ({"warmup.steps": 5}, False, None),
+        ({"rollout.note_form": False}, False, None),
+        ({"trial.memory": "history"}, False, None),
+        ({"model.name": "some/pretrained"}, False, None),
+        ({"model.name": "some/pretrained", "rollout.note_form": "Words"}, "words", 1),
+    ],
+)
+def test_a_model_that_knows_no_language_and_is_taught_no_notes_writes_words(stated, form, kept):
+    settings = with_overrides({"model": {"name": "scratch"}, "trial": {"memory": "reflection"}}, stated)
+    assert (settings.rollout.note_form, settings.trial.max_memories) == (form, kept)
+
+
+def test_each_form_replaces_the_last_which_its_writer_sees():
+    setup = make_setup(trial={"episodes": 6}, rollout={"note_form": "words", "groups": 1, "group_size": 2})
+    steps = [step for step in play(setup, policy_player(setup, make_policy())).steps if step.trial == 0]
+    notes = {step.episode: step.answer for step in steps if step.phase == "reflect"}
+    assert len({*notes.values()}) > 2
+    pattern = " ".join(rf"{label}: (?:{'|'.join(words)})\." for label, words in WORDS.items())
+    for step in steps:
+        shown = notes.get(step.episode - (step.phase == "reflect"))
+        assert re.findall(pattern, step.prompt) == ([shown] if shown else [])
+
+
+@pytest.mark.parametrize(("form", "label"), [("words", "Throw"), (True, "Throw"), ({"Size": [1, 1.5]}, "Size")])
+def test_a_params_files_fields_come_before_a_games_and_those_before_the_built_in(monkeypatch, form, label):
+    monkeypatch.setattr(RockPaperScissors, "note_fields", {"Throw": ["1", "1.5"]})
+    setup = make_setup(trial={"episodes": 2}, rollout={"note_form": form, "groups": 12})
+    notes = {step.answer for step in play(setup, policy_player(setup, make_policy())).steps if step.phase == "reflect"}
+    assert notes == {f"{label}: 1.", f"{label}: 1.5."}  # The first is also the start of the second.
+    assert type(setup.spec).from_record(setup.spec.to_record()).fields == {label: ("1", "1.5")}
+
+
+def test_a_choice_is_paid_for_being_likelier_after_its_own_episode_than_in_the_batch():
+    rows = [("a", 1.0), ("a", 0.5), ("b", 0.5), ("b", 0.5)]
+    notes = [{"phase": "reflect", "reply": reply, "logprobs": [log(p)], "choices": [(1,), (2,)]} for reply, p in rows]
+    others = [{**notes[0], "phase": "play"}, {**notes[0], "choices": []}]
+    steps = pd.DataFrame(notes + others).assign(trial=range(6), group=0, opponent="o", episode=1, anchor="", reward=0)
+    paid = assign_credit(steps, CreditConfig(note_information=2))["advantage"] / log(2)
+    assert paid.tolist() == pytest.approx([1.5, -0.5, -0.5, -0.5, 0, 0])
+    assert assign_credit(steps[4:], CreditConfig(note_information=2))["advantage"].tolist() == [0, 0]
+
+
+def test_the_order_of_fields_is_an_input_of_the_run():
+    one, other = (make_setup(rollout={"note_form": dict.fromkeys(labels)}).digests for labels in ("AB", "BA"))
+    assert one != other
+
+
+@pytest.mark.parametrize(
+    ("form", "complaint"),
+    [
+        ("letters", "should be true, false, words, or labels"),
+        (["a", "b"], "should be true, false, words, or labels"),
+        ({}, "should have 1 to 16 labels"),
+        ({"Plan:": None}, "'Plan:' cannot be a label"),
+        ({"Throw": "rock, paper"}, "Throw should have a list of choices"),
+        ({"Throw": ["rock", "rock "]}, "Throw should have at most 256 choices, all different"),
+        ({"Throw": ["rock", ""]}, "Throw should have .* each of one line"),
+    ],
+)
+def test_a_bad_form_is_refused(monkeypatch, form, complaint):
+    with pytest.raises(InputError, match=f"^rollout.note_form: {complaint}"):
+        make_setup(rollout={"note_form": form})
+    if form and isinstance(form, dict):
+        monkeypatch.setattr(RockPaperScissors, "note_fields", form)
+        with pytest.raises(InputError, match=f"^env.name: its note_fields: {complaint}"):
+            make_setup(rollout={"note_form": True})
 
 
 def test_only_the_newest_notes_are_kept():
