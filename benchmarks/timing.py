@@ -53,7 +53,7 @@ def describe_machine() -> str:
 
 def kuhn(model: ModelConfig, memory: str = "history", groups: int = 16) -> Experiment:
     """The usual workload: Kuhn poker, in groups of 8 trials of three hands each, and one optimiser step."""
-    rollout = {"groups": groups, "group_size": 8, "max_reply_tokens": 6}
+    rollout = {"note_form": False, "groups": groups, "group_size": 8, "max_reply_tokens": 6}
     settings = Settings(model=model).changed(env={"name": "kuhn_poker"}, trial={"memory": memory}, rollout=rollout)
     return resolve(settings.changed(train={"minibatches": 1}))
 

@@ -25,7 +25,7 @@ trial:
 warmup:
   teacher: best_response
   played_by: student        # Opponents that model the agent must see its own throws.
-  steps: 160
+  steps: 130
 
 rollout:
   groups: 16                # A trial has 192 steps, where most games have a few.
