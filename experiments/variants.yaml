@@ -32,3 +32,7 @@ baseline_episode_anchor: {credit.baseline: episode_anchor}
 baseline_matched: {credit.baseline: matched}
 baseline_opponent_running: {credit.baseline: opponent_running}
 baseline_global: {credit.baseline: global}
+
+# Memories, for a built-in model
+notes: {trial.memory: reflection}
+notes_without_credit: {trial.memory: reflection, credit.function: "experiments/ablations.py:moves_only"}

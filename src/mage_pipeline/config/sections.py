@@ -31,6 +31,7 @@ from mage_pipeline.config.validation import (
     Variable,
     parse,
     respell,
+    switch_or,
 )
 
 SCRATCH, SCRATCH_SIZES = "scratch", {"layers": 2, "width": 64, "vocabulary": 1024}
@@ -330,7 +331,7 @@ class CreditConfig(Section):
     """The discount from one episode to the next. The higher it is, the more probing pays."""
     step_weight: NonNegativeFloat = 1.0
     """The weight of a step's return in its advantage, beside its episode's score."""
-    divide_by_std: bool | Literal["batch"] = "batch"
+    divide_by_std: Annotated[bool | Literal["batch"], switch_or("batch")] = "batch"
     """`batch` divides a game's advantages by their deviation, so that the size of rewards does not matter. True
     divides each part of an advantage by the deviation of its baseline's steps, plus 1e-6."""
     running_decay: Probability = 0.9
@@ -347,18 +348,10 @@ class CreditConfig(Section):
     function: Name | None = None
     """Your own credit rule, as `file.py:name` or `module:name`."""
 
-    @field_validator("divide_by_std", mode="wrap")
-    @classmethod
-    def _read_divisor(cls, value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
-        try:
-            return validate(respell(value, ["batch"]))
-        except ValidationError:
-            raise ValueError(f"should be batch, true or false, not {value!r:.80}.") from None
-
 
 class WarmupConfig(Section):
-    facts: bool = True
-    """Teach the game's true notes, if the agent writes notes."""
+    facts: Annotated[bool | Literal["random"], switch_or("random")] = True
+    """Teach the game's true notes, if the agent writes notes. `random` teaches their form, with any fact in it."""
     teacher: Name | None = None
     """The player whose actions are taught: an opponent, guest or kind, or `best_response`."""
     played_by: Literal["teacher", "student", "random"] = "teacher"
@@ -539,7 +532,7 @@ class Settings(Section):
 
     @property
     def teaches_facts(self) -> bool:
-        return self.warmup.facts and self.trial.reflects and self.trial.episodes > 1
+        return bool(self.warmup.facts) and self.trial.reflects and self.trial.episodes > 1
 
     @property
     def warmup_steps(self) -> int:

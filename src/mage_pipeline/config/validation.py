@@ -17,6 +17,8 @@ from pydantic import (
     Field,
     ValidationError,
     ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
     field_validator,
     model_validator,
 )
@@ -99,6 +101,18 @@ def respell(name: Any, known: Collection[str]) -> Any:
     return (
         name if name in known else next((spelling for spelling in known if spelling.lower() == str(name).lower()), name)
     )
+
+
+def switch_or(word: str) -> WrapValidator:
+    """For a key that takes true, false or that word. pydantic would name only one of them in its error."""
+
+    def read(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return validate(respell(value, [word]))
+        except ValidationError:
+            raise ValueError(f"should be {word}, true or false, not {value!r:.80}.") from None
+
+    return WrapValidator(read)
 
 
 def _is_numeric(annotation: Any) -> bool:

@@ -73,7 +73,7 @@ def replay(shown: Demonstration, game: Game, model: ModelPlayer, warmup: WarmupC
     trial = Trial(Matchup(0, 0, "train", opponent, shown.seat, seed, 0), game, offer_tools(student, game), script)
 
     def known(episode: Episode) -> str:
-        return shown.episodes[episode.episode].note or (episode.fact if warmup.facts else "")
+        return shown.episodes[episode.episode].note or (episode.fact if warmup.facts is True else "")
 
     collect_examples([trial], len(shown.episodes), student, known if model.spec.writes_free_notes else None)
     if student.left_out:

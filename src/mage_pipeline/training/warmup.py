@@ -9,7 +9,7 @@ from mage_pipeline.core.learner import Learner
 from mage_pipeline.core.losses import imitation
 from mage_pipeline.core.matchups import sample_groups
 from mage_pipeline.core.players import ModelPlayer
-from mage_pipeline.core.types import Decision, Matchup, Player, Step, Turn
+from mage_pipeline.core.types import Decision, Episode, Matchup, Player, Step, Turn
 from mage_pipeline.engines import Sampling
 from mage_pipeline.engines.transformers_engine import TransformersEngine
 from mage_pipeline.envs import Informed, Opponent
@@ -76,9 +76,16 @@ def examples_of(
     setup: GameSetup, student: Student, matchups: Sequence[Matchup], stand_ins: Mapping[str, Player]
 ) -> Examples:
     trials = against_pool(setup, offer_tools(student, setup.game), matchups, stand_ins)
-    facts = setup.settings.warmup.facts
-    known = (lambda episode: episode.fact if facts else "") if student.model.spec.writes_free_notes else None
-    examples = collect_examples(trials, setup.settings.trial.episodes, student, known)
+    facts, rng = setup.settings.warmup.facts, Random(derive("facts", *(own.policy_seed for own in matchups)))
+
+    def known(episode: Episode) -> str:
+        if facts == "random":  # Each is as likely as any other, so that not even their shares tell anything.
+            seen = sorted({past.fact for trial in trials for past in trial.agent.episodes} - {""})
+            return rng.choice(seen or [""])
+        return episode.fact if facts else ""
+
+    episodes = setup.settings.trial.episodes
+    examples = collect_examples(trials, episodes, student, known if student.model.spec.writes_free_notes else None)
     for reason in student.left_out:
         warn_once(f"some of the warm-up's examples are left out, since {reason}")
     return examples

@@ -59,6 +59,17 @@ def test_the_facts_are_true_notes_that_the_reader_accepts(style):
         )
 
 
+def test_random_facts_have_the_form_of_true_ones_and_tell_nothing():
+    pool = {"train": [{"name": "rock_85"}], "heldout": []}
+    pairs = [
+        (example.prompt.rpartition("they played ")[2].partition(".")[0], example.answer)
+        for example in taught(warmup={"facts": "random", "trials": 300}, population=pool)
+    ]
+    for throw in ("rock", "paper", "scissors"):
+        notes = [note for thrown, note in pairs if thrown == "rock"]
+        assert notes.count(f"Note: they like to play {throw}.") / len(notes) == pytest.approx(1 / 3, abs=0.07)
+
+
 def test_an_example_closes_the_thinking_that_a_chat_format_opens():
     style, prompt = Reasoning(make_setup(rollout={"style": "reasoning"}).spec, TOKENIZER), "Your turn.<think>\n"
     reply = TOKENIZER.decode(style.write("play", Prompt(prompt), "rock", "<think>Hm.</think>"))
