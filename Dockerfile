@@ -1,4 +1,4 @@
-# docker build --target cpu --tag mage-pipeline .     or     --target cuda, and then `docker run --gpus all`
+# docker build --target cpu --tag mage-pipeline .     or     --target cuda, and `docker run --gpus all --shm-size 16g`
 FROM python:3.11.14-slim-bookworm AS base
 ENV PIP_NO_CACHE_DIR=1 PYTHONUNBUFFERED=1 \
     DO_NOT_TRACK=1 DVC_NO_ANALYTICS=1 HF_HUB_DISABLE_TELEMETRY=1 MLFLOW_DISABLE_TELEMETRY=true \
@@ -11,7 +11,8 @@ RUN apt-get update \
 WORKDIR /app
 CMD ["dvc", "repro"]
 
-# PyPI's torch brings its own CUDA libraries, so the host needs only a driver. vLLM compiles kernels as it starts.
+# PyPI's torch brings CUDA 13, so the host needs only a driver, of version 580 or newer.
+# vLLM compiles kernels as it starts.
 FROM base AS cuda
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends 'g++=4:12.2.*' \

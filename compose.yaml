@@ -41,6 +41,7 @@ services:
       - league:/app/league
       - models:/home/mage/.cache
       - ./params.yaml:/app/params.yaml:ro
+    shm_size: 16gb  # For vLLM's workers, NCCL and Ray. It is a limit, and only what is used takes memory.
     # With MAGE_TARGET=cuda, add:  gpus: all
     depends_on:
       prefect: {condition: service_healthy}

@@ -32,18 +32,18 @@ def measure(model: ModelConfig) -> dict[str, Any]:
     steps = sample(experiment, policy)
     flops = sum(useful_flops(policy, steps, settings.train.pack_tokens))
     learn(settings, policy, steps)  # To warm up.
-    peaks, rates = [_peak_rate(policy)], []
+    size = 8192 if policy.device.type == "cuda" else 2048
+    peaks, rates = [peak_rate(policy, size)], []
     for _ in range(_ROUNDS):
         rates.append(flops / seconds(partial(learn, settings, policy, steps)))
-        peaks.append(_peak_rate(policy))
+        peaks.append(peak_rate(policy, size))
     shares = [rate / fmean(around) for rate, around in zip(rates, pairwise(peaks), strict=True)]
     detail = {"gigaflops": median(rates) / 1e9, "matmul_gigaflops": median(peaks) / 1e9, "shares": shares}
     return {"matmul_share": median(shares), "matmul_share_detail": detail}
 
 
-def _peak_rate(policy: Policy) -> float:
+def peak_rate(policy: Policy, size: int) -> float:
     """The operations per second of a large matrix product, by the faster of torch's default library and oneDNN."""
-    size = 8192 if policy.device.type == "cuda" else 2048
     left, right, out = torch.randn(3, size, size, dtype=policy.dtype, device=policy.device)
     products: list[Callable[[], Any]] = [partial(torch.mm, left, right, out=out)]
     if (policy.device.type, policy.dtype) == ("cpu", torch.float32) and torch.backends.mkldnn.is_available():
@@ -67,7 +67,9 @@ def useful_flops(policy: Policy, steps: Sequence[Sample], pack_tokens: int | Non
         tree, predicting = PrefixTree(), set[int]()
         for step in pack.samples:
             context = visible_tokens(step)
-            predicting.update(tree.add(context[:end]) for end in range(len(step.prompt_ids), len(context) + 1))
+            predicting.add(node := tree.add(context[: len(step.prompt_ids)]))
+            for token in context[len(step.prompt_ids) :]:
+                predicting.add(node := tree.add((token,), node))
         nodes += len(tree)
         pairs += sum(depth + 1 for depth in tree.depths)
         predicting_nodes += len(predicting)

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mage_pipeline.config import Settings
+from mage_pipeline.config import CreditConfig, Settings
 from mage_pipeline.config.sections import ModelConfig
 from mage_pipeline.core.credit import Credit
 from mage_pipeline.core.iteration import train_iteration
 from mage_pipeline.core.learner import Learner
 from mage_pipeline.core.players import ModelPlayer
-from mage_pipeline.core.types import Step
+from mage_pipeline.core.types import Step, Trial, steps_of
 from mage_pipeline.engines.transformers_engine import TransformersEngine
 from mage_pipeline.experiment import Experiment
 from mage_pipeline.experiment.base_model import base_model
@@ -69,14 +69,20 @@ def fresh_policy(settings: Settings) -> Policy:
     return policy
 
 
-def sample(experiment: Experiment, policy: Policy) -> Sequence[Step]:
-    """Play the first iteration's trials, and give their steps with advantages."""
+def play(experiment: Experiment, policy: Policy, credit: CreditConfig, iteration: int) -> Sequence[Trial]:
+    """Play an iteration's trials, and give their steps advantages."""
     settings = experiment.settings
     engine = TransformersEngine(policy, settings.rollout.pack_tokens, settings.rollout.cache_tokens)
     setup, sampling = experiment.setup(), choose_sampling(settings, evaluating=False)
     agent = ModelPlayer(style_for(setup.spec, policy.tokenizer), engine, sampling)
-    trials = against_pool(setup, agent, training_matchups(experiment, 1))
-    return train_iteration(trials, settings.trial.episodes, Credit(settings.credit), update=list)
+    trials = against_pool(setup, agent, training_matchups(experiment, iteration))
+    train_iteration(trials, settings.trial.episodes, Credit(credit), update=len)
+    return trials
+
+
+def sample(experiment: Experiment, policy: Policy) -> Sequence[Step]:
+    """The steps of the first iteration."""
+    return steps_of(play(experiment, policy, experiment.settings.credit, 1))
 
 
 def learn(settings: Settings, policy: Policy, steps: Sequence[Step]) -> dict[str, float]:

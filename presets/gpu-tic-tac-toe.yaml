@@ -1,36 +1,24 @@
-# Qwen3-4B learns to adapt in tic-tac-toe with a LoRA adapter, on one 24 GB card, which vLLM and the learner take in
-# turn. docs/scale.md sizes it. It has not been run, so try `mage-pipeline estimate --groups 2` first.
+# Qwen3-4B learns to adapt in tic-tac-toe with a LoRA adapter and the default recipe, on one 24 GB card.
+# It has not been run at this size. docs/scale.md has the plan, and `mage-pipeline estimate` checks it.
 model:
   name: Qwen/Qwen3-4B
   device: cuda
 
-lora:
-  rank: 32
-  alpha: 64
-  modules: [q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj]
-
 env:
   name: tic_tac_toe
 
-trial:
-  episodes: 3
-  redeal: true
-  stop_on_success: false
-
 rollout:
-  groups: 32                # A group shares its luck, so few groups make a noisy gradient.
   style: reasoning
   thinking: false           # It still reasons before its tag, in far fewer tokens.
   max_prompt_tokens: 2048
-  max_reply_tokens: 768
-
-credit:
-  length_penalty: 1
+  max_reply_tokens: 512
 
 train:
-  learning_rate: 0.00001
-  kl: 0.01
-  pack_tokens: 8192
+  publish: best
+
+validation:
+  every: 10
+  trials: 512
 
 evaluate:
-  trials: 256
+  trials: 128

@@ -1,5 +1,8 @@
 """The benchmarks compare equal work and count it rightly. Nothing here asserts a speed."""
 
+import os
+import subprocess
+import sys
 from collections import Counter
 from dataclasses import replace
 from unittest.mock import Mock
@@ -7,14 +10,16 @@ from unittest.mock import Mock
 import pytest
 import torch
 from pytest import approx
-from support import PlainRun, make_experiment, save_tiny_model
+from support import ROOT, PlainRun, make_experiment, save_tiny_model
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import bare_loop, environments, layout, matmul, overhead, peer, streaming, timing
+from benchmarks.gpu import agreement, workload
 from benchmarks.timing import fresh_policy, kuhn, learn, sample
 from mage_pipeline.config.sections import ModelConfig, Settings
 from mage_pipeline.core.learner import Learner
 from mage_pipeline.envs.adapters.openspiel import Mcts
+from mage_pipeline.storage.files import read_json
 from mage_pipeline.training.trainer import Trainer
 
 TINY = ModelConfig(name="tiny-llama", device="cpu")
@@ -144,3 +149,29 @@ def test_the_bare_loop_plays_as_many_rounds_and_takes_as_many_steps_as_we_do(mon
     first, bare, second = steps.values()
     assert (len({*moves}), first + second) == (1, bare)
     assert first > 1
+
+
+WITHOUT_THE_PIPELINE = """
+import runpy, sys
+for name in ("dvc", "mlflow", "openai", "pandera", "prefect", "pyspiel", "ray", "vllm"):
+    sys.modules[name] = None
+runpy.run_module("benchmarks.gpu", run_name="__main__")
+"""
+
+
+def test_one_command_proves_a_machine_with_the_cores_libraries_alone(tmp_path):
+    command = [sys.executable, "-c", WITHOUT_THE_PIPELINE, "--tiny", "--out", tmp_path / "gpu.json"]
+    done = subprocess.run(command, cwd=ROOT, env=os.environ | {"HF_HUB_OFFLINE": "1"}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    rows = read_json(tmp_path / "gpu.json")["rows"]
+    assert all(row["name"] in done.stdout for row in rows)
+    assert Counter(row["verdict"] for row in rows) == {"passed": 5, "skipped": 5, "": 8}
+
+
+def test_the_proof_fails_where_a_mask_is_lost(monkeypatch):
+    monkeypatch.setattr("mage_pipeline.models.attention.additive", lambda allowed: torch.zeros(allowed.shape))
+    assert [row.verdict for row in agreement.check(workload.TINY)][:3] == ["FAILED"] * 3
+
+
+def test_the_model_that_is_timed_is_as_large_as_qwen3_4b():
+    assert workload.random_model(workload.PAPER.large, "meta").num_parameters() == 4_022_468_096

@@ -1,10 +1,15 @@
 """What every engine must do, and the train flow through each vLLM engine. vLLM here is the real one."""
 
+import json
 import logging
+import os
 import re
 import shutil
+import subprocess
+import sys
 from collections import Counter
 from pathlib import Path
+from unittest.mock import Mock
 
 import peft
 import pytest
@@ -30,6 +35,8 @@ from support import (
 )
 from transformers import AutoModelForCausalLM, TopKLogitsWarper, TopPLogitsWarper
 
+from benchmarks.gpu import vllm_cycle
+from benchmarks.gpu.workload import PAPER, TINY
 from flows.evaluate import evaluate
 from flows.train import train
 from mage_pipeline.core.learner import Learner
@@ -230,6 +237,56 @@ def test_in_process_a_shared_prompt_comes_from_the_prefix_cache(bench, adapters,
     for seed in range(2):
         engine.generate([Request(PROMPTS[2], seed, 1)], Sampling())
     assert cached[0].num_cached_tokens == 0 < cached[1].num_cached_tokens
+
+
+@only("vllm")
+def test_in_process_two_adapters_decode_together(bench, adapters):
+    [long] = bench.open(adapters[0]).submit([Request(PROMPTS[0], 0, 300)], Sampling())
+    [short] = bench.open(adapters[1]).submit([Request(PROMPTS[0], 1, 1)], Sampling())
+    assert (len(wait(short).tokens), long.arrival.done()) == (1, False)
+    bench.open(None).reset()
+
+
+@only("vllm")
+def test_a_core_that_is_killed_is_started_again_and_gives_the_same_reply(bench):
+    bench.close()
+    scenario = [
+        sys.executable,
+        Path(__file__).with_name("vllm_killed.py"),
+        bench.experiment().settings.model_dump_json(),
+    ]
+    apart = os.environ | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
+    done = subprocess.run(scenario, env=apart, capture_output=True, text=True, timeout=400)
+    assert (done.returncode, done.stderr.count("Warning: vLLM's core died")) == (0, 1), done.stderr[-3000:]
+    undisturbed, again = json.loads(done.stdout.splitlines()[-1])
+    assert again == undisturbed
+
+
+@only("vllm")
+def test_a_core_that_keeps_dying_stops_the_run_with_its_last_words(bench, monkeypatch):
+    import vllm
+    from vllm.v1.engine.exceptions import EngineDeadError
+
+    def start(**_):
+        subprocess.run([sys.executable, "-c", "raise MemoryError('CUDA has no room')"])
+        engine = Mock(engine_core=Mock(["shutdown"]), **{"renderer.render_cmpl.return_value": [{}]})
+        engine.step.side_effect = EngineDeadError
+        return Mock(llm_engine=engine)
+
+    bench.close()
+    monkeypatch.setattr(vllm, "LLM", started := Mock(side_effect=start))
+    with pytest.raises(MageError, match=r"(?s)keeps dying.*MemoryError: CUDA has no room"):
+        bench.open(None).generate(REQUESTS[:1], Sampling())
+    bench.close()
+    assert started.call_count == 3
+
+
+@only("vllm")
+def test_the_proof_of_a_machine_takes_vllm_through_sleep_and_a_new_adapter(bench):
+    bench.close()
+    workload = PAPER if torch.cuda.is_available() else TINY
+    first, _, second = vllm_cycle.check(workload)
+    assert first.verdict == second.verdict == "passed"
 
 
 @only("vllm")

@@ -1,6 +1,6 @@
 """Our calls against the installed vLLM's own definitions. The official package can do this without a GPU."""
 
-from inspect import signature
+from inspect import getsource, signature
 
 import pytest
 from support import CHOICES, make_setup, save_tiny_model
@@ -33,7 +33,7 @@ def test_a_call_is_valid_in_process_and_for_a_server(choices):
 def test_the_engine_takes_our_arguments_and_has_the_methods_that_we_call(tmp_path):
     from vllm import LLM, EngineArgs
     from vllm.lora.request import LoRARequest
-    from vllm.v1.engine.core_client import EngineCoreClient
+    from vllm.v1.engine.core_client import EngineCoreClient, SyncMPClient
     from vllm.v1.engine.llm_engine import LLMEngine
     from vllm.v1.worker.gpu.sample.logit_bias import MAX_NUM_ALLOWED_TOKEN_IDS
 
@@ -42,6 +42,8 @@ def test_the_engine_takes_our_arguments_and_has_the_methods_that_we_call(tmp_pat
     assert {*arguments} <= {*signature(EngineArgs).parameters}
     assert LoRARequest("name", 1, "folder").lora_path == "folder"
     assert MAX_ALLOWED_TOKENS == MAX_NUM_ALLOWED_TOKEN_IDS
+    for name in ("output_queue_thread", "outputs_queue", "utility_results"):
+        assert f"self.{name}" in getsource(SyncMPClient)
     signature(LLMEngine.add_request).bind(None, "id", {}, None, lora_request=None)
     signature(LLMEngine.abort_request).bind(None, [])
     signature(LLM.collective_rpc).bind(None, "reload_weights", kwargs={})

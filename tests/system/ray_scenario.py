@@ -6,6 +6,8 @@ import os
 import signal
 import socket
 import struct
+from contextlib import redirect_stderr
+from io import StringIO
 from pathlib import Path
 
 import ray
@@ -17,6 +19,7 @@ from flows.train import train
 from mage_pipeline.config import Settings
 from mage_pipeline.engines import Request, Sampling
 from mage_pipeline.engines.futures import wait
+from mage_pipeline.log import warn
 from mage_pipeline.models.source import pin_model
 from mage_pipeline.pipeline.launch import prefect_api
 from mage_pipeline.scale.ray_cluster import Cluster, open_cluster
@@ -59,7 +62,11 @@ def ask_a_server_through_a_worker():
             engine.load(Weights(pin_model(settings.model)), 64)
             for number, reply in enumerate(replies := engine.submit(requests, Sampling())):
                 reply.arrival.add_done_callback(lambda _, number=number: order.append(number))
-            return order, [*map(wait, replies)] == engine.generate(requests, Sampling())
+            as_in_a_batch = [*map(wait, replies)] == engine.generate(requests, Sampling())
+            ray.get(engine.worker.__ray_call__.remote(lambda _: warn("it died.")))
+            with redirect_stderr(StringIO()) as printed:
+                cluster.map(None, [])
+            return order, as_in_a_batch, printed.getvalue()
 
 
 if __name__ == "__main__":

@@ -98,9 +98,13 @@ def test_a_lost_task_is_the_only_work_that_is_done_again(folder):
 
 
 def test_a_worker_passes_on_a_servers_replies_as_they_come(folder):
-    order, as_in_a_batch = read_json(folder / "seen.json")["streamed"]
+    order, as_in_a_batch, _ = read_json(folder / "seen.json")["streamed"]
     assert order != sorted(order) == [*range(16)]
     assert as_in_a_batch
+
+
+def test_a_workers_warning_reaches_the_user(folder):
+    assert read_json(folder / "seen.json")["streamed"][2] == "Warning: it died.\n"
 
 
 def test_a_league_on_two_workers_is_the_league_of_none_and_outlasts_a_broken_entrant(folder):

@@ -3,14 +3,13 @@
 import json
 import resource
 import sys
-from collections.abc import Sequence
 from contextlib import closing, redirect_stdout
 from dataclasses import dataclass
 from math import lcm
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import perf_counter
-from typing import Annotated, NamedTuple
+from typing import Annotated
 
 import typer
 
@@ -27,15 +26,13 @@ from mage_pipeline.log import say
 from mage_pipeline.report.diagnosis import reply_faults
 from mage_pipeline.report.progress import why_idle
 from mage_pipeline.storage.checkpoint import Checkpoint, Weights
-from mage_pipeline.storage.files import remove
 
 _TOLERATED_SHARE = 0.05
-_TIMES, _QUICK_SECONDS = ("seconds/sampling", "seconds/update"), 5
 
 
 def estimate(
     params: Params = PARAMS,
-    groups: Annotated[int | None, typer.Option(min=1, help="Scale up from so many groups, or more if quick.")] = None,
+    groups: Annotated[int | None, typer.Option(min=1, help="On a CPU, play so many groups and scale up.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Play and learn from one iteration, keep nothing, and project the run's hours, tokens and memory."""
@@ -61,18 +58,16 @@ class Estimate:
     warnings: list[str]
 
 
-class _Batch(NamedTuple):
-    groups: int
-    metrics: dict[str, float]
-
-
 def _measure(experiment: Experiment, groups: int | None) -> Estimate:
     from mage_pipeline.evaluation.controls import memory_controls
+    from mage_pipeline.models.loading import choose_device
     from mage_pipeline.training.trainer import Trainer
 
     settings, source = experiment.settings, base_model(experiment)
     rollout, iterations, members = settings.rollout, settings.train.iterations, len(experiment.members)
-    batches: list[_Batch] = []
+    # A GPU or a server takes as long as its slowest reply, so a part of a batch says nothing about the whole.
+    grows = choose_device(settings.model) == "cpu" and choose_engine(settings, source) == "transformers"
+    count = min(groups, rollout.groups) if groups and grows else rollout.groups
 
     (work := experiment.games[0].work).mkdir(parents=True, exist_ok=True)  # A vLLM server can read checkpoints there.
     with (
@@ -84,16 +79,12 @@ def _measure(experiment: Experiment, groups: int | None) -> Estimate:
         trainer.start(first := Checkpoint(Path(folder, "first")))
         engine.load(Weights(source, first), rollout.max_prompt_tokens + rollout.reply_limit)
         starting = perf_counter() - started
-        while count := _next_size(batches, groups or rollout.groups, rollout.groups):
-            say("Playing one iteration." if count == rollout.groups else f"Playing {count} of {rollout.groups} groups.")
-            into = Checkpoint(Path(folder, str(number := len(batches) + 1)))
-            trials, metrics = trainer.iterate(first, into, _part(experiment, number, count))
-            batches.append(_Batch(count, metrics))
-            checkpoint_bytes = sum(file.stat().st_size for file in into.folder.rglob("*") if file.is_file())
-            remove(into.folder)
+        say("Playing one iteration." if count == rollout.groups else f"Playing {count} of {rollout.groups} groups.")
+        trials, metrics = trainer.iterate(first, into := Checkpoint(Path(folder, "next")), _part(experiment, count))
+        checkpoint_bytes = sum(file.stat().st_size for file in into.folder.rglob("*") if file.is_file())
 
-    scale = members * rollout.groups / batches[-1].groups
-    sampling, update = (members * _project(batches, key, rollout.groups) for key in _TIMES)
+    scale = members * rollout.groups / count
+    sampling, update = scale * metrics["seconds/sampling"], scale * metrics["seconds/update"]
     trained = members * rollout.groups * rollout.group_size * settings.trial.episodes
     evaluated = settings.evaluation_episodes * sum(
         len(evaluation_matchups(setup)) * (2 + settings.warms_up + len(memory_controls(setup)))
@@ -104,6 +95,8 @@ def _measure(experiment: Experiment, groups: int | None) -> Estimate:
     warnings = list(reply_faults(metrics, _TOLERATED_SHARE).values())
     if reason := why_idle(steps_of(trials), settings):
         warnings.append(f"In this iteration, {reason}")
+    if count < rollout.groups:
+        warnings.append("These times may be far too long, since the trials of a whole batch share more of their work.")
     if settings.ray.address:
         warnings.append("These times are for one engine. Ray's workers divide those of sampling and evaluation.")
     return Estimate(
@@ -133,30 +126,10 @@ def _count_validations(settings: Settings) -> int:
     return count + bool(count)
 
 
-def _next_size(batches: Sequence[_Batch], asked: int, whole: int) -> int | None:
-    """The groups to play next. The first batch pays for what is done only once, and the second shows the fixed cost."""
-    if asked >= whole:
-        return None if batches else whole
-    if len(batches) < 3:
-        return (1, 1, max(asked, 2))[len(batches)]
-    # A quick batch is mostly fixed cost and noise, and its trials may share far more with a larger one.
-    groups, metrics = batches[-1]
-    return min(4 * groups, whole) if groups < whole and sum(metrics[key] for key in _TIMES) < _QUICK_SECONDS else None
-
-
-def _part(experiment: Experiment, iteration: int, count: int) -> list[Matchup]:
+def _part(experiment: Experiment, count: int) -> list[Matchup]:
     """The groups to play are evenly spaced, since groups come in the order of their opponents."""
     chosen = {index * experiment.settings.rollout.groups // count for index in range(count)}
-    return [matchup for matchup in training_matchups(experiment, iteration) if matchup.group in chosen]
-
-
-def _project(batches: Sequence[_Batch], key: str, whole: int) -> float:
-    """The seconds for all groups, on the line through the last two batches. A fixed cost thus counts only once."""
-    seconds, groups = batches[-1].metrics[key], batches[-1].groups
-    if groups == whole:
-        return seconds
-    per_group = (seconds - batches[-2].metrics[key]) / (groups - batches[-2].groups)
-    return seconds + (whole - groups) * min(max(per_group, 0), seconds / groups)
+    return [matchup for matchup in training_matchups(experiment, 1) if matchup.group in chosen]
 
 
 def _describe(cost: Estimate) -> str:

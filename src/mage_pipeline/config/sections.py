@@ -265,7 +265,7 @@ class RolloutConfig(Section):
     """Distinct tokens in one pass of the `transformers` engine. Its default is that of `train.pack_tokens`."""
     cache_tokens: PositiveInt | None = None
     """Distinct tokens in the KV cache of the `transformers` engine, with room for the replies. By default as many as
-    768 MB hold, from 16,384 up to a million."""
+    768 MB hold, or 40% of a GPU's free memory, from 16,384 up to a million."""
 
     @field_validator("note_form", mode="wrap")
     @classmethod
@@ -421,8 +421,8 @@ class TrainConfig(Section):
     minibatch_steps: PositiveInt | None = None
     """A fixed size for those minibatches, in place of their number."""
     pack_tokens: PositiveInt | None = None
-    """Distinct tokens per pass. It sets the memory in use, not the gradient. By default 768, or 4096 for a model whose
-    layers times its width are at most 2048."""
+    """Distinct tokens per pass. It sets the memory in use, not the gradient. By default 8192 on a GPU. Otherwise 768,
+    or 4096 for a model whose layers times its width are at most 2048."""
     gradient_checkpointing: bool | None = None
     """Saves memory by computing each layer twice. By default, on a GPU."""
     processes: int = Field(1, gt=0, le=64)

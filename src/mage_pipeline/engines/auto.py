@@ -3,9 +3,11 @@
 from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 
+from mage_pipeline.config.installation import how_to_install
 from mage_pipeline.config.sections import BUILT_IN_MODELS, Settings
 from mage_pipeline.engines import Completion, Engine, Request, Sampling
 from mage_pipeline.engines.futures import Future
+from mage_pipeline.log import warn_once
 from mage_pipeline.storage.checkpoint import ModelSource, Weights
 
 
@@ -18,7 +20,12 @@ def choose_engine(settings: Settings, model: ModelSource) -> str:
 
     # On a GPU, vLLM's adapter kernels take 16-bit weights only.
     suits = choose_device(settings.model) == "cuda" and choose_dtype(settings.model) == torch.bfloat16
-    return "vllm" if suits and model.name not in BUILT_IN_MODELS and find_spec("vllm") else "transformers"
+    if suits and model.name not in BUILT_IN_MODELS:
+        if find_spec("vllm"):
+            return "vllm"
+        advice = how_to_install("vllm", "install-gpu")
+        warn_once(f"vLLM is not installed, so this GPU samples with transformers, which is slower: {advice}.")
+    return "transformers"
 
 
 def start_engine(settings: Settings, model: ModelSource) -> Engine:

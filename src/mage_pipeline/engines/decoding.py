@@ -1,13 +1,12 @@
 """Replies in the making, and the draw of their next token."""
 
-from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
 from random import Random
 
-import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from mage_pipeline.engines import Completion, Request, Sampling, Stop
 from mage_pipeline.errors import MageError
@@ -16,6 +15,8 @@ from mage_pipeline.models.passes import chunks_by_kind, next_branch, read_logits
 from mage_pipeline.models.tokenizer import Tokens
 
 NOT_FINITE = "the model's probabilities are not finite. Lower train.learning_rate."
+_STEPS = 1 << 25
+"""A draw tells so many quantiles apart. With a probability in units of its square, 4,096 rows add up within 64 bits."""
 
 
 class PartialCompletion:
@@ -75,25 +76,35 @@ def draw_next(
     for reply, row in zip(replies, rows, strict=True):
         waiting[row, reply.allowed].append(reply)
     spots = list(waiting)
-    for chunk in chunks_by_kind([allowed for _, allowed in spots]):
+    for chunk in chunks_by_kind([allowed for _, allowed in spots], states.device):
         chunk_rows, allowed = zip(*(spots[index] for index in chunk), strict=True)
         logits = read_logits(states[upload(chunk_rows, states.device)], head, allowed) / sampling.temperature
-        options, logprobs = (tensor.cpu().numpy() for tensor in _truncate(logits, sampling))
-        sums = np.exp(logprobs).cumsum(1, dtype=float)
-        if not np.isfinite(sums[:, -1]).all():
-            raise MageError(NOT_FINITE)
-        for place, (index, cumulative) in enumerate(zip(chunk, sums, strict=True)):
-            for reply in waiting[spots[index]]:
-                drawn = bisect_right(cumulative, reply.rng.random() * cumulative[-1])
-                option = options.item(place, drawn)
-                reply.append(reply.allowed[option] if reply.allowed else option, logprobs.item(place, drawn))
+        places, drawing = zip(*((n, own) for n, spot in enumerate(chunk) for own in waiting[spots[spot]]), strict=True)
+        drawn = _draw(*_truncate(logits, sampling), places, [reply.rng.random() for reply in drawing])
+        for reply, option, logprob in zip(drawing, *drawn, strict=True):
+            reply.append(reply.allowed[option] if reply.allowed else option, logprob)
+
+
+def _draw(
+    options: Tensor, logprobs: Tensor, rows: Sequence[int], quantiles: Sequence[float]
+) -> tuple[list[int], list[float]]:
+    """The option at each quantile of its row, with its log-probability. Only these leave the device."""
+    if logprobs[:, 0].isnan().any():
+        raise MageError(NOT_FINITE)
+    # Whole numbers add up exactly in any order, so no device's rounding can land on an option that was cut.
+    sums = logprobs.exp().mul_(_STEPS**2).long().flatten().cumsum_(0)
+    own, width = upload(rows, sums.device), logprobs.shape[1]
+    edges = pad(sums[width - 1 :: width], (1, 0))
+    steps = upload([int(quantile * _STEPS) for quantile in quantiles], sums.device)
+    columns = torch.searchsorted(sums, edges[own] + edges.diff()[own] // _STEPS * steps, right=True) % width
+    return options[own, columns].tolist(), logprobs[own, columns].tolist()
 
 
 def _truncate(logits: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
     """The options that top-k and then top-p leave, and their log-probabilities: both [position, kept]."""
     width = logits.shape[1]
     if not sampling.top_k and sampling.top_p == 1:
-        return torch.arange(width).expand_as(logits), logits.log_softmax(1)
+        return torch.arange(width, device=logits.device).expand_as(logits), logits.log_softmax(1)
     logits, options = logits.topk(min(sampling.top_k or width, width))
     probabilities = logits.softmax(1)
     beyond = probabilities.cumsum(1) - probabilities >= sampling.top_p

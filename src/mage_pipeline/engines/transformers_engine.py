@@ -22,6 +22,8 @@ from mage_pipeline.storage.checkpoint import Checkpoint, ModelSource, Weights
 
 _CACHE_BYTES, _CACHE_TOKENS = 768 << 20, range(1 << 14, 1 << 20)
 """By default the cache takes so much memory, with its tokens kept in this range."""
+_GPU_SHARE = 0.4
+"""On a GPU it takes this share of the free memory instead. It may reserve half as much again as it grows."""
 
 
 class TransformersEngine(Engine):
@@ -130,7 +132,13 @@ def _usual_cache(policy: Policy) -> int:
     config = policy.config
     head = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     token_bytes = 2 * config.num_hidden_layers * config.num_key_value_heads * head * policy.dtype.itemsize
-    return int(min(max(_CACHE_BYTES // token_bytes, _CACHE_TOKENS.start), _CACHE_TOKENS.stop))
+    room = _GPU_SHARE * _free_gpu_bytes() if policy.device.type == "cuda" else _CACHE_BYTES
+    return int(min(max(room // token_bytes, _CACHE_TOKENS.start), _CACHE_TOKENS.stop))
+
+
+def _free_gpu_bytes() -> int:
+    """What torch holds without using it counts as free."""
+    return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
 
 
 class _Steer(LogitsProcessor):

@@ -1,5 +1,6 @@
-"""Ends vLLM's engine process when its owner is killed. It does not notice that itself, and would keep the GPU.
+"""Watches vLLM's engine process: keeps its last words, and ends it when its owner is killed.
 
+It does not notice that itself, and would keep the GPU.
 The watchdog runs this file as a script, which imports nothing of the package and so starts at once.
 """
 
@@ -8,12 +9,40 @@ import select
 import subprocess
 import sys
 import time
-from collections.abc import Collection, Iterator
+from collections import deque
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
+from threading import Thread
 
 import psutil
 
 _POLL_SECONDS, _GRACE_SECONDS = 0.1, 5
+_LAST_LINES = 12
+
+
+@contextmanager
+def overhearing() -> Iterator[Callable[[], str]]:
+    """Gives a function for the last lines that the block's new processes print on stderr, where they still go too."""
+    (reading, writing), stderr, lines = os.pipe(), os.dup(2), deque[bytes](maxlen=_LAST_LINES)
+
+    def relay(copy: int) -> None:
+        with os.fdopen(reading, "rb") as pipe, os.fdopen(copy, "wb", buffering=0) as terminal:
+            for line in pipe:
+                lines.append(line)
+                terminal.write(line)
+
+    def last_words() -> str:
+        thread.join(1)  # It ends with the last process that holds the pipe.
+        return b"".join([*lines]).decode(errors="replace").strip()
+
+    (thread := Thread(target=relay, args=[os.dup(2)], daemon=True)).start()
+    os.dup2(writing, 2)
+    try:
+        yield last_words
+    finally:
+        os.dup2(stderr, 2)
+        os.close(stderr)
+        os.close(writing)
 
 
 @contextmanager

@@ -34,6 +34,10 @@ class Opponent(Section):
         return self == other
 
 
+class Searching(Opponent):
+    """OpenSpiel's search, which is slow. It is named here so that other games need not import that library."""
+
+
 class MixedOpponent(Opponent):
     """An opponent that can state its odds, so that the best play against it can be computed."""
 

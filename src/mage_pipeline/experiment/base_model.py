@@ -12,7 +12,7 @@ from mage_pipeline.core.players import ScriptedPlayer
 from mage_pipeline.core.rollout import check_failures, play_episode
 from mage_pipeline.core.types import Decision, Episode, Player, Trial, Turn
 from mage_pipeline.engines.futures import Future
-from mage_pipeline.envs.adapters.openspiel import Mcts
+from mage_pipeline.envs.base import Searching
 from mage_pipeline.envs.game import Game
 from mage_pipeline.envs.registry import random_player
 from mage_pipeline.experiment import Experiment, GameSetup
@@ -66,7 +66,7 @@ def _play_at_random(
     pool = setup.own_training_pool()
     for matchup in sample_groups(pool, _TRIALS, 1, (setup.settings.seed, "vocabulary"), mixed=True):
         script = game.opponents[matchup.opponent]  # A chat model costs money, and a search time.
-        opponent = stand_in if isinstance(script, ChatConfig | Mcts) else ScriptedPlayer(script)
+        opponent = stand_in if isinstance(script, ChatConfig | Searching) else ScriptedPlayer(script)
         trials.append(trial := Trial(matchup, game, offer_tools(agent, game), opponent))
         memory = Memory(setup.spec.with_hyperparameters(members[matchup.trial % len(members)]))
         for episode in range(min(_EPISODES, setup.settings.trial.episodes)):

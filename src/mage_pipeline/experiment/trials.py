@@ -11,7 +11,7 @@ from mage_pipeline.core.matchups import PoolEntry, sample_groups
 from mage_pipeline.core.players import ModelPlayer, ScriptedPlayer, Wrapper
 from mage_pipeline.core.types import Matchup, Player, Split, Trial
 from mage_pipeline.engines import Engine, Sampling
-from mage_pipeline.envs.adapters.openspiel import Mcts
+from mage_pipeline.envs.base import Searching
 from mage_pipeline.envs.registry import random_player
 from mage_pipeline.envs.seeds import derive, world_seed
 from mage_pipeline.experiment import Experiment, GameSetup
@@ -23,7 +23,6 @@ from mage_pipeline.extensions.tools import ReasoningWithTools, offer_tools
 from mage_pipeline.models.tokenizer import Tokenizer
 from mage_pipeline.prompts.spec import AgentSpec
 from mage_pipeline.prompts.styles import Direct, Style
-from mage_pipeline.scale.search import SearchPlayer
 from mage_pipeline.storage.checkpoint import Weights
 
 PlayerRef = Weights | str | None
@@ -119,8 +118,12 @@ def with_extensions(model: ModelPlayer) -> Player:
 
 def _load_by_name(setup: GameSetup, name: str, chat_spec: AgentSpec) -> Player:
     opponent = setup.game.opponent(name, "the player")
+    if isinstance(opponent, Searching):
+        from mage_pipeline.scale.search import SearchPlayer
+
+        return SearchPlayer(opponent)
     if not isinstance(opponent, ChatConfig):
-        return SearchPlayer(opponent) if isinstance(opponent, Mcts) else ScriptedPlayer(opponent)
+        return ScriptedPlayer(opponent)
 
     def load() -> Player:
         from mage_pipeline.extensions.chat import ChatPlayer  # The openai client is slow to import.

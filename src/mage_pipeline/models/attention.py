@@ -167,6 +167,8 @@ class BlockAttention(TreeAttention):
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+    if not query.requires_grad:  # torch 2.13 then misreads shared keys on CUDA: PyTorch's issue 191937.
+        key, value = key.contiguous(), value.contiguous()
     if mask is not None:
         return scaled_dot_product_attention(query, key, value, mask, scale=scale)
     past = key.shape[2] - query.shape[2]  # The causal kernels want a query for every key.

@@ -13,12 +13,14 @@ from mage_pipeline.models.policy import Policy
 from mage_pipeline.models.tokenizer import Tokens
 from mage_pipeline.models.tree import PrefixTree
 
-_LOGITS_HELD = 128, 4096
+_LOGITS_HELD = {"cpu": (128, 4096), "mps": (128, 4096), "cuda": (512, 4096)}
 """How many positions' logits are held at once: over the whole vocabulary, and over the tokens of choices."""
 
 
 def usual_pack(policy: Policy) -> int:
-    """The default number of tokens in a pass. A small model gets more, or its passes would be mostly overhead."""
+    """The default number of tokens in a pass. A GPU or a small model gets more, or passes would be mostly overhead."""
+    if policy.packs and policy.device.type == "cuda":
+        return 8192
     return 4096 if policy.packs and policy.config.num_hidden_layers * policy.config.hidden_size <= 2048 else 768
 
 
@@ -91,21 +93,24 @@ def read_logits(states: Tensor, head: Tensor | None, allowed: Sequence[Tokens]) 
 
     `head` is the output layer's weight, or None where `states` are logits already.
     """
-    if not allowed[0]:
-        return (states if head is None else cpu.linear(states, head)).float()
+    if not allowed[0]:  # A trained head is cast for each call, so that its gradients add up in float32.
+        return (states if head is None else cpu.linear(states, head.to(states.dtype))).float()
     width = max(map(len, allowed))
     options = np.array([tokens + (-1,) * (width - len(tokens)) for tokens in allowed])
     ids, columns = np.unique(options.clip(min=0), return_inverse=True)
     taken = upload(ids, states.device)
-    logits = states.index_select(1, taken) if head is None else states.float() @ head.index_select(0, taken).float().T
+    if head is None:
+        logits = states.index_select(1, taken)
+    else:
+        logits = states.float() @ head.index_select(0, taken).to(states.dtype).float().T
     return logits.gather(1, upload(columns, states.device)).float() + additive(upload(options >= 0, states.device))
 
 
-def chunks_by_kind(allowed: Sequence[Tokens]) -> list[list[int]]:
+def chunks_by_kind(allowed: Sequence[Tokens], device: torch.device) -> list[list[int]]:
     """Indices of positions, in chunks that `read_logits` accepts."""
     kinds = ([index for index, tokens in enumerate(allowed) if bool(tokens) == kind] for kind in (False, True))
     return [
         indices[start : start + size]
-        for indices, size in zip(kinds, _LOGITS_HELD, strict=True)
+        for indices, size in zip(kinds, _LOGITS_HELD[device.type], strict=True)
         for start in range(0, len(indices), size)
     ]

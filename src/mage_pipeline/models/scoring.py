@@ -107,13 +107,14 @@ class Pack:
         if not self.size:  # Of several processes, only one needs to.
             self._lay_out()
         policy, spots = self.policy, [*self._spots]
-        chunks = [[spots[index] for index in chunk] for chunk in chunks_by_kind([own.tokens for _, own, _ in spots])]
+        by_kind = chunks_by_kind([own.tokens for _, own, _ in spots], policy.device)
+        chunks = [[spots[index] for index in chunk] for chunk in by_kind]
         wanted = [state for chunk in chunks for state, _, _ in chunk]
         if policy.packs:
             states = tree_states(policy, self._tree, wanted)
         else:
             states = _take(row_states(policy, self._rows, self._kept).flatten(0, 1), wanted)
-        head = policy.head.to(policy.dtype) if policy.has_bare_head else None
+        head = policy.head if policy.has_bare_head else None
         order: list[int] = []
         parts = []
         for chunk, chunk_states in zip(chunks, states.split([len(chunk) for chunk in chunks]), strict=True):

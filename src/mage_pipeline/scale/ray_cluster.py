@@ -4,12 +4,15 @@ Ray moves tasks between GPUs, so an engine that a task held would end up on anot
 """
 
 import asyncio
+import logging
 import os
 import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from logging.handlers import QueueHandler
 from pathlib import Path
+from queue import SimpleQueue
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -23,6 +26,7 @@ from mage_pipeline.engines import Completion, Engine, Request, Sampling
 from mage_pipeline.engines.auto import AutoEngine
 from mage_pipeline.engines.futures import Future, wait
 from mage_pipeline.errors import InputError, MageError
+from mage_pipeline.log import logger, say
 from mage_pipeline.storage.checkpoint import Weights
 
 _RETRIES = 3
@@ -38,7 +42,13 @@ class _Worker:
 
     def __init__(self, project: Path, settings: Settings) -> None:
         os.chdir(project)
-        self.engine = AutoEngine(settings)
+        self.engine, self._logged = AutoEngine(settings), SimpleQueue[logging.LogRecord]()
+        logger.addHandler(QueueHandler(self._logged))
+
+    def warnings(self) -> list[str]:
+        """Those since the last call. Nobody sees what a worker prints."""
+        records = [self._logged.get() for _ in range(self._logged.qsize())]
+        return [record.getMessage() for record in records if record.levelno >= logging.WARNING]
 
     def streams(self, loaded: _Loaded) -> bool:
         self.engine.load(*loaded)
@@ -127,6 +137,9 @@ class Cluster:
             futures = [self._runner.submit(task, arguments) for arguments in calls]
         for future in futures:  # If one fails, the others still finish, and are kept.
             future.wait()
+        for lines in _get([engine.worker.warnings.remote() for engine in self.engines]):
+            for line in lines:
+                say(line, logging.WARNING)
         with _reporting_failures():
             return [future.result() for future in futures]
 

@@ -11,9 +11,10 @@ from mage_pipeline.config.games import prefix
 from mage_pipeline.core.types import Matchup, Trial
 from mage_pipeline.evaluation.bounds import Yardsticks
 from mage_pipeline.evaluation.evaluate import Evaluation, Memories, Summary
+from mage_pipeline.evaluation.exploitability import exploitability
 from mage_pipeline.evaluation.results import score
 from mage_pipeline.experiment import GameSetup
-from mage_pipeline.experiment.trials import PlayerRef
+from mage_pipeline.experiment.trials import PlayerRef, load_player
 from mage_pipeline.log import say
 from mage_pipeline.pipeline.evaluation_run import EvaluationRun
 from mage_pipeline.report.findings import AGENT_LABELS, Findings
@@ -50,7 +51,8 @@ def score_trials(run: Run, game: str, batch: Batch, trained: Batch, after: Seque
 
 @task(task_run_name="{label}: measure exploitability", **CACHED)
 def measure_exploitability(run: Run, game: str, label: str, agent: PlayerRef) -> float | None:
-    return Evaluation(run.experiment.setup(game), run.engine, ()).exploitability(label, agent)
+    setup = run.experiment.setup(game)
+    return exploitability(setup, *(load_player(setup, engine, agent) for engine in run.workers.engines))
 
 
 @task(task_run_name="compute the exact yardsticks", **CACHED)

@@ -23,29 +23,26 @@ def test_one_iteration_is_scaled_to_the_run_and_nothing_is_kept(flags):
     assert cost["training_hours"] >= 1000 * (cost["sampling_seconds"] + cost["update_seconds"]) / 3600 > 0
     assert cost["checkpoint_gigabytes"] * 1e9 == approx(3 * 4 * 2 * 16 * (128 + 96 + 128 + 192), rel=0.1)
     assert cost["memory_gigabytes"] > 0.1
-    assert (cost["engine"], cost["warnings"]) == ("transformers", [])
+    assert (cost["engine"], len(cost["warnings"])) == ("transformers", "1" in flags)
     assert list(Path("outputs/.work").iterdir()) == []
 
 
-@pytest.mark.parametrize(
-    ("seconds", "played"),
-    [(lambda groups: 60 + 3 * groups, [1, 1, 2]), (lambda groups: groups**0.5, [1, 1, 2, 8])],
-    ids=["a fixed cost", "quick at first"],
-)
-def test_a_part_is_projected_from_how_its_time_grows(monkeypatch, seconds, played):
+@pytest.mark.parametrize(("engine", "played"), [("transformers", 2), ("vllm", 12), ("server", 12)])
+def test_a_part_is_played_only_where_time_grows_with_the_batch(monkeypatch, engine, played):
     sizes = []
 
     def iterate(*arguments, real=Trainer.iterate):
         trials, metrics = real(*arguments)
         sizes.append(len(trials) // 4)
-        spent = seconds(sizes[-1]) + 100 * (len(sizes) == 1)
-        return trials, metrics | {"seconds/sampling": spent, "seconds/update": spent}
+        return trials, metrics | {"seconds/sampling": 60, "seconds/update": 60}
 
     monkeypatch.setattr(Trainer, "iterate", iterate)
+    monkeypatch.setattr("mage_pipeline.cli.estimate.choose_engine", lambda *_: engine)
     cost = estimate("--json", "--groups", "2", rollout={"groups": 12}, trial={"memory": "history"})
-    assert sizes == played
-    assert cost["sampling_seconds"] == cost["update_seconds"] == approx(seconds(12), rel=0.1)
+    assert sizes == [played]
+    assert cost["sampling_seconds"] == cost["update_seconds"] == 60 * 12 / played
     assert cost["sampled_tokens"] == 150 * 12 * 4 * 3
+    assert ("far too long" in str(cost["warnings"])) == (played < 12)
 
 
 def test_validations_count_towards_the_hours(monkeypatch):

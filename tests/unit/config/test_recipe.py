@@ -54,11 +54,11 @@ def test_the_papers_presets_have_nothing_of_our_recipe(file):
     assert scheduled(own, 1).train == scheduled(own, 1000).train == own.train
 
 
-UNTUNED = [ROOT / "params.yaml", *sorted(ROOT.glob("presets/[cst]*"))]
+UNTUNED = [ROOT / "params.yaml", *sorted(ROOT.glob("presets/[cghst]*"))]
 
 
 @pytest.mark.parametrize("file", UNTUNED, ids=lambda file: file.stem)
-def test_a_cpu_preset_says_nothing_about_how_to_learn(file):
+def test_a_preset_of_ours_says_nothing_about_how_to_learn(file):
     keys = {
         key for key, _ in flatten(read_yaml(file)) if key.startswith(("credit", "train", "warmup", "rollout.group"))
     }

@@ -20,8 +20,11 @@ from support import (
 from mage_pipeline.config.sections import TrainConfig
 from mage_pipeline.core.learner import Learner
 from mage_pipeline.core.losses import RL_LOSSES, ReplyTokens, imitation
+from mage_pipeline.core.players import new_step
+from mage_pipeline.engines import Completion
 from mage_pipeline.errors import MageError
 from mage_pipeline.models.scoring import pack_samples
+from mage_pipeline.prompts.styles import Prompt
 
 SETTINGS = TrainConfig(minibatches=1, entropy_target=None, entropy=0.1, note_entropy=0.02, pull=0.05, kl=0.3)
 # Tic-tac-toe has several turns, and actions of several tokens.
@@ -236,3 +239,19 @@ def test_a_note_that_was_all_but_sure_is_left_out_unless_another_term_needs_it(t
     ]
     metrics = Learner(make_policy(), TrainConfig(**terms)).update(steps)
     assert metrics["tokens/trained"] == sum(step.reply_tokens for step in steps if step.phase in trained)
+
+
+def test_in_bfloat16_the_heads_gradient_gets_no_worse_as_a_pack_grows():
+    policy, rng = make_policy("qwen3", adapter=False), Random(0)
+    policy.train_whole()
+    replies = [Completion(tuple(rng.choices(range(200), k=128)), (), "stop") for _ in range(64)]
+    steps = [new_step(Prompt("", (n, 7)), 1, "", reply, "") for n, reply in enumerate(replies)]
+
+    def gradient(dtype, pack_tokens):
+        policy.dtype, learner = dtype, Learner(policy, TrainConfig(pack_tokens=pack_tokens), [imitation])
+        learner.backward(learner.packs(steps))
+        return policy.head.grad.clone()
+
+    exact = gradient(torch.float32, 10_000)
+    small, large = ((gradient(torch.bfloat16, size) - exact).norm() for size in (130, 10_000))
+    assert large < 1.2 * small

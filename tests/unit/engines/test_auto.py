@@ -20,12 +20,14 @@ from mage_pipeline.storage.checkpoint import Checkpoint, ModelSource, Weights
         (True, True, {"vllm": {"urls": ["http://127.0.0.1:1"]}}, "server"),
     ],
 )
-def test_auto_picks_vllm_on_a_gpu(monkeypatch, gpu, installed, sections, engine):
+def test_auto_picks_vllm_on_a_gpu_or_says_how_to_get_it(monkeypatch, gpu, installed, sections, engine):
+    monkeypatch.setattr(auto, "warn_once", warn := Mock())
     monkeypatch.setattr(torch.cuda, "is_available", lambda: gpu)
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: True)
     monkeypatch.setattr(auto, "find_spec", lambda _: installed)
     settings = resolve(Settings().changed(**sections)).settings
     assert auto.choose_engine(settings, ModelSource(settings.model.name, "any")) == engine
+    assert ("install" in str(warn.call_args)) == (not installed)
 
 
 def test_two_whole_models_on_one_engine_take_whole_batches_and_two_adapters_need_not(monkeypatch, tmp_path):

@@ -1,4 +1,5 @@
 from collections import Counter
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -6,6 +7,7 @@ from pytest import approx
 from support import CHOICES, TOKENIZER, assert_replies_end_as_asked, make_policy, plain_logprobs, shake
 
 from mage_pipeline.engines import Request, Sampling
+from mage_pipeline.engines.decoding import PartialCompletion, draw_next
 from mage_pipeline.engines.transformers_engine import TransformersEngine
 from mage_pipeline.storage.checkpoint import Checkpoint, Weights
 
@@ -130,3 +132,24 @@ def test_a_broken_model_is_reported():
         next(iter(policy.trainable().values())).fill_(torch.nan)
     with pytest.raises(Exception, match="not finite"):
         generate(policy, REQUESTS)
+
+
+@pytest.mark.parametrize("quantile", [0, 0.5, 1 - 1e-16])
+def test_no_quantile_draws_an_option_that_was_cut_or_one_of_another_row(quantile):
+    logits = torch.randn(4096, 7, generator=torch.Generator().manual_seed(0))
+    logits[:, [0, 3, 6]] = -torch.inf
+    replies = [PartialCompletion(Request((), 0, 1)) for _ in logits]
+    for reply in replies:
+        reply.rng = Mock(random=lambda: quantile)
+    draw_next(replies, range(4096), logits, None, Sampling())
+    expected = (logits.double().softmax(1).cumsum(1) <= min(quantile, 1 - 1e-9)).sum(1)
+    assert [reply.tokens[0] for reply in replies] == expected.tolist()
+
+
+def test_on_a_gpu_the_cache_follows_the_free_memory(monkeypatch):
+    qwen3_4b = Mock(num_hidden_layers=36, num_key_value_heads=8, head_dim=128)
+    policy = Mock(config=qwen3_4b, device=torch.device("cuda"), dtype=torch.bfloat16)
+    for name, value in {"mem_get_info": (60e9, 80e9), "memory_reserved": 18e9, "memory_allocated": 8e9}.items():
+        monkeypatch.setattr(torch.cuda, name, Mock(return_value=value))
+    engine = TransformersEngine(policy, None, None)
+    assert (engine.cache_tokens, engine.pack_tokens) == (approx(0.4 * 70e9 / 147_456, abs=1), 8192)

@@ -47,3 +47,13 @@ def test_a_kill_ends_the_processes_that_the_block_started_and_no_others(moment):
         time.sleep(0.05)
     assert (is_alive(engine), is_alive(older)) == (False, True)
     older.kill()
+
+
+def test_a_process_that_was_started_in_the_block_is_overheard_to_its_end(capfd):
+    code = "import sys; input(); print(*range(99), sep='\\n', file=sys.stderr); raise MemoryError('the cause')"
+    with watchdog.overhearing() as last_words:
+        process = subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE)
+    process.communicate(b"\n")
+    assert last_words().endswith("MemoryError: the cause")
+    assert len(last_words().splitlines()) == 12
+    assert capfd.readouterr().err.startswith("0\n1\n")

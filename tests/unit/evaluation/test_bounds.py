@@ -3,6 +3,7 @@
 import json
 import tracemalloc
 from itertools import product
+from unittest.mock import Mock
 
 import pytest
 from pytest import approx
@@ -136,3 +137,10 @@ def test_a_direct_models_exploitability_is_exact_and_agrees_with_sampling():
 def test_a_reasoning_models_exploitability_comes_from_its_legal_replies(say, value):
     setup = make_setup(env=KUHN, rollout={"style": "reasoning", "max_reply_tokens": 40}, evaluate={"trials": 2})
     assert exploitability(setup, puppet_player(setup, say)) == approx(value)
+
+
+def test_copies_on_several_engines_share_the_draws():
+    setup = make_setup(env=KUHN, rollout={"style": "reasoning", "max_reply_tokens": 40}, evaluate={"trials": 2})
+    says = [Mock(side_effect=lambda p: f"<action>{'fold' if 'fold |' in p else 'check'}</action>") for _ in range(5)]
+    assert exploitability(setup, *(puppet_player(setup, say) for say in says)) == approx(1)
+    assert [say.call_count for say in says] == [5, 5, 5, 5, 4]

@@ -84,3 +84,17 @@ def test_masks_are_row_major_as_the_fast_gpu_kernels_need():
     masks = [block.visible for block in split_into_blocks(tree, np.arange(len(tree)), device="cuda")]
     assert len(masks) > 2
     assert all(mask.flags.c_contiguous for mask in masks)
+
+
+def test_without_gradients_no_kernel_gets_keys_that_heads_share(monkeypatch):
+    """torch 2.13 misreads those on CUDA."""
+    strides, (tree, _, ends) = [], grow(20, 5, 9)
+
+    def attend(query, key, value, *rest, **options):
+        strides.extend([key.stride(1), value.stride(1)])
+        return torch.nn.functional.scaled_dot_product_attention(query, key, value, *rest, **options)
+
+    monkeypatch.setattr("mage_pipeline.models.attention.scaled_dot_product_attention", attend)
+    with torch.no_grad():
+        tree_states(make_policy("qwen3"), tree, ends)
+    assert min(strides) > 0

@@ -13,7 +13,7 @@ import pyspiel
 from pydantic import Field, PositiveFloat
 
 from mage_pipeline.config import OpponentConfig
-from mage_pipeline.envs.base import Environment, MixedOpponent, Move, Opponent, verdict
+from mage_pipeline.envs.base import Environment, MixedOpponent, Move, Opponent, Searching, verdict
 from mage_pipeline.errors import InputError
 
 SEARCHES_KEPT = 4096
@@ -64,7 +64,7 @@ class Search(NamedTuple):
     seeds: tuple[int, int]
 
 
-class Mcts(Opponent):
+class Mcts(Searching):
     """Tree search on the true state, so only for games that hide nothing."""
 
     simulations: int = Field(100, gt=0, le=1_000_000)
