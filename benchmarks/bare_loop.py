@@ -39,7 +39,13 @@ from mage_pipeline.storage.checkpoint import Checkpoint
 from mage_pipeline.training.trainer import Trainer
 
 PRESET = Path(__file__).parent.parent / "presets/tiny-dilemma.yaml"
-_WORKLOAD = {"population.heldout": [], "trial.episodes": 3, "rollout.groups": 64, "train.epochs": 2}
+_WORKLOAD = {
+    "population.heldout": [],
+    "trial.memory": "history",
+    "trial.episodes": 3,
+    "rollout.groups": 64,
+    "train.epochs": 2,
+}
 _ITERATIONS = 6
 _ROUND_TOKENS = {"CC": 1, "CD": 2, "DC": 3, "DD": 4}
 _END = 5

@@ -9,7 +9,12 @@ from matplotlib.figure import Figure
 from mage_pipeline.errors import InputError, exit_on_error
 from mage_pipeline.report.findings import Findings, read_findings
 
-_AGENTS = {"trained": ("the agent", "#0072b2"), "no_memory": ("with its memory removed", "#009e73")}
+_LINES = {
+    ("reflection", "trained"): ("the agent, with its own notes", "#0072b2"),
+    ("reflection", "swapped"): ("with notes on another opponent", "#d55e00"),
+    ("history", "trained"): ("an agent that sees all earlier games", "#009e73"),
+}
+"""By the runs' kind of memory, and the agent or control."""
 _YARDSTICKS = {
     "best_response": "ceiling: each opponent known",
     "memoryless": "best possible without memory",
@@ -20,19 +25,23 @@ _YARDSTICKS = {
 def draw(runs: list[Findings]) -> Figure:
     """A line is the mean of the runs, and a dot is one of them."""
     exact = runs[0].yardsticks("heldout")
-    if not exact.keys() >= _YARDSTICKS.keys() or not all(run.agents.keys() >= _AGENTS.keys() for run in runs):
+    if not exact.keys() >= _YARDSTICKS.keys() or not all("swapped" in run.agents for run in runs):
         raise InputError("the figure needs runs with a memory that were evaluated against the Axelrod library.")
-    figure = Figure(figsize=(7.5, 3.9), layout="constrained")
+    figure = Figure(figsize=(8.5, 4), layout="constrained")
     axes, episodes = figure.subplots(), np.arange(runs[0].settings.evaluation_episodes) + 1
     labels = []
     for key, label in _YARDSTICKS.items():
         axes.axhline(exact[key], color="#555555", linestyle="--", linewidth=0.8)
         labels.append((exact[key], label, "#555555"))
-    for agent, (label, colour) in _AGENTS.items():
-        rewards = np.array([[row["reward"] for row in run.rows(agent, "heldout")] for run in runs])
-        axes.plot(episodes, rewards.mean(0), color=colour, linewidth=2.2)
-        axes.plot(episodes, rewards.T, "o", color=colour, markersize=4, alpha=0.6)
-        labels.append((rewards[:, -1].mean(), label, colour))
+    for (memory, agent), (label, colour) in _LINES.items():
+        if alike := [run for run in runs if run.settings.trial.memory == memory]:
+            rewards = np.array([[row["reward"] for row in run.rows(agent, "heldout")] for run in alike])
+            axes.plot(episodes, rewards.mean(0), color=colour, linewidth=2.2)
+            axes.plot(episodes, rewards.T, "o", color=colour, markersize=4, alpha=0.6)
+            labels.append((rewards[:, -1].mean(), label, colour))
+    if (trained := runs[0].settings.trial.episodes) < len(episodes):
+        axes.axvspan(trained + 0.5, len(episodes) + 0.3, color="#f2f2f2", zorder=0)
+        axes.text(trained + 0.7, 0.8, "longer than in training", color="#555555", transform=axes.get_xaxis_transform())
     height, line = -np.inf, np.ptp(axes.get_ylim()) / 20
     for value, label, colour in sorted(labels):
         height = max(value, height + line)  # Labels of close values must not cover each other.

@@ -12,6 +12,6 @@ kuhn_poker:
 
 dilemma:
   preset: presets/tiny-dilemma.yaml
-  changes: {trial: {episodes: 3}, train: {horizon: 24}, evaluate: {trials: 4}}
+  changes: {trial: {episodes: 3, memory: history}, train: {horizon: 24}, evaluate: {trials: 4, episodes: 3}}
   split: heldout
   variants: [recipe, differences, lamer, grpo]

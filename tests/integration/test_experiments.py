@@ -51,7 +51,6 @@ def test_the_readmes_figure_names_the_librarys_yardsticks():
     pool = [{"name": name, "kind": "axelrod", "options": {"strategy": name}} for name in ("Cooperator", "Defector")]
     write_params(
         env={"name": "prisoners_dilemma", "options": {"rounds": 2}},
-        trial={"memory": "history"},
         population={"train": [{"name": "random"}], "heldout": pool},
         train={"iterations": 1},
         evaluate={"trials": 2},
@@ -62,7 +61,8 @@ def test_the_readmes_figure_names_the_librarys_yardsticks():
     [axes] = draw([run, run]).axes
     texts = {text.get_text() for text in axes.texts}
     assert "3.00  ceiling: each opponent known" in texts  # Two defections earn 5 against one, and 1 against the other.
-    assert f"{run.rows('trained', 'heldout')[-1]['reward']:.2f}  the agent" in texts
+    for agent, label in (("trained", "the agent, with its own notes"), ("swapped", "with notes on another opponent")):
+        assert f"{run.rows(agent, 'heldout')[-1]['reward']:.2f}  {label}" in texts
 
 
 @pytest.mark.usefixtures("tracked")

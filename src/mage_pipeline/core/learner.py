@@ -66,7 +66,8 @@ class Learner:
                 (weight * loss.sum() / total).backward()
                 if weight:
                     # Earlier episodes may cost nothing, and could meet the target while the last has stopped trying.
-                    is_last = tokens.per_step(step.episode == self._last_episode for step in pack.samples)
+                    last = (self._last_episode, "play")
+                    is_last = tokens.per_step((step.episode, step.phase) == last for step in pack.samples)
                     entropies = {
                         "action_entropy": is_last * scores.action_entropy,
                         "most": is_last * scores.most_entropy,

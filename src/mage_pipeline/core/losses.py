@@ -20,9 +20,11 @@ class ReplyTokens:
     """The reply tokens of some steps, one step after another, as the policy now scores them."""
 
     def __init__(self, steps: Sequence[Step], scores: Scores, action_bonus: float = 0) -> None:
-        self.steps, self.scores, self.action_bonus = steps, scores, action_bonus
+        self.steps, self.scores = steps, scores
         self.logprobs, self.entropy = scores.logprobs, scores.entropy
         self._lengths = np.array([len(step.reply_ids) for step in steps])
+        self.action_bonus = self.per_step(action_bonus * (step.phase == "play") for step in steps)
+        """The tuned weight is for moves. It would wipe out what the words of a note have come to mean."""
         self.logged: dict[str, Tensor] = {}
         """A term can put values for each token here. Their means become metrics."""
 

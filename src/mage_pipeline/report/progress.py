@@ -38,7 +38,9 @@ class TrainingProgress:
         if VALIDATION_REWARD in metrics:
             line += f"  validation {metrics[VALIDATION_REWARD]:+.2f}, best at {metrics[BEST_ITERATION]}"
         line += f"  {_clock(left)} left"
-        if notes := [step.answer for step in steps if step.phase == "reflect" and step.answer]:
+        # A form has a step for each field, and the last holds all of it.
+        written = {(step.trial, step.episode): step.answer for step in steps if step.phase == "reflect" and step.answer}
+        if notes := [*written.values()]:
             # Quoted with escapes, so that model text cannot steer the terminal.
             line += f"  {notes[iteration * len(notes) // (self.total + 1)][:100]!r}"
         say(line)

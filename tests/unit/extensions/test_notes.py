@@ -16,14 +16,17 @@ from support import (
     puppet_player,
 )
 
+from experiments.ablations import moves_only
 from mage_pipeline.config import CreditConfig
 from mage_pipeline.config.forms import REVIEW, WORDS
 from mage_pipeline.config.params import with_overrides
 from mage_pipeline.core.learner import Learner
+from mage_pipeline.core.losses import entropy_bonus, uniform_pull
 from mage_pipeline.credit import assign_credit
 from mage_pipeline.envs.games.rps import RockPaperScissors
 from mage_pipeline.errors import InputError
 from mage_pipeline.extensions.bank import Bank, Case, known_text
+from mage_pipeline.extensions.forms import WithForm
 from mage_pipeline.prompts import PastEpisode, Situation
 
 
@@ -114,14 +117,50 @@ def test_a_params_files_fields_come_before_a_games_and_those_before_the_built_in
     assert type(setup.spec).from_record(setup.spec.to_record()).fields == {label: ("1", "1.5")}
 
 
+ONE_GROUP = {"group": 0, "opponent": "o", "episode": 1, "reward": 0}
+
+
 def test_a_choice_is_paid_for_being_likelier_after_its_own_episode_than_in_the_batch():
     rows = [("a", 1.0), ("a", 0.5), ("b", 0.5), ("b", 0.5)]
     notes = [{"phase": "reflect", "reply": reply, "logprobs": [log(p)], "choices": [(1,), (2,)]} for reply, p in rows]
     others = [{**notes[0], "phase": "play"}, {**notes[0], "choices": []}]
-    steps = pd.DataFrame(notes + others).assign(trial=range(6), group=0, opponent="o", episode=1, anchor="", reward=0)
+    steps = pd.DataFrame(notes + others).assign(trial=range(6), answer="", anchor="", **ONE_GROUP)
     paid = assign_credit(steps, CreditConfig(note_information=2))["advantage"] / log(2)
     assert paid.tolist() == pytest.approx([1.5, -0.5, -0.5, -0.5, 0, 0])
     assert assign_credit(steps[4:], CreditConfig(note_information=2))["advantage"].tolist() == [0, 0]
+
+
+def test_a_field_is_not_paid_for_repeating_the_one_before():
+    """The first is a toss of a coin. The second copies it in four trials, and is another toss in four."""
+    words, chances = ["aa", "aa", "bb", "bb", "cc", "cd", "dc", "dd"], [1] * 4 + [0.5] * 4
+    rows = [
+        {"trial": trial, "anchor": str(field), "reply": note[field], "answer": note[: field + 1], "logprobs": [log(p)]}
+        for trial, note in enumerate(words)
+        for field, p in enumerate((0.25, chances[trial]))
+    ]
+    steps = pd.DataFrame(rows).assign(phase="reflect", choices=[[(1,), (2,)]] * 16, **ONE_GROUP)
+    assert assign_credit(steps, CreditConfig(note_information=1))["advantage"].tolist() == pytest.approx([0] * 16)
+
+
+def test_the_tuned_bonus_acts_on_moves_and_spares_the_words_of_a_note():
+    setup, policy = make_setup(rollout={"note_form": "words"}), make_policy()
+    steps = play(setup, WithForm(policy_player(setup, policy))).steps
+    moved = {}
+    for phase in ("play", "reflect"):
+        learner = Learner(policy, setup.settings.train, [entropy_bonus, uniform_pull])
+        metrics = learner.backward(learner.packs([step for step in steps if (step.episode, step.phase) == (1, phase)]))
+        moved[phase] = metrics["loss"] != 0
+    assert moved == {"play": True, "reflect": False}
+
+
+def test_the_ablation_takes_the_credit_from_notes_alone():
+    rows = [
+        {"trial": n, "phase": phase, "reward": n * (phase == "play")} for n in (0, 1) for phase in ("reflect", "play")
+    ]
+    steps = pd.DataFrame(rows).assign(group=0, opponent="o", episode=1, anchor="")
+    usual = assign_credit(steps, CreditConfig())["advantage"]
+    assert usual.all()
+    assert assign_credit(steps, CreditConfig(), function=moves_only)["advantage"].tolist() == [0, usual[1], 0, usual[3]]
 
 
 def test_the_order_of_fields_is_an_input_of_the_run():
