@@ -35,4 +35,5 @@ baseline_global: {credit.baseline: global}
 
 # Memories, for a built-in model
 notes: {trial.memory: reflection}
-notes_without_credit: {trial.memory: reflection, credit.function: "experiments/ablations.py:moves_only"}
+notes_without_credit: {trial.memory: reflection, credit.note_information: 0,
+                       credit.function: "experiments/ablations.py:moves_only"}

@@ -124,7 +124,7 @@ def notes_sheet(findings: Findings, split: str) -> Sheet | None:
         return None
 
     def shares(named: Row) -> str:
-        return ", ".join(f"{name:.80} {named[name]:.0%}" for name in sorted(named, key=lambda name: -named[name])[:3])
+        return ", ".join(f"{name:.80} ({named[name]:.0%})" for name in sorted(named, key=lambda key: -named[key])[:3])
 
     def play(row: Row) -> str:
         metrics = (f"{name} {figure(value)}" for name, value in row["metrics"].items())

@@ -10,10 +10,13 @@ from transformers import AutoModelForCausalLM
 
 from mage_pipeline.core.credit import Credit
 from mage_pipeline.core.learner import Learner
+from mage_pipeline.engines.auto import AutoEngine
 from mage_pipeline.errors import MageError
+from mage_pipeline.experiment.trials import load_player
 from mage_pipeline.extensions.bank import BANK
 from mage_pipeline.league.entrants import publish
-from mage_pipeline.storage.checkpoint import Checkpoint
+from mage_pipeline.storage.checkpoint import Checkpoint, Weights
+from mage_pipeline.tasks.run import content
 from mage_pipeline.training.state import Parts
 from mage_pipeline.training.trainer import Trainer
 
@@ -76,6 +79,14 @@ def test_between_kept_checkpoints_a_shared_model_is_not_written_and_only_its_lea
         Trainer(experiment, run.trainer.model).update(passing, trials, parts, kept)
     assert run.trainer.iterate(passing, kept)[1]["sampler_mismatch"] < 1e-3
     assert (kept.read_state().iteration, kept.optimizer.exists()) == (3, True)
+
+
+@pytest.mark.parametrize("method", ["lora", "full"])
+def test_a_worker_keys_its_task_and_plays_without_reading_the_optimiser(method):
+    run = PlainRun(experiment := make_experiment(train={"method": method})).train()
+    run.checkpoint.optimizer.unlink()
+    assert content(weights := Weights(run.trainer.model, run.checkpoint))[1]["files"]["optimizer.safetensors"]
+    assert play(experiment.setup(), load_player(experiment.setup(), AutoEngine(experiment.settings), weights)).steps
 
 
 def test_a_bank_grows_to_its_size_and_is_shown_while_the_weights_stay_as_they_were():
