@@ -56,8 +56,7 @@ def choose(browser, **values):
 
 def test_a_runs_page_shows_its_results_and_its_trials_word_for_word(browser, tiny_run):
     show(browser, "--out", tiny_run)
-    assert texts(browser, "nav a") == ["Adaptation", "Opponents", "Play", "Notes", "Learning", "Trials", "Settings"]
-    assert "Note: they like to play rock." in texts(browser, "#notes th")
+    assert texts(browser, "nav a") == ["Adaptation", "Opponents", "Play", "Learning", "Trials", "Settings"]
     assert len(texts(browser, "img")) == 4
     assert "all, memory swapped" in texts(browser, "#adaptation th")
     assert texts(browser, "main > :first-child strong")[0].startswith("It learns: over training")
@@ -139,3 +138,14 @@ def test_the_same_run_gives_the_same_bytes_and_a_folder_is_never_overwritten(tin
     assert Path("first.html").read_bytes() == Path("second.html").read_bytes()
     Path("folder").mkdir()
     assert "it is a folder" in command("report", "--out", tiny_run, "--to", "folder", status=2)
+
+
+def test_the_page_lists_the_commonest_notes(browser):
+    write_params(rollout={"note_form": {"Throw": ["<b>rock</b>", "paper"]}}, train={"iterations": 1})
+    train()
+    evaluate()
+    show(browser)
+    assert "Notes" in texts(browser, "nav a")
+    assert {"Throw: <b>rock</b>.", "Throw: paper."} & {*texts(browser, "#notes th")}
+    commonest = read_json(Path("outputs/evaluation/summary.json"))["notes"]["train"]["commonest"][0]
+    assert texts(browser, "#notes td")[0] == f"{commonest['share']:.0%}"
