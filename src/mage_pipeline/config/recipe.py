@@ -43,7 +43,7 @@ def with_recipe(given: Settings) -> Settings:
         settings = _with_defaults(settings, defaults, given) if applies else settings
     if settings.rollout.note_form and settings.trial.memory == "reflection":
         settings = _with_defaults(settings, _REWRITTEN, given)
-    if settings.rollout.note_form and not is_pretrained:
+    if (settings.rollout.note_form and not is_pretrained) or settings.warmup.facts == "random":
         settings = _with_defaults(settings, _NEW_LANGUAGE, given)
     if "iterations" not in train.model_fields_set and settings.train.horizon:
         return settings.changed(train={"iterations": settings.train.horizon})

@@ -24,7 +24,7 @@ _Values = NDArray[np.float64]
 _ANCHOR = ["group", "opponent", "anchor"]
 _TRIAL = ["group", "trial"]
 _EPISODE = [*_TRIAL, "episode", "phase"]
-_OF_NOTES = ["choices", "reply", "logprobs", "answer"]
+_OF_NOTES = ["choices", "logprobs", "answer"]
 _EPSILON = 1e-6
 
 
@@ -119,12 +119,15 @@ def _episode_weights(steps: pd.DataFrame, early_weight: float) -> _Values:
 
 
 def _information(steps: pd.DataFrame) -> _Values:
-    """For a note's choice, how much likelier it was after its own episode than in the whole batch, in nats."""
-    notes = steps[(steps["phase"] == "reflect") & (steps["choices"].map(len) > 0)]
+    """For a note or a field, how much likelier it was after its own episode than in the whole batch, in nats."""
+    # It goes by what is remembered, since a thought may tell all while the note after it tells nothing.
+    notes = steps[(steps["phase"] == "reflect") & (steps["answer"].fillna("") != "")]
+    # A batch cannot tell how likely a free text is that it holds only once.
+    notes = notes[(notes["choices"].map(len) > 0) | notes.duplicated("answer", keep=False)]
     # Only among notes that began alike, or a field would be paid for repeating the one before.
     notes = notes.assign(begun=notes.groupby(_EPISODE)["answer"].shift())
     field = ["episode", "anchor", "begun"]
-    alike, all_ = (notes.groupby(keys, dropna=False)["reply"].transform("size") for keys in ([*field, "reply"], field))
+    alike, all_ = (notes.groupby(by, dropna=False)["phase"].transform("size") for by in ([*field, "answer"], field))
     nats = notes["logprobs"].map(sum).astype(float) - np.log(alike / all_)
     centred = nats - nats.groupby([notes["episode"], notes["anchor"]]).transform("mean")
     return np.asarray(centred.reindex(steps.index, fill_value=0), float)

@@ -21,7 +21,7 @@ from mage_pipeline.log import say
 from mage_pipeline.models.policy import Policy
 from mage_pipeline.training.warmup import examples_of, model_players
 
-_TOO_FEW, _ENOUGH = 0.25, 0.95
+_TOO_FEW, _ENOUGH = 0.5, 0.95
 """The shares of valid replies below which teaching begins, and at which it ends."""
 _CHECK_EVERY, _MOST_STEPS = 5, 100
 

@@ -24,6 +24,10 @@ def test_the_defaults_follow_the_model_and_the_style_and_not_the_game():
     assert settings(env__name="doors").model_dump(exclude={"env"}) == settings().model_dump(exclude={"env"})
 
 
+def test_a_pretrained_models_notes_are_paid_for_telling_something_only_if_they_were_taught_to_tell_nothing():
+    assert [settings(warmup__facts=facts).credit.note_information for facts in (True, "random")] == [0, 1]
+
+
 def test_a_stated_key_stays_even_if_it_is_another_kinds_default():
     own = settings(model__name="scratch", train__minibatches=1, train__horizon=7)
     assert (own.train.minibatches, own.train.iterations) == (1, 7)

@@ -120,11 +120,12 @@ def test_a_params_files_fields_come_before_a_games_and_those_before_the_built_in
 ONE_GROUP = {"group": 0, "opponent": "o", "episode": 1, "reward": 0}
 
 
-def test_a_choice_is_paid_for_being_likelier_after_its_own_episode_than_in_the_batch():
+@pytest.mark.parametrize("choices", [[(1,), (2,)], []], ids=["a choice", "a free note"])
+def test_a_note_is_paid_for_being_likelier_after_its_own_episode_than_in_the_batch(choices):
     rows = [("a", 1.0), ("a", 0.5), ("b", 0.5), ("b", 0.5)]
-    notes = [{"phase": "reflect", "reply": reply, "logprobs": [log(p)], "choices": [(1,), (2,)]} for reply, p in rows]
-    others = [{**notes[0], "phase": "play"}, {**notes[0], "choices": []}]
-    steps = pd.DataFrame(notes + others).assign(trial=range(6), answer="", anchor="", **ONE_GROUP)
+    notes = [{"phase": "reflect", "answer": note, "logprobs": [log(p)], "choices": choices} for note, p in rows]
+    others = [{**notes[0], "phase": "play"}, {**notes[0], "choices": [], "answer": "written once"}]
+    steps = pd.DataFrame(notes + others).assign(trial=range(6), reply=[*"uvwxyz"], anchor="", **ONE_GROUP)
     paid = assign_credit(steps, CreditConfig(note_information=2))["advantage"] / log(2)
     assert paid.tolist() == pytest.approx([1.5, -0.5, -0.5, -0.5, 0, 0])
     assert assign_credit(steps[4:], CreditConfig(note_information=2))["advantage"].tolist() == [0, 0]
@@ -134,7 +135,7 @@ def test_a_field_is_not_paid_for_repeating_the_one_before():
     """The first is a toss of a coin. The second copies it in four trials, and is another toss in four."""
     words, chances = ["aa", "aa", "bb", "bb", "cc", "cd", "dc", "dd"], [1] * 4 + [0.5] * 4
     rows = [
-        {"trial": trial, "anchor": str(field), "reply": note[field], "answer": note[: field + 1], "logprobs": [log(p)]}
+        {"trial": trial, "anchor": str(field), "answer": note[: field + 1], "logprobs": [log(p)]}
         for trial, note in enumerate(words)
         for field, p in enumerate((0.25, chances[trial]))
     ]
