@@ -24,8 +24,8 @@ _YARDSTICKS = {
 
 def draw(runs: list[Findings]) -> Figure:
     """A line is the mean of the runs, and a dot is one of them."""
-    exact = runs[0].yardsticks("heldout")
-    if not exact.keys() >= _YARDSTICKS.keys() or not all("swapped" in run.agents for run in runs):
+    exact, with_notes = runs[0].yardsticks("heldout"), [run for run in runs if run.settings.trial.reflects]
+    if not exact.keys() >= _YARDSTICKS.keys() or not all("swapped" in run.agents for run in with_notes):
         raise InputError("the figure needs runs with a memory that were evaluated against the Axelrod library.")
     figure = Figure(figsize=(8.5, 4), layout="constrained")
     axes, episodes = figure.subplots(), np.arange(runs[0].settings.evaluation_episodes) + 1

@@ -11,7 +11,7 @@ from mage_pipeline.config.params import read_yaml
 from mage_pipeline.config.sections import ALL
 from mage_pipeline.engines.auto import AutoEngine
 from mage_pipeline.errors import exit_on_error
-from mage_pipeline.evaluation.evaluate import evaluate_agent
+from mage_pipeline.evaluation.evaluate import evaluate_games
 from mage_pipeline.experiment.base_model import base_model
 from mage_pipeline.experiment.loading import load_experiment
 from mage_pipeline.report.wording import with_margin
@@ -31,7 +31,7 @@ def measure(variant: str, adapter: str, folder: Path) -> str:
         trainer.start(checkpoints[0])
         for before, after in pairwise(checkpoints):
             trainer.iterate(before, after)
-    results = evaluate_agent(experiment, Weights(trainer.model, checkpoints[-1]))[""]["results"]
+    results = evaluate_games(experiment, Weights(trainer.model, checkpoints[-1]))[""][0]["results"]
     first, *_, last = (row for row in results if row["opponent"] == ALL)
     return f"| `{variant}` | {with_margin(first, 'reward')} | {with_margin(last, 'reward')} | {last['forfeit']:.0%} |"
 

@@ -23,7 +23,7 @@ from mage_pipeline.engines import Completion, Engine
 from mage_pipeline.engines.auto import AutoEngine
 from mage_pipeline.engines.transformers_engine import TransformersEngine
 from mage_pipeline.envs.registry import BUILT_IN
-from mage_pipeline.evaluation.evaluate import evaluate_agent, find_player
+from mage_pipeline.evaluation.evaluate import evaluate_games, find_player
 from mage_pipeline.experiment import Experiment
 from mage_pipeline.experiment.base_model import base_model
 from mage_pipeline.experiment.loading import resolve
@@ -47,7 +47,8 @@ from mage_pipeline.training.trainer import Trainer
 from mage_pipeline.training.warmup import teach
 
 ROOT = Path(__file__).parent.parent
-NEGOTIATION = f"{ROOT}/examples/negotiation.py:Negotiation"
+NEGOTIATION = f"{ROOT}/tests/haggling.py:Negotiation"
+BARGAINING = f"{ROOT}/examples/bargaining/bargaining.py:Bargaining"
 GAMES = [*BUILT_IN, "leduc_poker", "connect_four", "liars_dice", "TicTacToe-v0", "GuessTheNumber-v0", NEGOTIATION]
 TINY_PRESET = ROOT / "presets/tiny-rps.yaml"
 THROWS = ["rock", "paper", "scissors"]
@@ -192,7 +193,8 @@ def taught_in(experiment, label=""):
 
 def evaluated(experiment, name, controls=False):
     """The summary of a player or a checkpoint, in an experiment of one game."""
-    return evaluate_agent(experiment, find_player(experiment, str(name), "--agent"), controls)[""]
+    summary, others, _ = evaluate_games(experiment, find_player(experiment, str(name), "--agent"), controls)[""]
+    return summary | ({"controls": others} if controls else {})
 
 
 def play_series(agent, theirs, episodes=3):

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple, cast
 
 from pydantic import NonNegativeInt
@@ -24,7 +23,7 @@ from mage_pipeline.experiment.trials import choose_sampling, model_player, with_
 from mage_pipeline.extensions.tools import WithTools
 from mage_pipeline.prompts import PastEpisode, Situation
 from mage_pipeline.prompts.spec import AgentSpec
-from mage_pipeline.storage.checkpoint import Checkpoint, Weights
+from mage_pipeline.storage.agents import FrozenAgent
 from mage_pipeline.storage.files import FORMAT, read_record, write_json
 from mage_pipeline.storage.ownership import is_record, require_own_file
 
@@ -35,21 +34,6 @@ class _Saved(Section):
     turn: NonNegativeInt
     episodes: tuple[PastEpisode, ...]
     tried: tuple[tuple[str, str, NonNegativeInt], ...]
-
-
-def _fetch(checkpoint: Path | str) -> Path:
-    """The folder of a checkpoint, or of a model in MLflow's registry."""
-    if not str(checkpoint).startswith("models:/"):
-        return Path(checkpoint)
-    from mlflow.artifacts import download_artifacts  # It takes seconds to import.
-    from mlflow.exceptions import MlflowException
-
-    try:
-        return Path(download_artifacts(str(checkpoint)))
-    except MlflowException as error:
-        raise InputError(
-            f"MLflow cannot give {checkpoint} ({error.error_code}). Check it, and MLFLOW_TRACKING_URI."
-        ) from None
 
 
 def _choose_spec(record: Mapping[str, Any], params: Path | str | None, game: str | None) -> AgentSpec:
@@ -99,21 +83,17 @@ class Agent:
         params: Path | str | None = None,
         game: str | None = None,
     ) -> None:
-        stored = Checkpoint(_fetch(checkpoint).absolute())
-        state = stored.read_state()
-        if not (params or state.spec):
+        self._frozen = frozen = FrozenAgent(checkpoint)
+        if not (params or frozen.state.spec):
             raise InputError(f"{checkpoint} holds no prompts. Give `params` the file that it was trained with.")
         if explore < 0:
             raise InputError("explore: should be a number of episodes, 0 or more.")
-        spec = _choose_spec(state.spec, params, game)
+        spec = _choose_spec(frozen.state.spec, params, game)
         settings = Settings().changed(
             model={"device": device}, rollout={"engine": "transformers"}, evaluate={"temperature": temperature}
         )
         self._sampling, self._explore, self._seed = choose_sampling(settings, evaluating=True), explore, seed
-        # It plays from a copy, since training may replace the folder at any time.
-        self._folder = TemporaryDirectory(prefix="mage-agent-")
-        stored.copy_agent(own := Checkpoint(Path(self._folder.name)), state)
-        self._model = model_player(spec, AutoEngine(settings), Weights(state.model, own), self._sampling)
+        self._model = model_player(spec, AutoEngine(settings), frozen.weights, self._sampling)
         self._player = with_extensions(self._model)
         self._memory = Memory(spec)
         self._tried: Counter[tuple[str, str]] = Counter()

@@ -58,8 +58,9 @@ class Endpoint(ThreadingHTTPServer):
     def options(self, **more):
         return {"url": f"http://127.0.0.1:{self.server_port}/v1", "model": "m", "api_key_env": "CHAT_KEY", **more}
 
-    def pool(self, **more):
-        return {"train": [{"name": "guest", "kind": "chat", "options": self.options(**more)}], "heldout": []}
+    def pool(self, memory="none", **more):
+        options = self.options(memory=memory, **more)
+        return {"train": [{"name": "guest", "kind": "chat", "options": options}], "heldout": []}
 
     def ask(self, seeds=(0,), **more):
         model = ChatModel("guest", ChatConfig(**self.options(**more)), Path("store"))
@@ -93,6 +94,37 @@ def test_an_opponent_gets_its_persona_and_a_group_shares_its_replies(endpoint):
     assert len(endpoint.requests) == 9
 
 
+@pytest.mark.parametrize("memory", [None, "history"])
+def test_an_opponent_remembers_the_earlier_games_from_its_own_side(endpoint, memory):
+    def say(body):
+        prompt = body["messages"][-1]["content"]
+        return f"<action>{'scissors' if 'I played rock, they played paper' in prompt else 'rock'}</action>"
+
+    endpoint.say = say
+    setup = make_setup(population=endpoint.pool(memory), trial={"memory": "reflection" if memory else "history"})
+    paper = ScriptedPlayer(setup.game.opponent("paper_100", ""))
+    assert {(row.episode, row.reward) for row in play(setup, paper).episodes} == {(0, 1), (1, -1), (2, -1)}
+
+
+def test_a_persona_is_drawn_for_each_group_and_stored(endpoint):
+    endpoint.say = lambda body: f"<action>{body['messages'][0]['content']}</action>"
+    setup = make_setup(population=endpoint.pool(persona={"one_of": ["rock", "paper"]}), rollout={"groups": 8})
+    episodes = play(setup, ScriptedPlayer(Uniform())).episodes
+    assert all(row.hidden == {"persona": row.actions[1 - row.seat]} for row in episodes)
+    assert len({(row.group, row.hidden["persona"]) for row in episodes}) == 8
+    assert {row.hidden["persona"] for row in episodes} == {"rock", "paper"}
+
+
+def test_a_persona_that_training_can_draw_is_not_held_out(endpoint):
+    def with_heldout(persona):
+        heldout = [{"name": "new", "kind": "chat", "options": endpoint.options(memory="none", persona=persona)}]
+        return make_setup(population=endpoint.pool(persona={"one_of": ["Bold.", "Shy."]}) | {"heldout": heldout})
+
+    assert len(with_heldout("Sly.").pool("heldout")) == 1
+    with pytest.raises(InputError, match="'new' is also in the training pool"):
+        with_heldout("Shy.")
+
+
 def test_an_evaluated_model_writes_notes_and_is_shown_them(endpoint):
     def say(body):
         prompt = body["messages"][-1]["content"]
@@ -102,8 +134,10 @@ def test_an_evaluated_model_writes_notes_and_is_shown_them(endpoint):
 
     endpoint.say = say
     rock = {"name": "biased", "options": {"favourite": "rock", "p": 1}}
-    population = {"train": [rock], "heldout": [], "guests": endpoint.pool()["train"]}
-    results = evaluated(make_experiment(population=population, evaluate={"trials": 4}), "guest")["results"]
+    population = {"train": [rock], "heldout": [], "guests": endpoint.pool(memory=None)["train"]}
+    summary = evaluated(make_experiment(population=population, evaluate={"trials": 4}), "guest")
+    results = summary["results"]
+    assert summary["tokens"] == 10 * len(endpoint.requests) == 10 * 4 * (3 + 2)
     assert [(row["opponent"], row["reward"]) for row in results[:3]] == [("all", 0), ("all", 1), ("all", 1)]
     assert len(results) == 6
 

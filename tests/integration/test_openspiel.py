@@ -22,7 +22,7 @@ def test_a_game_conforms(game):
 @pytest.mark.parametrize("name", ["kuhn_poker", "leduc_poker", "liars_dice(dice_sides=3)"])
 def test_no_opponent_reads_the_other_players_card(name):
     setup = make_setup(env={"name": name})
-    kinds = {*opponent_kinds(setup.game.environment)} - {"chat", "switching"}
+    kinds = {*opponent_kinds(setup.game.environment)} - {"agent", "chat", "switching"}
     assert "cfr" in kinds
     assert not any("mcts" in kind for kind in kinds)
     for kind in kinds:

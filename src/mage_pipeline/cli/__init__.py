@@ -2,7 +2,7 @@
 
 import typer
 
-from mage_pipeline.cli import estimate, games, play, project, results
+from mage_pipeline.cli import estimate, games, play, project, results, studies
 from mage_pipeline.process import take_over
 
 app = typer.Typer(
@@ -22,6 +22,8 @@ app.command("eval")(results.evaluate)
 app.command()(results.bounds)
 app.command()(results.report)
 app.command()(results.compare)
+app.command()(studies.study)
+app.command()(studies.exploit)
 app.command()(games.envs)
 app.command()(games.check_env)
 app.command()(play.play)

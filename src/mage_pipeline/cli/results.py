@@ -20,26 +20,44 @@ def evaluate(
     agent: Annotated[str, typer.Option(help="base, random, a checkpoint folder, or an opponent's or guest's name.")],
     params: Params = PARAMS,
     trials: Annotated[int | None, typer.Option(help="Per opponent, in place of evaluate.trials.")] = None,
+    episodes: Episodes = None,
     controls: Annotated[bool, typer.Option("--controls", help="Also play its controls, on the same trials.")] = False,
+    out: Annotated[Path | None, typer.Option(help="A folder for the results and a report, to `compare`.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Play an agent against the training and held-out opponents, and report its reward by episode."""
     with exit_on_error(), redirect_stdout(sys.stderr):
-        experiment = load_with(params, trials=trials)
+        experiment = load_with(params, trials=trials, episodes=episodes)
         from mage_pipeline.evaluation.bounds import Yardsticks
-        from mage_pipeline.evaluation.evaluate import evaluate_agent, find_player
+        from mage_pipeline.evaluation.evaluate import evaluate_games, find_player
         from mage_pipeline.report.findings import Findings
         from mage_pipeline.report.text import print_findings
 
         player = find_player(experiment, agent, "--agent")
         experiment = unseen_by(player.checkpoint if isinstance(player, Weights) else None, experiment)
-        games = evaluate_agent(experiment, player, controls)
+        if out:
+            from mage_pipeline.pipeline.evaluation_run import require_untrained, save_evaluation
+            from mage_pipeline.pipeline.workspace import Workspace
+            from mage_pipeline.report.page import require_own_page, write_report
+
+            require_untrained(workspace := Workspace(out))
+            require_own_page(out / "report.html")
+        evaluated, games = evaluate_games(experiment, player, controls), []
+        for setup in experiment.games:
+            summary, others, _ = evaluated[setup.label]
+            known = Yardsticks(setup).where_known() if out or not as_json else {}
+            games.append(Findings(setup.settings, summary, others, known, Path(agent).name, setup.label))
+        if out:
+            save_evaluation(workspace, experiment, games, [played for *_, played in evaluated.values()])
+            write_report(out / "report.html", evaluation=workspace.evaluation)
     if as_json:
-        print(json.dumps(games.get("") or {"format": FORMAT, "games": games}, indent=2))
+        records = {own.game: {**own.summary, **({"controls": own.controls} if controls else {})} for own in games}
+        print(json.dumps(records.get("") or {"format": FORMAT, "games": records}, indent=2))
         return
-    for setup in experiment.games:
-        own, known = games[setup.label], Yardsticks(setup).where_known()
-        print_findings(Findings(setup.settings, own, own.get("controls", {}), known, Path(agent).name, setup.label))
+    for findings in games:
+        print_findings(findings)
+    if out:
+        print(f"  Report  {out / 'report.html'}")
 
 
 def bounds(

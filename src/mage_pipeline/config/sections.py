@@ -127,15 +127,41 @@ class OpponentConfig(Section):
     """Results also give the mean of these opponents, and that of the others, beside `all`."""
 
 
-class ChatConfig(Section):
-    """The options of a player of kind `chat`: a frozen model behind an OpenAI-compatible endpoint."""
+class FrozenModel(Section):
+    """The options of a player that is a model, and no script."""
+
+    limits: ClassVar[set[str]]
+    """The options that change none of the model's replies."""
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude=self.limits, exclude_none=True)
+
+
+class AgentConfig(FrozenModel):
+    """A player of kind `agent`: a checkpoint, with the prompts and the memory that it was trained with."""
+
+    limits: ClassVar = {"checkpoint"}
+
+    checkpoint: Name
+    temperature: PositiveFloat = 0.7
+    digest: Name | None = None
+    """It is filled in as the file is read, and tells the agent from others wherever it lies."""
+
+
+class Personas(Section):
+    one_of: tuple[str, ...] = Field(min_length=1)
+
+
+class ChatConfig(FrozenModel):
+    """A player of kind `chat`: a frozen model behind an OpenAI-compatible endpoint."""
 
     limits: ClassVar = {"api_key_env", "requests_per_minute", "token_budget", "concurrency", "timeout", "patience"}
-    """The options that change none of the model's replies."""
 
     url: Url
     model: Name
-    persona: str = ""
+    persona: str | Personas = ""
+    memory: MemoryKind | None = None
     temperature: NonNegativeFloat = 0.7
     max_tokens: PositiveInt = 1024
     body: LibraryOptions = Field(default_factory=dict)
@@ -145,6 +171,10 @@ class ChatConfig(Section):
     concurrency: int = Field(8, gt=0, le=4096)
     timeout: Seconds = 300
     patience: NonNegativeFloat = 300
+
+    @property
+    def personas(self) -> tuple[str, ...]:
+        return (self.persona,) if isinstance(self.persona, str) else self.persona.one_of
 
 
 class PopulationConfig(Section):
@@ -337,8 +367,8 @@ class CreditConfig(Section):
     running_decay: Probability = 0.9
     """The decay per iteration of the `opponent_running` baseline."""
     note_information: NonNegativeFloat = 0.0
-    """The pay for a form's choice that [tells one episode from another](method.md#credit), which gets notes started.
-    It falls to 0 in the middle third of the horizon. By default 1 for a built-in model."""
+    """The pay for a note that [tells one episode from another](method.md#credit), which gets notes started. It falls
+    to 0 in the middle third of the horizon. By default 1 for a built-in model's forms, and after `random` facts."""
     invalid_penalty: NonNegativeFloat = 0.5
     """The cost of a reply that gives no action or note. With `divide_by_std: batch`, penalties are in deviations."""
     length_penalty: NonNegativeFloat = 0.0

@@ -111,7 +111,10 @@ class Match:
         else:
             recap, fact, metrics = game.recap_unfinished(seat), game.fact(seat) if isinstance(game, Puzzle) else "", {}
             success = out_of_turns != seat if game.has_success else None
-        matchup = self.trial.matchup
+        matchup, other = (
+            self.trial.matchup,
+            self.trial.opponent if seat == self.trial.agent.number else self.trial.agent,
+        )
         return Episode(
             *(matchup.group, matchup.trial, matchup.opponent, seat, self.episode),
             *(rewards[seat], success, _text(recap), _text(fact)),
@@ -120,6 +123,7 @@ class Match:
             other_reward=rewards[1 - seat] if len(rewards) == 2 else None,
             out_of_turns=out_of_turns,
             metrics=metrics or None,
+            hidden={option: str(value) for option, value in other.player.hidden(other.seed).items()} or None,
         )
 
     @property

@@ -1,13 +1,13 @@
 """The two usual players: a script, and a language model that an engine samples token by token."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from random import Random
 
 from mage_pipeline.core.types import Decision, Player, Status, Step, Turn
 from mage_pipeline.engines import Completion, Engine, Request, Sampling
 from mage_pipeline.engines.futures import Future, then, wait
 from mage_pipeline.envs import Opponent
-from mage_pipeline.envs.composite import playing
+from mage_pipeline.envs.composite import Composite, playing
 from mage_pipeline.prompts import Situation
 from mage_pipeline.prompts.spec import AgentSpec
 from mage_pipeline.prompts.styles import Prompt, Style, spell_alternatives
@@ -33,6 +33,9 @@ class ScriptedPlayer(Player):
         ):
             raise ValueError(f"the opponent {type(script).__name__} chose {action!r}, which is not legal.")
         return action
+
+    def hidden(self, trial_seed: int) -> Mapping[str, object]:
+        return self.script.hidden(trial_seed) if isinstance(self.script, Composite) else {}
 
 
 class ModelPlayer(Player):
@@ -109,6 +112,9 @@ class Wrapper(Player):
 
     def write_notes(self, situations: Sequence[Situation], seeds: Sequence[int]) -> list[list[Step]]:
         return self.player.write_notes(situations, seeds)
+
+    def hidden(self, trial_seed: int) -> Mapping[str, object]:
+        return self.player.hidden(trial_seed)
 
     def batch_size(self, waiting: int, more_to_come: bool) -> int:
         return self.player.batch_size(waiting, more_to_come)

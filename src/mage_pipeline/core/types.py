@@ -64,6 +64,8 @@ class Step:
     """Its first number is the place in a free reply from which its `alternatives` go on."""
     alternatives: Sequence[Sequence[int]] | None = None
     """How the reply goes on from there, and how it would have with each other action."""
+    billed_tokens: Count | None = None
+    """Those of prompt and reply, as an API counted them."""
 
     # The rollout says where it stands in its trial, and what it earned.
     group: Count = 0
@@ -123,6 +125,8 @@ class Episode:
     """The seat that forfeited, if any did."""
     metrics: Mapping[str, float] | None = None
     """The game's own figures. An episode that was forfeited has none."""
+    hidden: Mapping[str, str] | None = None
+    """What the opponent's family drew for this trial, by option."""
 
     @property
     def drawn(self) -> bool:
@@ -190,6 +194,10 @@ class Player(ABC):
     def write_notes(self, situations: Sequence[Situation], seeds: Sequence[int]) -> list[list[Step]]:
         """For each situation, the steps that make up a note on it."""
         return [[] for _ in situations]
+
+    def hidden(self, trial_seed: int) -> Mapping[str, object]:
+        """What was drawn to make it the player of that trial."""
+        return {}
 
     def batch_size(self, waiting: int, more_to_come: bool) -> int:
         """How many of the turns that wait for it to take now."""

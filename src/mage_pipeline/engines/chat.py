@@ -34,11 +34,11 @@ class ChatModel:
             raise InputError(f"the player '{name}' needs a key in the environment variable {settings.api_key_env}.")
         self._name, self.settings, self._folder = name, settings, store / digest_of(name)
         self._api, self._pool = ChatApi(name, settings), RequestPool(settings.concurrency, settings.patience)
-        self._asked: dict[tuple[str, int], Future[ChatReply]] = {}
+        self._asked: dict[tuple[str, int, str], Future[ChatReply]] = {}
 
-    def ask(self, prompt: str, seed: int) -> Future[ChatReply]:
+    def ask(self, prompt: str, seed: int, persona: str = "") -> Future[ChatReply]:
         """Equal prompts with equal seeds share one reply, as the trials of a group should."""
-        if (key := (prompt, seed)) not in self._asked:
+        if (key := (prompt, seed, persona)) not in self._asked:
             self._asked[key] = pending(self._pool.submit(partial(self._pool.persist, partial(self._reply, key))))
         return self._asked[key]
 
@@ -47,7 +47,7 @@ class ChatModel:
         self._pool.cancel()
         self._pool, self._asked = RequestPool(self.settings.concurrency, self.settings.patience), {}
 
-    def _reply(self, prompt: tuple[str, int]) -> ChatReply:
+    def _reply(self, prompt: tuple[str, int, str]) -> ChatReply:
         body = self._body(*prompt)
         file = self._folder / "replies" / f"{digest_of(self.settings.url, body, prompt[1])}.json"
         with suppress(InputError):
@@ -62,9 +62,9 @@ class ChatModel:
         write_json(file, {"format": FORMAT, **reply._asdict()})
         return reply
 
-    def _body(self, prompt: str, seed: int) -> dict[str, Any]:
+    def _body(self, prompt: str, seed: int, persona: str) -> dict[str, Any]:
         settings = self.settings
-        messages = [{"role": "system", "content": settings.persona}, {"role": "user", "content": prompt}]
+        messages = [{"role": "system", "content": persona}, {"role": "user", "content": prompt}]
         body = {
             "model": settings.model,
             "messages": [message for message in messages if message["content"]],

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import cache
 from math import ceil, inf
 from typing import Self
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 
 from mage_pipeline.config import Settings
+from mage_pipeline.config.sections import ModelConfig
 from mage_pipeline.engines import Completion, Engine, Request, Sampling
 from mage_pipeline.engines.decoding import PartialCompletion, draw_next, unfinished
 from mage_pipeline.errors import advising_on_memory
@@ -124,6 +126,12 @@ class TransformersEngine(Engine):
                 generation_config=GenerationConfig(max_new_tokens=longest, eos_token_id=end, pad_token_id=end),
                 logits_processor=LogitsProcessorList([_Steer(replies, sampling, end)]),
             )
+
+
+@cache
+def second_engine(model: ModelSource, settings: ModelConfig) -> TransformersEngine:
+    """For opponents, with a model of its own. The learner's may be another, and its weights may be in no file."""
+    return TransformersEngine(load_policy(model, settings, is_shared=False), None, None)
 
 
 def _usual_cache(policy: Policy) -> int:

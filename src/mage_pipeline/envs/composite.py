@@ -12,6 +12,7 @@ from typing import Any, Self
 from pydantic import Field, PositiveInt, StrictInt, model_serializer, model_validator
 
 from mage_pipeline.config import Section
+from mage_pipeline.config.sections import ChatConfig
 from mage_pipeline.config.validation import Name, Options, parse, respell
 from mage_pipeline.envs.base import Family, Move, Opponent
 from mage_pipeline.envs.seeds import derive
@@ -24,6 +25,10 @@ class Composite(Opponent):
     @abstractmethod
     def pick(self, seed: int, episode: int) -> Opponent:
         """Who plays that episode of the trial with that seed. It may be a composite in turn."""
+
+    def hidden(self, seed: int) -> dict[str, Any]:
+        """The value of each option that is drawn for the trial with that seed."""
+        return {}
 
     def act(self, game: Any, rng: Random, earlier: Sequence[Sequence[Move]]) -> str:
         raise TypeError("a composite needs its trial's seed, so ask `playing` who acts for it.")
@@ -59,9 +64,9 @@ def _is_range(value: Any) -> bool:
     return isinstance(value, Mapping) and bool(value.keys() & _Range.model_fields.keys())
 
 
-def _fill(value: Any, choose: Callable[[_Range], Any], at: str) -> Any:
+def _fill(value: Any, choose: Callable[[_Range, str], Any], at: str) -> Any:
     if _is_range(value):
-        return choose(parse(_Range, value, at))
+        return choose(parse(_Range, value, at), at)
     if isinstance(value, Mapping):
         return {key: _fill(item, choose, f"{at}.{key}") for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -130,8 +135,15 @@ class Drawn(Composite):
         return family
 
     def pick(self, seed: int, episode: int, at: str = "options") -> Opponent:
-        rng = Random(derive(seed, "family"))
-        return parse(self.kind, _fill(self.options, lambda spread: spread.draw(rng), at), at)
+        return parse(self.kind, self._draw(seed, at)[0], at)
+
+    def hidden(self, seed: int) -> dict[str, Any]:
+        return {place.removeprefix("."): value for place, value in self._draw(seed, "")[1].items()}
+
+    def _draw(self, seed: int, at: str) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The options of one member, and the drawn values alone by their places."""
+        rng, values = Random(derive(seed, "family")), dict[str, Any]()
+        return _fill(self.options, lambda spread, place: values.setdefault(place, spread.draw(rng)), at), values
 
     def members_near(self, options: Mapping[str, Any]) -> Iterator[Opponent]:
         """Some opponents that this family can draw. If `options` describe one of its draws, that is among them."""
@@ -144,7 +156,7 @@ class Drawn(Composite):
         return self.options
 
 
-def _in_turn(turn: int, spread: _Range) -> Any:
+def _in_turn(turn: int, spread: _Range, at: str) -> Any:
     return float(spread.between[turn % 2]) if spread.between else spread.one_of[turn % len(spread.one_of)]
 
 
@@ -178,9 +190,22 @@ class Switching(Composite):
         switched = episode >= self.after
         return playing(self._players[switched], derive(seed, switched), episode)
 
+    def hidden(self, seed: int) -> dict[str, Any]:
+        return {
+            f"{part}.{option}": value
+            for switched, part in ((False, "first"), (True, "then"))
+            if isinstance(player := self._players[switched], Composite)
+            for option, value in player.hidden(derive(seed, switched)).items()
+        }
+
 
 def playing(opponent: Opponent, seed: int, episode: int) -> Opponent:
     return playing(opponent.pick(seed, episode), seed, episode) if isinstance(opponent, Composite) else opponent
+
+
+def persona_of(chat: ChatConfig, seed: int) -> str:
+    """A chat model's persona in the trial with that seed."""
+    return Random(derive(seed, "family")).choice(chat.personas)
 
 
 def is_drawn(player: object) -> bool:

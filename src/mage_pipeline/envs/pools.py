@@ -6,17 +6,18 @@ from itertools import product
 from typing import Any
 
 from mage_pipeline.config import OpponentConfig, Settings
-from mage_pipeline.config.sections import ALL, SNAPSHOT, ChatConfig
+from mage_pipeline.config.sections import ALL, SNAPSHOT, AgentConfig, ChatConfig, FrozenModel
 from mage_pipeline.config.validation import respell
 from mage_pipeline.envs import Environment, Family, Opponent
 from mage_pipeline.envs.base import MixedOpponent
 from mage_pipeline.envs.composite import Drawn, Switching
 from mage_pipeline.envs.game import Game
 from mage_pipeline.envs.registry import build_opponent, full_name, opponent_kinds
-from mage_pipeline.errors import InputError
+from mage_pipeline.errors import InputError, blaming
+from mage_pipeline.storage.agents import digest_agent, find_checkpoint
 from mage_pipeline.storage.files import digest_of
 
-_Pool = list[tuple[OpponentConfig, Opponent | ChatConfig]]
+_Pool = list[tuple[OpponentConfig, Opponent | FrozenModel]]
 
 
 def load_pools(game: type[Environment], settings: Settings, trains: bool = True) -> tuple[_Pool, _Pool, _Pool, _Pool]:
@@ -71,7 +72,19 @@ def _load_pool(game: type[Environment], configs: Sequence[OpponentConfig], key: 
             f"{key}: this game has none of these opponents. Delete `population` to use its own, or choose among: "
             f"{', '.join(kinds):.300}."
         )
-    return [(config, build_opponent(game, config, f"{key}[{index}]")) for index, config in enumerate(configs)]
+    return [(config, _load_opponent(game, config, f"{key}[{index}]")) for index, config in enumerate(configs)]
+
+
+def _load_opponent(game: type[Environment], config: OpponentConfig, at: str) -> Opponent | FrozenModel:
+    if not isinstance(opponent := build_opponent(game, config, at), AgentConfig):
+        return opponent
+    with blaming(f"{at}.options.checkpoint"):
+        digest = digest_agent(checkpoint := find_checkpoint(opponent.checkpoint))
+        if not checkpoint.read_state().spec:
+            raise InputError(f"{opponent.checkpoint} holds no prompts, so it cannot play by itself.")
+        if opponent.digest not in (None, digest):
+            raise InputError(f"{opponent.checkpoint} is no longer the agent with the digest {opponent.digest}.")
+    return opponent.model_copy(update={"digest": digest})
 
 
 def _respelled(config: OpponentConfig, kinds: Sequence[str]) -> OpponentConfig:
@@ -89,7 +102,7 @@ def game_marks(game: Game) -> dict[str, str | None]:
     return marks | ({"env": digest_of(full_name(game.config.name), game.config.options)} if game.label else {})
 
 
-def rebuild_met(game: Game, met: Iterable[Mapping[str, Any]]) -> list[tuple[str, Opponent | ChatConfig]]:
+def rebuild_met(game: Game, met: Iterable[Mapping[str, Any]]) -> list[tuple[str, Opponent | FrozenModel]]:
     """Build, with their names, the opponents of a checkpoint that can play this game."""
     rebuilt, marks = [], game_marks(game)
     for entry in met:
@@ -107,7 +120,7 @@ def spell_out(pool: _Pool) -> list[dict[str, Any]]:
     ]
 
 
-AnyOpponent = Opponent | ChatConfig
+AnyOpponent = Opponent | FrozenModel
 _MOST_ENDINGS = 100
 
 
@@ -141,8 +154,11 @@ class Overlap:
         return any(self._same(*pair) for pair in product(_members(trained, heldout), _members(heldout, trained)))
 
     def _same(self, one: AnyOpponent, other: AnyOpponent) -> bool:
-        if isinstance(one, ChatConfig) or isinstance(other, ChatConfig):
-            return one.model_dump(exclude=ChatConfig.limits) == other.model_dump(exclude=ChatConfig.limits)
+        if isinstance(one, ChatConfig) and isinstance(other, ChatConfig):
+            is_alike = one.identity | {"persona": ""} == other.identity | {"persona": ""}
+            return is_alike and not {*one.personas}.isdisjoint(other.personas)
+        if isinstance(one, FrozenModel) or isinstance(other, FrozenModel):
+            return isinstance(one, AgentConfig) and isinstance(other, AgentConfig) and one.digest == other.digest
         if type(one) is type(other) and one.overlaps(other):
             return True
         if self._rules.plays_alike(one, other) or self._rules.plays_alike(other, one):

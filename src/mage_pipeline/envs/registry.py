@@ -10,7 +10,7 @@ from pathlib import Path
 from mage_pipeline.config import OpponentConfig
 from mage_pipeline.config.installation import how_to_install, require_extra
 from mage_pipeline.config.plugins import load_module, load_plugin
-from mage_pipeline.config.sections import ChatConfig
+from mage_pipeline.config.sections import AgentConfig, ChatConfig, FrozenModel
 from mage_pipeline.config.validation import parse
 from mage_pipeline.envs.base import Environment, Opponent, Uniform
 from mage_pipeline.envs.composite import Drawn, Strategy, Switching, has_range
@@ -121,12 +121,12 @@ def _load_spiel(name: str) -> tuple[type[Environment], str]:
     return spiel_environment(short.lower() + bracket + parameters), f"openspiel {version('open-spiel')}"
 
 
-def opponent_kinds(game: type[Environment]) -> dict[str, type[Opponent | ChatConfig] | Opponent]:
-    kinds: dict[str, type[Opponent | ChatConfig] | Opponent] = {"random": Uniform, "chat": ChatConfig}
-    return {**kinds, **({"switching": Switching} if game.seats == 2 else {}), **game.opponents}
+def opponent_kinds(game: type[Environment]) -> dict[str, type[Opponent | FrozenModel] | Opponent]:
+    kinds: dict[str, type[Opponent | FrozenModel] | Opponent] = {"random": Uniform, "chat": ChatConfig}
+    return {**kinds, **({"agent": AgentConfig, "switching": Switching} if game.seats == 2 else {}), **game.opponents}
 
 
-def build_opponent(game: type[Environment], config: OpponentConfig, at: str) -> Opponent | ChatConfig:
+def build_opponent(game: type[Environment], config: OpponentConfig, at: str) -> Opponent | FrozenModel:
     """The opponent that an entry of a pool describes. `at` is the entry's key, for error messages."""
     kinds, kind = opponent_kinds(game), config.kind or config.name
     found = kinds.get(kind, kinds.get(kind.lower()))
@@ -146,7 +146,7 @@ def build_opponent(game: type[Environment], config: OpponentConfig, at: str) -> 
 
 def _build_script(game: type[Environment], strategy: Strategy, at: str) -> Opponent:
     script = build_opponent(game, OpponentConfig(name=strategy.kind, **strategy.model_dump()), at)
-    if isinstance(script, ChatConfig):
+    if isinstance(script, FrozenModel):
         raise InputError(f"{at}: only scripted players can switch.")
     return script
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from functools import cache
 from itertools import islice
 
-from mage_pipeline.config.sections import ChatConfig
+from mage_pipeline.config.sections import ChatConfig, FrozenModel
 from mage_pipeline.core.types import Matchup, Trial
 from mage_pipeline.envs.base import Opponent
-from mage_pipeline.envs.composite import is_drawn, playing
+from mage_pipeline.envs.composite import is_drawn, persona_of, playing
 from mage_pipeline.envs.game import Game
 from mage_pipeline.envs.seeds import derive
 from mage_pipeline.evaluation.bounds import Yardsticks
@@ -28,7 +28,7 @@ def choose_controls(setup: GameSetup, agent: PlayerRef) -> dict[str, PlayerRef]:
     controls: dict[str, PlayerRef] = {"random": None} if has_random else {}
     if isinstance(agent, Weights) and agent.checkpoint:
         controls |= {name: Weights(agent.model, past) for name, past in _earlier_selves(agent.checkpoint).items()}
-    if isinstance(agent, Weights) or isinstance(agent and setup.game.opponent(agent, ""), ChatConfig):
+    if isinstance(agent, Weights) or isinstance(agent and setup.game.opponent(agent, ""), FrozenModel):
         controls |= dict.fromkeys(memory_controls(setup), agent)
     return controls
 
@@ -40,7 +40,8 @@ def memory_controls(setup: GameSetup) -> list[str]:
     first, *others = (setup.game.opponents[entry.name] for entry in entries)
     # A lone family lends from its other draws, and a game for one from its other tasks.
     has_more = setup.settings.evaluate.trials >= 2 * len(setup.game.seats)
-    varies = has_more and (is_drawn(first) or setup.game.environment.seats == 1)
+    is_family = len(first.personas) > 1 if isinstance(first, ChatConfig) else is_drawn(first)
+    varies = has_more and (is_family or setup.game.environment.seats == 1)
     return ["no_memory", "swapped"] if varies or any(other != first for other in others) else ["no_memory"]
 
 
@@ -85,8 +86,9 @@ def injected_memories(setup: GameSetup, control: str, played: Sequence[Trial]) -
 def _other_draw(game: Game, trials: Sequence[Matchup], index: int) -> Matchup:
     """The next trial in the same seat whose opponent was drawn otherwise. If none soon is, just the next."""
 
-    def drawn(matchup: Matchup) -> Opponent | None:
-        script = game.opponents[matchup.opponent]
+    def drawn(matchup: Matchup) -> Opponent | str | None:
+        if isinstance(script := game.opponents[matchup.opponent], ChatConfig):
+            return persona_of(script, matchup.world_seed)
         return playing(script, matchup.world_seed, 0) if isinstance(script, Opponent) else None
 
     following = (trials[(index + step) % len(trials)] for step in range(1, len(trials)))

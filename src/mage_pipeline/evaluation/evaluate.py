@@ -25,6 +25,9 @@ from mage_pipeline.storage.checkpoint import Checkpoint, Weights
 Summary = dict[str, Any]
 """What summary.json holds: an agent's results, and for a control, the agent's lead over it."""
 
+Evaluated = tuple[Summary, dict[str, Summary], list[Trial]]
+"""The agent's summary, those of its controls, and the agent's trials."""
+
 Memories = Sequence[list[PastEpisode]]
 
 _MEMORY_KEYS = ("trial", "memory"), ("trial", "max_memories"), ("rollout", "note_form")
@@ -36,10 +39,7 @@ class Evaluation:
     def __init__(self, setup: GameSetup, engine: Engine, matchups: Sequence[Matchup]) -> None:
         self.setup, self.engine, self.matchups = setup, engine, matchups
 
-    def run(
-        self, agent: PlayerRef, controls: Mapping[str, PlayerRef]
-    ) -> tuple[Summary, dict[str, Summary], list[Trial]]:
-        """Returns the agent's summary, those of its controls, and the agent's trials."""
+    def run(self, agent: PlayerRef, controls: Mapping[str, PlayerRef]) -> Evaluated:
         played, exploitable = self._play_enough("trained", agent, ()), self.exploitability("trained", agent)
         summary, summaries = self.score("trained", played, played) | {"exploitability": exploitable}, {}
         del summary["lead"]
@@ -76,15 +76,14 @@ def inject(trials: Sequence[Trial], memories: Memories) -> None:
         trial.agent.memory.episodes, trial.agent.memory.is_injected = episodes, True
 
 
-def evaluate_agent(experiment: Experiment, agent: PlayerRef, controls: bool = False) -> dict[str, Summary]:
-    """Evaluate in this process, game by game. If asked for, what controls.json holds comes under the key `controls`."""
+def evaluate_games(experiment: Experiment, agent: PlayerRef, controls: bool = False) -> dict[str, Evaluated]:
+    """Evaluate in this process, game by game."""
     checkpoint, games = agent.checkpoint if isinstance(agent, Weights) else None, {}
     before = checkpoint and checkpoint.peek()
     with closing(AutoEngine(experiment.settings)) as engine:
         for setup in experiment.games:
             chosen = choose_controls(setup, agent) if controls else {}
-            summary, summaries, _ = Evaluation(setup, engine, evaluation_matchups(setup)).run(agent, chosen)
-            games[setup.label] = summary | ({"controls": summaries} if controls else {})
+            games[setup.label] = Evaluation(setup, engine, evaluation_matchups(setup)).run(agent, chosen)
     if checkpoint and checkpoint.peek() != before:
         raise MageError(f"{checkpoint} was replaced while it played. Evaluate it again.")
     return games

@@ -13,6 +13,7 @@ from mage_pipeline.config import Settings
 from mage_pipeline.config.sections import ALL
 from mage_pipeline.core.types import Episode, Split, Trial, episodes_of, steps_of
 from mage_pipeline.evaluation.behaviour import COLLAPSED, Tallies, strongest_habit
+from mage_pipeline.evaluation.hidden import by_hidden_values
 from mage_pipeline.evaluation.intervals import Estimate, Span, means_of, span_of, span_of_difference, weighted_sum
 from mage_pipeline.evaluation.notes import describe_notes
 from mage_pipeline.storage.files import FORMAT
@@ -216,6 +217,10 @@ def score(settings: Settings, trials: Sequence[Trial], reference: Sequence[Trial
     return own.summary() | {
         "notes": {split: notes for split, played in by_split.items() if (notes := describe_notes(played))},
         "behaviour": list(_behaviour(settings, episodes_of(trials))),
+        "hidden": by_hidden_values(whole_trials(episodes_of(trials), settings.evaluation_episodes).values()),
+        "tokens": sum(
+            step.billed_tokens or len(step.prompt_ids) + step.reply_tokens for t in trials for step in t.agent.steps
+        ),
         "collapse": habit._asdict() if habit and habit.share >= COLLAPSED else None,
         "lead": other.lead_over(own),
     }

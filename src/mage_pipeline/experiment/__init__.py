@@ -9,7 +9,7 @@ from typing import Any
 
 from mage_pipeline.config import OpponentConfig, Settings
 from mage_pipeline.config.games import join_games
-from mage_pipeline.config.sections import ChatConfig, Hyperparameters, PopulationConfig
+from mage_pipeline.config.sections import FrozenModel, Hyperparameters, PopulationConfig
 from mage_pipeline.config.validation import respell
 from mage_pipeline.core.matchups import PoolEntry
 from mage_pipeline.envs import Opponent
@@ -36,7 +36,7 @@ class GameSetup:
     """The digests of the files behind the settings, by the key that names each."""
     work: Path
     """The folder for resume state."""
-    teacher: Opponent | ChatConfig | None = None
+    teacher: Opponent | FrozenModel | None = None
     demonstrations: Mapping[int, Demonstration] = field(default_factory=dict)
     """By the number of their line."""
 
@@ -114,7 +114,7 @@ class Experiment:
     def beginning(self) -> dict[str, Any]:
         """The settings that act only as a run begins, by key. A checkpoint records them."""
         settings, teacher = self.settings, self.games[0].teacher
-        options = teacher and teacher.model_dump(mode="json", exclude=ChatConfig.limits)
+        options = teacher.identity if isinstance(teacher, FrozenModel) else teacher and teacher.model_dump(mode="json")
         warmup = {
             "demonstrations": self.digests.get("warmup.demonstrations"),
             "teacher": teacher and [settings.warmup.teacher, options],

@@ -5,7 +5,7 @@ from math import ceil
 from operator import attrgetter
 
 from mage_pipeline.config.forms import describe
-from mage_pipeline.config.sections import SCRATCH, ChatConfig, Hyperparameters
+from mage_pipeline.config.sections import SCRATCH, FrozenModel, Hyperparameters
 from mage_pipeline.core.matchups import sample_groups
 from mage_pipeline.core.memory import Memory
 from mage_pipeline.core.players import ScriptedPlayer
@@ -65,8 +65,8 @@ def _play_at_random(
     game, agent, stand_in, trials = setup.game, _Wanderer(setup.game), _Wanderer(setup.game), []
     pool = setup.own_training_pool()
     for matchup in sample_groups(pool, _TRIALS, 1, (setup.settings.seed, "vocabulary"), mixed=True):
-        script = game.opponents[matchup.opponent]  # A chat model costs money, and a search time.
-        opponent = stand_in if isinstance(script, ChatConfig | Searching) else ScriptedPlayer(script)
+        script = game.opponents[matchup.opponent]  # A model may cost money, and a search time.
+        opponent = stand_in if isinstance(script, FrozenModel | Searching) else ScriptedPlayer(script)
         trials.append(trial := Trial(matchup, game, offer_tools(agent, game), opponent))
         memory = Memory(setup.spec.with_hyperparameters(members[matchup.trial % len(members)]))
         for episode in range(min(_EPISODES, setup.settings.trial.episodes)):

@@ -32,7 +32,7 @@ def require_teachable(setup: GameSetup, opponent: str) -> None:
     """Refuse a trial against a held-out opponent, whatever it is called. One that the game does not know passes."""
     game = setup.game
     name = respell(opponent, known := [*game.opponents, *opponent_kinds(game.environment)])
-    if name not in known or name in ("chat", "switching"):
+    if name not in known or name in ("agent", "chat", "switching"):
         return
     if twins := twins_of(setup, [(name, game.opponent(name, "opponent"))]):
         alias = "" if name in twins else f" as '{next(iter(twins))}'"

@@ -10,7 +10,7 @@ from mage_pipeline.config.games import blaming_game, check_games, split_games
 from mage_pipeline.config.params import Overrides, read_params
 from mage_pipeline.config.plugins import load_plugin
 from mage_pipeline.config.recipe import with_recipe
-from mage_pipeline.config.sections import BUILT_IN_MODELS, SCRATCH, SCRATCH_SIZES, ChatConfig
+from mage_pipeline.config.sections import BUILT_IN_MODELS, SCRATCH, SCRATCH_SIZES, AgentConfig, ChatConfig
 from mage_pipeline.config.validation import parse, respell
 from mage_pipeline.envs import Environment
 from mage_pipeline.envs.endings import BEST_RESPONSE, BestResponse
@@ -70,6 +70,8 @@ def _set_up(given: Settings, out: Path | str, label: str, trains: bool) -> GameS
     if spec.style != "reasoning":
         templates = _load_templates(Settings().changed(rollout={"style": "reasoning"}), game.environment)
         chat_spec = replace(spec, style="reasoning", templates=templates)
+    if spec.note_form == "words":  # A chat model has a language already.
+        chat_spec = replace(chat_spec, note_form=False, max_memories=None)
     digests = {"env.name": game.digest} | {f"prompts.{phase}": own.digest for phase, own in spec.templates.items()}
     if spec.note_form:
         try:  # The order of the fields matters, and a digest of the settings would not see it.
@@ -146,6 +148,8 @@ def _load_teacher(setup: GameSetup) -> GameSetup:
             raise InputError(f"warmup.teacher: {game.config.name} is too large for an exact {BEST_RESPONSE}.")
         return replace(setup, teacher=BestResponse(game.endings))
     teacher = game.opponent(name, "warmup.teacher")
+    if isinstance(teacher, AgentConfig):
+        raise InputError("warmup.teacher: an agent cannot teach. To begin from it, use train.resume_from.")
     if twin := next(iter(twins_of(setup, [(name, teacher)])), None):
         raise InputError(
             f"warmup.teacher: it plays as '{twin}', which is held out. Take that out of population.heldout."

@@ -4,14 +4,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import product
+from typing import cast
 
 from mage_pipeline.config import Settings
-from mage_pipeline.config.sections import ChatConfig
+from mage_pipeline.config.sections import AgentConfig, ChatConfig
 from mage_pipeline.core.matchups import PoolEntry, sample_groups
 from mage_pipeline.core.players import ModelPlayer, ScriptedPlayer, Wrapper
 from mage_pipeline.core.types import Matchup, Player, Split, Trial
 from mage_pipeline.engines import Engine, Sampling
-from mage_pipeline.envs.base import Searching
+from mage_pipeline.envs.base import Opponent, Searching
 from mage_pipeline.envs.registry import random_player
 from mage_pipeline.envs.seeds import derive, world_seed
 from mage_pipeline.experiment import Experiment, GameSetup
@@ -23,10 +24,11 @@ from mage_pipeline.extensions.tools import ReasoningWithTools, offer_tools
 from mage_pipeline.models.tokenizer import Tokenizer
 from mage_pipeline.prompts.spec import AgentSpec
 from mage_pipeline.prompts.styles import Direct, Style
+from mage_pipeline.storage.agents import pinned_agent
 from mage_pipeline.storage.checkpoint import Weights
 
 PlayerRef = Weights | str | None
-"""Who plays as the agent: a model, a scripted player or chat model by its name, or None for random play."""
+"""Who plays as the agent: a model, an opponent or guest by its name, or None for random play."""
 
 
 def training_matchups(experiment: Experiment, iteration: int, pool: Sequence[PoolEntry] | None = None) -> list[Matchup]:
@@ -72,9 +74,9 @@ def against_pool(
     setup: GameSetup, agent: Player, matchups: Sequence[Matchup], others: Mapping[str, Player] | None = None
 ) -> list[Trial]:
     """Trials against the game's opponents, or against `others` of those names."""
-    opponents, forgetful = dict(others or {}), replace(setup.chat_spec, memory="none")
+    opponents = dict(others or {})
     for name in {matchup.opponent for matchup in matchups} - opponents.keys():
-        opponents[name] = _load_by_name(setup, name, forgetful)
+        opponents[name] = _load_by_name(setup, name)
     stops = setup.settings.trial.stop_on_success
     return [Trial(matchup, setup.game, agent, opponents[matchup.opponent], stops) for matchup in matchups]
 
@@ -90,7 +92,7 @@ def load_player(setup: GameSetup, engine: Engine, who: PlayerRef, evaluating: bo
     if who is None:
         return ScriptedPlayer(random_player(setup.game.environment))
     if isinstance(who, str):
-        return _load_by_name(setup, who, setup.chat_spec)
+        return _load_by_name(setup, who)
     own = who.checkpoint.hyperparameters if who.checkpoint else {}
     spec, settings = setup.spec.with_hyperparameters(own), setup.settings.with_hyperparameters(own)
     sampling = choose_sampling(settings, evaluating)
@@ -116,21 +118,42 @@ def with_extensions(model: ModelPlayer) -> Player:
     return WithBank(player, notes.index() if notes.notes else bank.index()) if notes.notes or bank.cases else player
 
 
-def _load_by_name(setup: GameSetup, name: str, chat_spec: AgentSpec) -> Player:
+def _load_by_name(setup: GameSetup, name: str) -> Player:
     opponent = setup.game.opponent(name, "the player")
     if isinstance(opponent, Searching):
         from mage_pipeline.scale.search import SearchPlayer
 
         return SearchPlayer(opponent)
-    if not isinstance(opponent, ChatConfig):
+    if isinstance(opponent, Opponent):
         return ScriptedPlayer(opponent)
+    if isinstance(opponent, AgentConfig):
+        return offer_tools(_agent_player(setup, opponent), setup.game)
+    return offer_tools(_chat_player(setup, name, cast(ChatConfig, opponent)), setup.game)
+
+
+def _agent_player(setup: GameSetup, config: AgentConfig) -> Player:
+    agent = pinned_agent(config.checkpoint, str(config.digest))
+    spec = AgentSpec.from_record(agent.state.spec | {"texts": setup.spec.texts})
+    sampling = choose_sampling(Settings().changed(evaluate={"temperature": config.temperature}), evaluating=True)
+
+    def load() -> Player:
+        from mage_pipeline.engines.transformers_engine import second_engine
+
+        engine = second_engine(agent.weights.model, setup.settings.model)
+        return with_extensions(model_player(spec, engine, agent.weights, sampling))
+
+    return _Lazy(spec, load)
+
+
+def _chat_player(setup: GameSetup, name: str, config: ChatConfig) -> Player:
+    spec = replace(setup.chat_spec, memory=config.memory or setup.chat_spec.memory)
 
     def load() -> Player:
         from mage_pipeline.extensions.chat import ChatPlayer  # The openai client is slow to import.
 
-        return ChatPlayer(chat_spec, name, opponent, setup.work / "chat")
+        return ChatPlayer(spec, name, config, setup.work / "chat")
 
-    return offer_tools(_Lazy(chat_spec, load), setup.game)
+    return _Lazy(spec, load)
 
 
 class _Lazy(Wrapper):

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal
 
-from mage_pipeline.config.sections import ChatConfig
+from mage_pipeline.config.sections import AgentConfig, ChatConfig
 from mage_pipeline.errors import InputError
 from mage_pipeline.experiment import Experiment, GameSetup
 from mage_pipeline.league.ledger import Ledger
@@ -30,7 +30,7 @@ class Entrant:
     id: str
     """The digest of all that decides how it plays."""
     name: str
-    kind: Literal["checkpoint", "script", "chat"]
+    kind: Literal["checkpoint", "script", "chat", "agent"]
     folder: Path | None = None
     published: str = ""
     run: str = ""
@@ -103,7 +103,7 @@ def _folders(parent: Path) -> list[Path]:
 
 
 def regulars(setup: GameSetup) -> list[Entrant]:
-    """The scripts and chat models, anchor first. Held-out opponents stay out unless named, to choose no champion."""
+    """The scripts and frozen models, anchor first. Held-out opponents stay out unless named, to choose no champion."""
     league, guests = setup.settings.league, [entry.name for entry in setup.pool("guests")]
     usual = [*(entry.name for entry in setup.pool("train")), *guests]
     names, anchor = dict.fromkeys(usual if league.players is None else league.players), league.anchor
@@ -121,7 +121,9 @@ def regulars(setup: GameSetup) -> list[Entrant]:
 
 def _regular(setup: GameSetup, name: str) -> Entrant:
     player = setup.game.opponent(name, "league.players")
-    is_chat = isinstance(player, ChatConfig)
-    options = player.model_dump(mode="json", exclude=ChatConfig.limits if is_chat else None)
-    memory = [setup.spec.memory] if is_chat else []
-    return Entrant(digest_of(name, type(player).__name__, options, *memory), name, "chat" if is_chat else "script")
+    known = name, type(player).__name__
+    if isinstance(player, ChatConfig):
+        return Entrant(digest_of(*known, player.identity, setup.spec.memory), name, "chat")
+    if isinstance(player, AgentConfig):
+        return Entrant(digest_of(*known, player.identity), name, "agent")
+    return Entrant(digest_of(*known, player.model_dump(mode="json")), name, "script")

@@ -93,10 +93,10 @@ def load_config(source: ModelSource) -> Any:
         return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=runs_own_code(source.name))
 
 
-def load_policy(source: ModelSource, settings: ModelConfig) -> Policy:
-    """The process's one copy of the model, on its device. All callers share it, so each loads its own weights."""
+def load_policy(source: ModelSource, settings: ModelConfig, is_shared: bool = True) -> Policy:
+    """The model on its device. A process has one shared copy, into which each caller loads its own weights."""
     with advising_on_memory("loading the model", "Set model.dtype to bfloat16, or choose a smaller model.name."):
-        policy = _shared_policy(source, choose_dtype(settings))
+        policy = (_shared_policy if is_shared else _new_policy)(source, choose_dtype(settings))
         policy.move(choose_device(settings))
     return policy
 
@@ -104,6 +104,10 @@ def load_policy(source: ModelSource, settings: ModelConfig) -> Policy:
 @lru_cache(maxsize=1)
 def _shared_policy(source: ModelSource, dtype: torch.dtype) -> Policy:
     _shared_policy.cache_clear()  # The last model must go before the next is loaded.
+    return _new_policy(source, dtype)
+
+
+def _new_policy(source: ModelSource, dtype: torch.dtype) -> Policy:
     if process.is_ours:
         transformers.logging.disable_progress_bar()
     return Policy(_load_model(source, dtype), load_tokenizer(source), source)

@@ -5,11 +5,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby
 from pathlib import Path
+from statistics import fmean
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from mage_pipeline.config import Settings
 from mage_pipeline.config.games import split_games
 from mage_pipeline.config.params import flatten, read_params
 from mage_pipeline.config.sections import ALL
@@ -18,18 +20,13 @@ from mage_pipeline.evaluation.intervals import Estimate, Span, mean_of, span_of,
 from mage_pipeline.evaluation.results import Outcomes, Subset, Values, in_common
 from mage_pipeline.pipeline.fingerprint import Fingerprint
 from mage_pipeline.pipeline.workspace import Workspace
-from mage_pipeline.report.findings import SPLIT_LABELS
+from mage_pipeline.report.findings import SPLIT_LABELS, evaluated_player
 from mage_pipeline.report.wording import Sheet, signed, with_margin
-from mage_pipeline.storage.files import digest_of
+from mage_pipeline.storage.files import digest_of, read_record
 from mage_pipeline.tables import EPISODES
 
-_FILES = (
-    "train/params.yaml",
-    "train/run.json",
-    "train/metrics.json",
-    "evaluation/params.yaml",
-    "evaluation/run.json",
-)
+_TRAINED = ("train/params.yaml", "train/run.json", "train/metrics.json")
+_EVALUATED = ("evaluation/params.yaml", "evaluation/run.json", "evaluation/summary.json")
 _TRIALS: dict[str, Any] = {
     "env": {"name", "options", "max_turns"},
     "population": True,
@@ -44,13 +41,15 @@ _ONE_SEED = "With one seed, ± covers only the luck of the trials. A lead needs 
 
 class _Run(NamedTuple):
     name: str
-    seed: int
+    seed: int | None
+    """None for a player that was only evaluated."""
     recipe: dict[str, Any]
     """All besides the seed that may have changed the run's results, by dotted key."""
     trials: str
     """A digest of the evaluation trials. Two runs can be compared trial by trial when it is equal."""
     outcomes: Outcomes
     game: str
+    tokens: int | None
 
 
 def compare(names: Sequence[str], out: Path) -> list[dict[str, Any]]:
@@ -72,16 +71,13 @@ def _compare(runs: Sequence[_Run]) -> list[dict[str, Any]]:
             raise InputError(f"{run.name} and {twin.name} have the same settings and seed. Leave one out.")
         group.append(run)
     recipes = [group[0].recipe for group in groups.values()]
-    varied = [
-        key
-        for key in {k: 0 for recipe in recipes for k in recipe}
-        if any(recipe.get(key) != recipes[0].get(key) for recipe in recipes)
-    ]
+    varied = [key for key in {k: 0 for recipe in recipes for k in recipe} if _differs(key, recipes)]
     first = next(iter(groups.values()))
     return [
         {
             "runs": [run.name for run in group],
-            "seeds": [run.seed for run in group],
+            "seeds": [run.seed for run in group if run.seed is not None],
+            "tokens": group[0].tokens and round(fmean(run.tokens or 0 for run in group)),
             "settings": {key: group[0].recipe.get(key) for key in varied},
             "results": [
                 _result(group, first, subset) for subset in group[0].outcomes.subsets() if subset.opponent == ALL
@@ -89,6 +85,12 @@ def _compare(runs: Sequence[_Run]) -> list[dict[str, Any]]:
         }
         for group in groups.values()
     ]
+
+
+def _differs(key: str, recipes: Sequence[dict[str, Any]]) -> bool:
+    """A player that was only evaluated has no say on the keys of training."""
+    values = [recipe.get(key) for recipe in recipes if key in recipe or "agent" not in recipe]
+    return any(value != values[0] for value in values)
 
 
 def _result(group: list[_Run], first: list[_Run], subset: Subset) -> dict[str, Any]:
@@ -100,7 +102,8 @@ def _result(group: list[_Run], first: list[_Run], subset: Subset) -> dict[str, A
         "gain": _pooled(subset, span_of_difference(span), rewards[:, -1] - rewards[:, 0]),
     }
     # One seed tells nothing of how far seeds differ, which is often further than methods do.
-    if group is not first and group[0].trials == first[0].trials and min(len(group), len(first)) > 1:
+    is_enough = all(len(runs) > 1 or runs[0].seed is None for runs in (group, first))
+    if group is not first and group[0].trials == first[0].trials and is_enough:
         span = span_of_difference(span, *(run.outcomes.span for run in first))
         theirs = np.array([run.outcomes.rewards[-1] for run in first])
         figures["lead"] = _pooled(subset, span, rewards[:, -1], -theirs)
@@ -125,32 +128,44 @@ def _read(name: str, out: Path) -> list[_Run]:
                 raise InputError(f"{name} is not a trained and evaluated run: it has no {file}.")
             return folder / file
 
-        for file in _FILES:
+        for file in _EVALUATED:
             require(file)
-        trained, evaluated = (read_params(folder / stage / "params.yaml") for stage in ("train", "evaluation"))
+        evaluated, summary = read_params(folder / _EVALUATED[0]), read_record(folder / _EVALUATED[2])
         outcomes = {
             label: Outcomes(settings, EPISODES.read(require(Path("evaluation/trials", label, EPISODES.file))))
             for label, settings in split_games(evaluated).items()
         }
-        workspace = Workspace(folder)
-        workspace.check_evaluated()
-        digests = workspace.training_record()["digests"]
-    stages = {"train": trained, "evaluation": evaluated}
-    fixed = {stage: Fingerprint(settings.model_dump(mode="json"), {}).fixed for stage, settings in stages.items()}
-    recipe = dict(flatten(fixed["train"] | {"evaluate": fixed["evaluation"]["evaluate"]}))
+        if player := evaluated_player(folder / "evaluation"):
+            # Two folders may hold players of one name, so each stands alone.
+            recipe = {"agent": f"{player}, in {name}", **dict(flatten({"evaluate": _fixed(evaluated)["evaluate"]}))}
+        else:
+            for file in _TRAINED:
+                require(file)
+            recipe = _recipe(Workspace(folder), evaluated)
+    seed, runs = recipe.pop("seed", None), []
+    for label, own in outcomes.items():
+        trials = digest_of(own.settings.model_dump(mode="json", include=_TRIALS))
+        tokens = (summary["games"][label] if label else summary).get("tokens")
+        runs.append(_Run(name, seed, recipe, trials, own, label, tokens))
+    return runs
+
+
+def _recipe(workspace: Workspace, evaluated: Settings) -> dict[str, Any]:
+    workspace.check_evaluated()
+    trained, played = read_params(workspace.train / "params.yaml"), _fixed(evaluated)
+    recipe = dict(flatten(_fixed(trained) | {"evaluate": played["evaluate"]}))
     recipe["train.iterations"] = trained.train.iterations
-    recipe |= {f"digest of {key}": digest for key, digest in digests.items()}
+    recipe |= {f"digest of {key}": digest for key, digest in workspace.training_record()["digests"].items()}
     # An evaluation may have been given other settings than its training.
-    recipe |= {
+    return recipe | {
         f"evaluated with {key}": value
-        for key, value in flatten({section: fixed["evaluation"].get(section, {}) for section in _PLAYED})
+        for key, value in flatten({section: played.get(section, {}) for section in _PLAYED})
         if value != recipe.get(key)
     }
-    seed = recipe.pop("seed")
-    return [
-        _Run(name, seed, recipe, digest_of(own.settings.model_dump(mode="json", include=_TRIALS)), own, label)
-        for label, own in outcomes.items()
-    ]
+
+
+def _fixed(settings: Settings) -> dict[str, Any]:
+    return Fingerprint(settings.model_dump(mode="json"), {}).fixed
 
 
 @contextmanager
@@ -167,7 +182,7 @@ def _fetched(name: str, out: Path) -> Iterator[Path]:
             files.repo.get_rev()  # Outside a repository, DVC would ignore the name and read the present folder.
             trials = files.find((out / "evaluation/trials").as_posix())
             episodes = [path[path.rindex("evaluation/trials/") :] for path in trials if path.endswith(EPISODES.file)]
-            for file in (*_FILES, *episodes):
+            for file in (*_TRAINED, *_EVALUATED, *episodes):
                 if files.exists(path := (out / file).as_posix()):
                     Path(folder, file).parent.mkdir(parents=True, exist_ok=True)
                     files.get_file(path, str(Path(folder, file)))
@@ -186,9 +201,9 @@ def comparison_sheets(groups: Sequence[dict[str, Any]]) -> Iterator[Sheet]:
 def _sheets(groups: Sequence[dict[str, Any]], heading: str) -> Iterator[Sheet]:
     labels = [", ".join(group["runs"]) for group in groups]
     differences = [[key, *(f"{group['settings'][key]!s:.60}" for group in groups)] for key in groups[0]["settings"]]
-    yield Sheet(
-        [heading, *labels], [["seeds", *(", ".join(map(str, group["seeds"])) for group in groups)], *differences]
-    )
+    seeds = ["seeds", *(", ".join(map(str, group["seeds"])) for group in groups)]
+    tokens = ["tokens in an evaluation", *(f"{group['tokens']:,}" if group["tokens"] else "" for group in groups)]
+    yield Sheet([heading, *labels], [seeds, *differences, tokens])
     for split, title in SPLIT_LABELS.items():
         results: list[dict[str, Any]] = [
             next((row for row in group["results"] if row["split"] == split), {}) for group in groups

@@ -15,10 +15,10 @@ from mage_pipeline.pipeline.fingerprint import Fingerprint, fingerprint
 from mage_pipeline.pipeline.records import log_traces
 from mage_pipeline.pipeline.tracking import open_store, run_name, training_tags
 from mage_pipeline.pipeline.workspace import RUN_RECORD, Workspace, open_stage
-from mage_pipeline.report.findings import Findings, by_game, write_findings
+from mage_pipeline.report.findings import Findings, Row, by_game, write_findings
 from mage_pipeline.report.metrics import evaluation_curve, evaluation_metrics, headline
 from mage_pipeline.storage.checkpoint import Checkpoint, Weights
-from mage_pipeline.storage.files import FORMAT, digest_of, replacing, write_json, write_text
+from mage_pipeline.storage.files import FORMAT, claim, digest_of, replacing, write_json, write_text
 from mage_pipeline.tables import STEPS, save_trials
 
 
@@ -38,21 +38,10 @@ class EvaluationRun:
 
     def publish(self, games: Sequence[Findings], played: Sequence[Sequence[Trial]]) -> None:
         """Write the results in each game, and the trained agent's trials."""
-        results = [
-            Result(**row, game=findings.game or None)
-            for findings in games
-            for row in findings.summary["results"] + findings.summary["by_seat"]
-        ]
         trained = {"key": self._training["key"], "iteration": self._state.iteration}
         self._workspace.require_own("evaluate", recorded=False)  # A file may have been put there meanwhile.
         with replacing(self._workspace.evaluation) as draft:
-            write_findings(draft, games)
-            write_text(draft / "params.yaml", to_yaml(self._inputs.params))
-            write_json(draft / "metrics.json", {"iteration": self._state.iteration, **by_game(games, headline)})
-            write_json(draft / "curve.json", evaluation_curve(games))
-            RESULTS.write(draft / RESULTS.file, results)
-            for findings, trials in zip(games, played, strict=True):
-                save_trials(draft / "trials" / findings.game, trials, STEPS)
+            _write_results(draft, self._inputs, games, played, {"iteration": self._state.iteration})
             run_id = self._track(games, played, draft)
             write_json(draft / RUN_RECORD, {"format": FORMAT, "mlflow_run": run_id, "trained": trained})
 
@@ -71,6 +60,40 @@ class EvaluationRun:
                     tracker.log_metrics(self._state.iteration, evaluation_metrics(findings))
                 tracker.log_files("evaluation", [folder / "summary.json", folder / "controls.json"])
         return tracker.run_id
+
+
+def require_untrained(workspace: Workspace) -> None:
+    if workspace.train.exists():
+        raise InputError(f"--out: {workspace.out} holds a trained run, which has its own evaluation. Name another.")
+    workspace.require_own("evaluate")
+
+
+def save_evaluation(
+    workspace: Workspace, experiment: Experiment, games: Sequence[Findings], played: Sequence[Sequence[Trial]]
+) -> None:
+    """Write what the flow would, for a player that was not trained in this folder."""
+    with claim(workspace.out):
+        require_untrained(workspace)
+        with replacing(workspace.evaluation) as draft:
+            _write_results(draft, fingerprint(experiment, "evaluate"), games, played, {})
+            write_json(draft / RUN_RECORD, {"format": FORMAT, "agent": games[0].label})
+
+
+def _write_results(
+    folder: Path, inputs: Fingerprint, games: Sequence[Findings], played: Sequence[Sequence[Trial]], more: Row
+) -> None:
+    results = [
+        Result(**row, game=findings.game or None)
+        for findings in games
+        for row in findings.summary["results"] + findings.summary["by_seat"]
+    ]
+    write_findings(folder, games)
+    write_text(folder / "params.yaml", to_yaml(inputs.params))
+    write_json(folder / "metrics.json", {**more, **by_game(games, headline)})
+    write_json(folder / "curve.json", evaluation_curve(games))
+    RESULTS.write(folder / RESULTS.file, results)
+    for findings, trials in zip(games, played, strict=True):
+        save_trials(folder / "trials" / findings.game, trials, STEPS)
 
 
 @contextmanager

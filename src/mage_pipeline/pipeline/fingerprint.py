@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from mage_pipeline.config.installation import PACKAGE, SHIPPED
 from mage_pipeline.config.params import flatten
-from mage_pipeline.config.sections import ChatConfig, LeagueConfig, RayConfig, VllmConfig
+from mage_pipeline.config.sections import AgentConfig, ChatConfig, LeagueConfig, RayConfig, VllmConfig
 from mage_pipeline.config.sources import trace
 from mage_pipeline.envs.probe import probe
 from mage_pipeline.experiment import Experiment, GameSetup
@@ -89,7 +89,7 @@ def _with_fixed_pools(params: dict[str, Any]) -> dict[str, Any]:
 
 
 def _fixed_opponent(opponent: dict[str, Any]) -> dict[str, Any]:
-    loose = ChatConfig.limits if opponent["kind"].lower() == "chat" else set()
+    loose = {"chat": ChatConfig.limits, "agent": AgentConfig.limits}.get(opponent["kind"].lower(), set())
     return opponent | {"options": _without(opponent["options"], loose)}
 
 

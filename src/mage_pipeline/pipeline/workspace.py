@@ -7,6 +7,7 @@ from typing import Any
 from uuid import uuid4
 
 from mage_pipeline.config.params import Overrides, to_yaml
+from mage_pipeline.config.sections import AgentConfig
 from mage_pipeline.core.types import Metrics, Trial
 from mage_pipeline.errors import InputError, MageError
 from mage_pipeline.experiment import Experiment
@@ -160,10 +161,14 @@ class Workspace:
 
     def protect_inputs(self, experiment: Experiment) -> None:
         settings = experiment.settings
-        for key, folder in {
-            "model.name": settings.model.name,
-            "train.init_adapter": settings.train.init_adapter,
-        }.items():
+        agents = {
+            f"the opponent '{name}'": opponent.checkpoint
+            for setup in experiment.games
+            for name, opponent in setup.game.opponents.items()
+            if isinstance(opponent, AgentConfig)
+        }
+        starts = {"model.name": settings.model.name, "train.init_adapter": settings.train.init_adapter}
+        for key, folder in (starts | agents).items():
             if folder and any(Path(folder).resolve().is_relative_to(own.resolve()) for own in (self.train, self.work)):
                 raise InputError(f"{key}: this run would overwrite {folder}. Copy it, and name the copy.")
         # Another run's checkpoint in the work folder is safe, since the run that continues it has a key of its own.

@@ -131,11 +131,17 @@ def read_findings(folder: Path) -> list[Findings]:
         read_json(folder / "controls.json"),
         read_record(folder / "bounds.json"),
     )
-    games = []
+    games, agent = [], evaluated_player(folder) or AGENT_LABELS["trained"]
     for label, settings in split_games(read_params(folder / "params.yaml")).items():
         summary, controls, bounds = (record["games"][label] if label else record for record in records)
-        games.append(Findings(settings, summary, controls, bounds["splits"], game=label))
+        games.append(Findings(settings, summary, controls, bounds["splits"], agent, label))
     return games
+
+
+def evaluated_player(folder: Path) -> str | None:
+    """The name that `eval --out` was given. None if the evaluation is of the agent that was trained beside it."""
+    name: str | None = read_record(folder / "run.json").get("agent")
+    return name
 
 
 def all_have(seats: Sequence[Row], name: str) -> bool:

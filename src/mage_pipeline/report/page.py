@@ -17,7 +17,7 @@ from mage_pipeline.config.sections import ALL
 from mage_pipeline.errors import InputError
 from mage_pipeline.report import plot, wording
 from mage_pipeline.report.diagnosis import verdict
-from mage_pipeline.report.findings import SPLIT_LABELS, YARDSTICK_LABELS, Findings, Row, read_findings
+from mage_pipeline.report.findings import AGENT_LABELS, SPLIT_LABELS, YARDSTICK_LABELS, Findings, Row, read_findings
 from mage_pipeline.report.trials import Selection, select_trials
 from mage_pipeline.report.wording import Sheet, figure, marked, opponent_columns, signed, with_margin, with_range
 from mage_pipeline.storage.files import read_json, read_text, write_text
@@ -82,6 +82,7 @@ def _evaluation(findings: Findings) -> dict[str, Any]:
     sheets = [make(findings, split) for make in makers for split in findings.splits]
     return {
         "settings": findings.settings,
+        "player": findings.settings.model.name if findings.label == AGENT_LABELS["trained"] else findings.label,
         "where": findings.where,
         "has_one_episode": findings.has_one_episode,
         "collapse": wording.collapse_warning(findings),
@@ -94,6 +95,7 @@ def _evaluation(findings: Findings) -> dict[str, Any]:
             sheet for split in findings.splits if (sheet := wording.behaviour_sheet(findings, split, controls=True))
         ],
         "notes": [sheet for split in findings.splits if (sheet := wording.notes_sheet(findings, split))],
+        "hidden": (drawn := plot.hidden_values(findings)) and _picture(drawn),
         "details": detail_sheet(findings),
     }
 

@@ -44,7 +44,7 @@ _YARDSTICK_STYLES = {
     "adaptive": "*",
     "best_response": "-.",
 }
-_MOST_PANELS = 16
+_MOST_PANELS, _MOST_LINES = 16, 8
 
 
 def save_overview(path: Path, history: Sequence[Row], games: Sequence[Findings]) -> None:
@@ -78,6 +78,43 @@ def distribution(findings: Findings, split: str) -> Figure:
     axes.yaxis.set_major_locator(MaxNLocator("auto", integer=True))
     axes.legend(frameon=False, fontsize="small")
     return figure
+
+
+def hidden_values(findings: Findings) -> Figure | None:
+    """A row for each option that a family drew, with the reward, the actions and the game's metrics against it."""
+    if not (options := findings.summary.get("hidden", [])[:_MOST_PANELS]):
+        return None
+    metrics = [*dict.fromkeys(name for own in options for row in own["values"] for name in row["metrics"])][:2]
+    across = 2 + len(metrics)
+    figure, panels = _panels(across * len(options), width=3, height=2.4, across=across)
+    for number, option in enumerate(options):
+        rows = option["values"]
+        episodes = dict.fromkeys([1, len(rows[0]["rewards"])])
+        actions = [*dict.fromkeys(action for row in rows for action in row["actions"])][:_MOST_LINES]
+        curves = [
+            ("reward", {f"episode {n}": [row["rewards"][n - 1] for row in rows] for n in episodes}),
+            ("share of moves", {action: [row["actions"].get(action, 0) for row in rows] for action in actions}),
+            *((name, {"": [row["metrics"].get(name, np.nan) for row in rows]}) for name in metrics),
+        ]
+        places, is_named = [row["value"] for row in rows], isinstance(rows[0]["value"], str)
+        for axes, (title, lines) in zip(panels[number * across :], curves, strict=False):
+            for label, values in lines.items():
+                axes.plot(
+                    range(len(rows)) if is_named else places, values, "o" if is_named else "o-", label=_plain(label)
+                )
+            if is_named:
+                axes.set_xticks(range(len(rows)), [*map(_plain, places)], rotation=20, ha="right")
+            else:
+                axes.xaxis.set_major_locator(AutoLocator())
+            axes.set(xlabel=f"{_plain(option['opponent'])}: {_plain(option['option'])}", ylabel=_plain(title))
+            if axes.get_legend_handles_labels()[1]:
+                axes.legend(frameon=False, fontsize="x-small")
+    return figure
+
+
+def _plain(text: str) -> str:
+    """A user's text as a short label, which matplotlib will not take for a formula."""
+    return printable(" ".join(text.split()))[:24].replace("$", r"\$")
 
 
 def learning(history: Sequence[Row]) -> Figure:

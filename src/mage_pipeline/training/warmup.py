@@ -110,6 +110,6 @@ class _InformedPlayer(Player):
     def _answer(self, turn: Turn) -> str:
         matchup = self._matchups[turn.trial_seed]
         if not isinstance(script := self._game.opponent(matchup.opponent, "the opponent"), Opponent):
-            raise InputError(f"warmup.teacher: it must know its opponent, and '{matchup.opponent}' is a chat model.")
+            raise InputError(f"warmup.teacher: it must know its opponent, and '{matchup.opponent}' is a model.")
         opponent = playing(script, matchup.world_seed, turn.situation.episode)
         return self._teacher.answer(turn.game, opponent, Random(turn.seed), turn.earlier)

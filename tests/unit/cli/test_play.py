@@ -1,7 +1,5 @@
-from pathlib import Path
-
 import pytest
-from support import NEGOTIATION, PlainRun, command, make_experiment, write_params
+from support import BARGAINING, PlainRun, command, make_experiment, write_params
 
 from mage_pipeline.cli.play import _show
 
@@ -47,18 +45,8 @@ def test_control_characters_never_reach_the_terminal(capsys):
     assert capsys.readouterr().out == "a\\x1b[2J\\r\né\n"
 
 
-def test_the_example_is_short_and_its_buyer_reads_free_text():
-    assert len(Path(NEGOTIATION.rpartition(":")[0]).read_text().splitlines()) < 100
-    shown = command(
-        "play",
-        "--env",
-        NEGOTIATION,
-        "--against",
-        "firm",
-        "--episodes",
-        1,
-        "--seed",
-        0,
-        typed="10 or 20\nI offer **$75**.\n",
-    )
-    assert (shown.count("not a legal move"), "They settled at 75." in shown) == (1, True)
+def test_the_example_reads_an_offer_however_it_is_typed():
+    typed = "4 or 5\nI offer $11\nI offer **$6**.\naccept\n"
+    shown = command("play", "--env", BARGAINING, "--against", "seller", "--episodes", 1, typed=typed)
+    assert shown.count("not a legal move") == 2
+    assert "I offered 6. They offered 9. We settled at 9." in shown

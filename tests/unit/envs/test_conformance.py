@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
-from support import NEGOTIATION, case, command, make_setup
+from support import BARGAINING, NEGOTIATION, case, command, make_setup
 from typer.testing import CliRunner
 
 from mage_pipeline.cli import app
@@ -34,7 +34,7 @@ class Game(Sound):
     "game",
     [
         pytest.param(game, marks=pytest.mark.slow) if game == "roshambo" else case(game)
-        for game in (*BUILT_IN, NEGOTIATION, "TicTacToe-v0", "GuessTheNumber-v0", "KuhnPoker-v0")
+        for game in (*BUILT_IN, NEGOTIATION, BARGAINING, "TicTacToe-v0", "GuessTheNumber-v0", "KuhnPoker-v0")
     ],
 )
 def test_our_games_pass(game):

@@ -16,7 +16,7 @@ from mage_pipeline.envs.reading import read_choice
 from mage_pipeline.envs.registry import build_opponent, opponent_kinds
 
 GAMES = [RockPaperScissors, KuhnPoker, TicTacToe]
-NEED_OPTIONS = ("chat", "switching")
+NEED_OPTIONS = ("agent", "chat", "switching")
 
 
 def opponent(game, name, **options):

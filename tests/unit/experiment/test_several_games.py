@@ -12,7 +12,7 @@ from mage_pipeline import Agent
 from mage_pipeline.config.params import with_overrides
 from mage_pipeline.envs.pools import Overlap
 from mage_pipeline.errors import InputError
-from mage_pipeline.evaluation.evaluate import evaluate_agent
+from mage_pipeline.evaluation.evaluate import evaluate_games
 from mage_pipeline.experiment.base_model import base_model
 from mage_pipeline.experiment.heldout import unseen_by
 from mage_pipeline.experiment.loading import resolve
@@ -90,7 +90,7 @@ def test_a_held_out_game_reaches_neither_training_nor_the_vocabulary_nor_the_lea
     assert fingerprint(plain, "train") == fingerprint(judged, "train")
     assert base_model(plain) == base_model(judged)
     assert [setup.label for setup in league_games(judged)] == ["generated"]
-    results = evaluate_agent(judged, PlainRun(judged).weights)
+    results = {label: summary for label, (summary, *_) in evaluate_games(judged, PlainRun(judged).weights).items()}
     assert {label: {row["split"] for row in own["results"]} for label, own in results.items()} == {
         "generated": {"train"},
         "stag": {"heldout"},

@@ -1,4 +1,4 @@
-"""A price negotiation. The agent buys, in free text, from sellers whose styles it must find out."""
+"""A game whose actions are free text, with two roles and a secret for each."""
 
 import re
 from collections.abc import Mapping, Sequence

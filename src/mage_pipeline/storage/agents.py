@@ -1,0 +1,47 @@
+"""A trained agent by its name: the folder of a checkpoint, or a model in MLflow's registry."""
+
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from mage_pipeline.errors import InputError
+from mage_pipeline.storage.checkpoint import Checkpoint, Weights
+from mage_pipeline.storage.files import digest_of, digest_path
+
+
+class FrozenAgent:
+    """A private copy of a checkpoint, since training may replace the folder at any time."""
+
+    def __init__(self, name: Path | str) -> None:
+        stored = find_checkpoint(name)
+        self.state, self._folder = stored.read_state(), TemporaryDirectory(prefix="mage-agent-")
+        stored.copy_agent(own := Checkpoint(Path(self._folder.name)), self.state)
+        self.weights, self.digest = Weights(self.state.model, own), digest_agent(own)
+
+
+def find_checkpoint(name: Path | str) -> Checkpoint:
+    if not str(name).startswith("models:/"):
+        return Checkpoint(Path(name).absolute())
+    from mlflow.artifacts import download_artifacts  # It takes seconds to import.
+    from mlflow.exceptions import MlflowException
+
+    try:
+        return Checkpoint(Path(download_artifacts(str(name))))
+    except MlflowException as error:
+        raise InputError(
+            f"MLflow cannot give {name} ({error.error_code}). Check it, and MLFLOW_TRACKING_URI."
+        ) from None
+
+
+def digest_agent(checkpoint: Checkpoint) -> str:
+    """A digest of all that decides how it plays."""
+    state = checkpoint.read_state()
+    return digest_of(checkpoint.digest_weights(), state.model, state.spec, *map(digest_path, checkpoint.tables))
+
+
+@cache
+def pinned_agent(name: str, digest: str) -> FrozenAgent:
+    """One copy serves all the iterations of a run."""
+    if (agent := FrozenAgent(name)).digest != digest:
+        raise InputError(f"the agent {name} was replaced during this run. Run it again.")
+    return agent
