@@ -1,7 +1,7 @@
 """The pictures of a run: how it learned, and how it adapts within a trial."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from math import ceil
 from pathlib import Path
@@ -44,7 +44,7 @@ _YARDSTICK_STYLES = {
     "adaptive": "*",
     "best_response": "-.",
 }
-_MOST_PANELS, _MOST_LINES = 16, 8
+_MOST_PANELS, _MOST_LINES = 16, 5
 
 
 def save_overview(path: Path, history: Sequence[Row], games: Sequence[Findings]) -> None:
@@ -84,13 +84,14 @@ def hidden_values(findings: Findings) -> Figure | None:
     """A row for each option that a family drew, with the reward, the actions and the game's metrics against it."""
     if not (options := findings.summary.get("hidden", [])[:_MOST_PANELS]):
         return None
-    metrics = [*dict.fromkeys(name for own in options for row in own["values"] for name in row["metrics"])][:2]
-    across = 2 + len(metrics)
-    figure, panels = _panels(across * len(options), width=3, height=2.4, across=across)
+    every_row = [row for option in options for row in option["values"]]
+    metrics = [*dict.fromkeys(name for row in every_row for name in row["metrics"])][:2]
+    shares = sum((Counter(row["actions"]) for row in every_row), Counter[str]())
+    actions, across = sorted(action for action, _ in shares.most_common(_MOST_LINES)), 2 + len(metrics)
+    figure, panels = _panels(across * len(options), width=3.3, height=2.2, across=across)
     for number, option in enumerate(options):
         rows = option["values"]
         episodes = dict.fromkeys([1, len(rows[0]["rewards"])])
-        actions = [*dict.fromkeys(action for row in rows for action in row["actions"])][:_MOST_LINES]
         curves = [
             ("reward", {f"episode {n}": [row["rewards"][n - 1] for row in rows] for n in episodes}),
             ("share of moves", {action: [row["actions"].get(action, 0) for row in rows] for action in actions}),
@@ -104,11 +105,12 @@ def hidden_values(findings: Findings) -> Figure | None:
                 )
             if is_named:
                 axes.set_xticks(range(len(rows)), [*map(_plain, places)], rotation=20, ha="right")
+                axes.margins(x=0.3)
             else:
                 axes.xaxis.set_major_locator(AutoLocator())
             axes.set(xlabel=f"{_plain(option['opponent'])}: {_plain(option['option'])}", ylabel=_plain(title))
             if axes.get_legend_handles_labels()[1]:
-                axes.legend(frameon=False, fontsize="x-small")
+                axes.legend(frameon=False, fontsize="x-small", loc="upper left", bbox_to_anchor=(1, 1))
     return figure
 
 
