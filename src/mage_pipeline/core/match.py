@@ -111,10 +111,8 @@ class Match:
         else:
             recap, fact, metrics = game.recap_unfinished(seat), game.fact(seat) if isinstance(game, Puzzle) else "", {}
             success = out_of_turns != seat if game.has_success else None
-        matchup, other = (
-            self.trial.matchup,
-            self.trial.opponent if seat == self.trial.agent.number else self.trial.agent,
-        )
+        matchup = self.trial.matchup
+        other = self.trial.opponent if seat == self.trial.agent.number else self.trial.agent
         return Episode(
             *(matchup.group, matchup.trial, matchup.opponent, seat, self.episode),
             *(rewards[seat], success, _text(recap), _text(fact)),

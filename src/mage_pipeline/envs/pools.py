@@ -79,8 +79,9 @@ def _load_opponent(game: type[Environment], config: OpponentConfig, at: str) -> 
     if not isinstance(opponent := build_opponent(game, config, at), AgentConfig):
         return opponent
     with blaming(f"{at}.options.checkpoint"):
-        digest = digest_agent(checkpoint := find_checkpoint(opponent.checkpoint))
-        if not checkpoint.read_state().spec:
+        checkpoint = find_checkpoint(opponent.checkpoint)
+        digest = digest_agent(checkpoint, state := checkpoint.read_state())
+        if not state.spec:
             raise InputError(f"{opponent.checkpoint} holds no prompts, so it cannot play by itself.")
         if opponent.digest not in (None, digest):
             raise InputError(f"{opponent.checkpoint} is no longer the agent with the digest {opponent.digest}.")

@@ -11,11 +11,11 @@ from mage_pipeline.config.sections import AgentConfig, ChatConfig
 from mage_pipeline.errors import InputError
 from mage_pipeline.experiment import Experiment, GameSetup
 from mage_pipeline.league.ledger import Ledger
+from mage_pipeline.storage.agents import digest_agent
 from mage_pipeline.storage.checkpoint import Checkpoint
 from mage_pipeline.storage.files import (
     FORMAT,
     digest_of,
-    digest_path,
     read_record,
     remove,
     replacing,
@@ -50,7 +50,7 @@ def publish(setup: GameSetup, checkpoint: Checkpoint, run: str) -> None:
     """Leave a copy of the checkpoint, without its optimiser, for the next league to find."""
     settings, ledger, state = setup.settings, Ledger(setup), checkpoint.read_state()
     state = replace(state, spec=setup.spec.with_hyperparameters(state.hyperparameters).to_record())
-    digest = digest_of(checkpoint.digest_weights(), state.model, state.spec, *map(digest_path, checkpoint.tables))
+    digest = digest_agent(checkpoint, state)
     if (ledger.entrants / digest).exists() or (ledger.inbox / digest).exists():
         return
     with replacing(ledger.open_inbox() / digest) as draft:

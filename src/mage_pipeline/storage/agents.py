@@ -5,7 +5,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from mage_pipeline.errors import InputError
-from mage_pipeline.storage.checkpoint import Checkpoint, Weights
+from mage_pipeline.storage.checkpoint import Checkpoint, CheckpointState, Weights
 from mage_pipeline.storage.files import digest_of, digest_path
 
 
@@ -16,7 +16,7 @@ class FrozenAgent:
         stored = find_checkpoint(name)
         self.state, self._folder = stored.read_state(), TemporaryDirectory(prefix="mage-agent-")
         stored.copy_agent(own := Checkpoint(Path(self._folder.name)), self.state)
-        self.weights, self.digest = Weights(self.state.model, own), digest_agent(own)
+        self.weights, self.digest = Weights(self.state.model, own), digest_agent(own, self.state)
 
 
 def find_checkpoint(name: Path | str) -> Checkpoint:
@@ -33,9 +33,8 @@ def find_checkpoint(name: Path | str) -> Checkpoint:
         ) from None
 
 
-def digest_agent(checkpoint: Checkpoint) -> str:
+def digest_agent(checkpoint: Checkpoint, state: CheckpointState) -> str:
     """A digest of all that decides how it plays."""
-    state = checkpoint.read_state()
     return digest_of(checkpoint.digest_weights(), state.model, state.spec, *map(digest_path, checkpoint.tables))
 
 
