@@ -2,17 +2,18 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pydantic import Field
 
 from mage_pipeline.config import Section, Settings
-from mage_pipeline.config.params import flatten, read_params, read_yaml, to_yaml, with_overrides
+from mage_pipeline.config.params import flatten, read_yaml, to_yaml
 from mage_pipeline.config.validation import Name, Options, parse
 from mage_pipeline.core.types import Split
 from mage_pipeline.errors import InputError, exit_on_error, suggest
 from mage_pipeline.experiment.loading import resolve
 from mage_pipeline.pipeline.fingerprint import fingerprint
+from mage_pipeline.pipeline.matrix import vary
 from mage_pipeline.storage.files import write_json, write_text
 
 MATRIX, VARIANTS = Path("experiments/matrix.yaml"), Path("experiments/variants.yaml")
@@ -49,18 +50,8 @@ def read_cells() -> Iterator[Cell]:
                 raise InputError(f"{name}.variants: {VARIANTS} has no '{variant}'. {suggest(variant, variants)}")
             for seed in seeds:
                 common = {**dict(flatten(study.changes)), "seed": seed, "league.publish_every": 0}
-                train, evaluate = vary(read_params(Path(study.preset), common), variants[variant])
+                train, evaluate = vary(Path(study.preset), common, variants[variant])
                 yield Cell(name, variant, seed, train, evaluate, study.split)
-
-
-def vary(base: Settings, changes: dict[str, Any]) -> tuple[Settings, Settings]:
-    """For training, with as many episodes as `base` plays; and for evaluation, on the trials of `base`."""
-    own = with_overrides(base.model_dump(), changes)
-    size, spare = divmod(base.rollout.group_size * base.trial.episodes, own.trial.episodes)
-    if spare:
-        raise InputError(f"trial.episodes: trials of {own.trial.episodes} cannot make up the preset's episodes.")
-    own = own.changed(rollout={"group_size": size})
-    return own, own.changed(population=base.population.model_dump(), evaluate={"episodes": base.evaluation_episodes})
 
 
 def _freeze(cell: Cell) -> None:

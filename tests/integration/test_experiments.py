@@ -5,16 +5,15 @@ from pathlib import Path
 
 import pytest
 from pytest import approx
-from support import ROOT, SMALL, command, evaluated, merged, train_plainly, write_params
+from support import ROOT, command, evaluated, train_plainly, write_params
 
 from experiments.axelrod import draw
-from experiments.cells import read_cells, vary
+from experiments.cells import read_cells
 from flows.evaluate import evaluate
 from flows.train import train
-from mage_pipeline.config import Settings
 from mage_pipeline.config.params import read_yaml
-from mage_pipeline.config.validation import parse
 from mage_pipeline.experiment.loading import resolve
+from mage_pipeline.pipeline.matrix import vary
 from mage_pipeline.report.findings import read_findings
 from mage_pipeline.storage.checkpoint import Checkpoint
 from mage_pipeline.tables import EPISODES
@@ -68,8 +67,8 @@ def test_the_readmes_figure_names_the_librarys_yardsticks():
 @pytest.mark.usefixtures("tracked")
 @pytest.mark.parametrize("method", ["react", "reflexion", "memento", "grpo"])
 def test_each_baseline_is_trained_and_evaluated_and_only_grpo_changes_the_weights(method):
-    base = parse(Settings, merged(SMALL, env={"name": "doors"}, train={"iterations": 1}, evaluate={"trials": 4}))
-    trained, judged = vary(base, VARIANTS[method])
+    write_params(env={"name": "doors"}, train={"iterations": 1}, evaluate={"trials": 4})
+    trained, judged = vary(Path("params.yaml"), {}, VARIANTS[method])
     write_params(trained.model_dump(mode="json"))
     train_plainly()
     run = Path("outputs/train")

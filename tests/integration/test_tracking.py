@@ -13,7 +13,7 @@ import httpx
 import pytest
 from mlflow import MlflowClient
 from project import Project
-from support import ROOT, write_params
+from support import ROOT, PlainRun, make_experiment, write_params
 from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_fixed
 
 from flows.evaluate import evaluate
@@ -108,6 +108,20 @@ def test_the_champion_loads_as_a_model_and_as_an_agent(tiny_run, monkeypatch):
     assert not [*Path("outputs").rglob("*.pkl")]
     with pytest.raises(InputError, match="MLflow cannot give models:/mage-rps@nobody"):
         Agent("models:/mage-rps@nobody")
+
+
+def test_the_champion_is_an_opponent_by_its_name_and_is_known_wherever_it_lies(tiny_run, monkeypatch):
+    with open_store(Path("outputs"), "mage") as store, store.track("league", {}) as tracker:
+        records.crown(tracker, "mage-rps", "any", folder := tiny_run / "train/checkpoint")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", local_store(Path("outputs").absolute()))
+    named, copy = (
+        {"name": name, "kind": "agent", "options": {"checkpoint": checkpoint}}
+        for name, checkpoint in (("named", "models:/mage-rps@champion"), ("copy", str(folder)))
+    )
+    trials = PlainRun(make_experiment(population={"train": [named], "heldout": []})).train().played.trials
+    assert {len(trial.opponent.steps) for trial in trials} == {3}
+    with pytest.raises(InputError, match="'named'"):
+        make_experiment(population={"train": [named], "heldout": [copy]})
 
 
 @pytest.mark.extra

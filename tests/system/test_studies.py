@@ -13,7 +13,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("in_tmp_path")]
 def test_a_study_ends_with_the_comparison_and_trains_nothing_twice(prefect_url):
     command("init", ".")
     Path("params.yaml").write_text(json.dumps(merged(SMALL, seed=7, train={"iterations": 1}, evaluate={"trials": 2})))
-    Path("variants.yaml").write_text("lamer: {credit: {reward: cumulative}}")
+    Path("variants.yaml").write_text("lamer: {credit: {reward: cumulative}, population.train: [{name: rock_85}]}")
     project = Project(Path.cwd(), prefect_url)
     assert iterations_run(project.run("mage-pipeline", "study", "--seeds", "1")) == [1]
     output = project.run("mage-pipeline", "study", "variants.yaml", "--seeds", "1")

@@ -11,12 +11,12 @@ import typer
 
 from mage_pipeline.cli.options import PARAMS, Episodes, OtherGame, Params, load_with, only_game
 from mage_pipeline.cli.results import compare
-from mage_pipeline.config import Settings
 from mage_pipeline.config.params import flatten, read_params, read_yaml, to_yaml, with_overrides
 from mage_pipeline.config.sections import ALL, SCRATCH
 from mage_pipeline.errors import InputError, blaming, exit_on_error
 from mage_pipeline.experiment import GameSetup
 from mage_pipeline.experiment.loading import resolve
+from mage_pipeline.pipeline.matrix import Cell, vary
 from mage_pipeline.storage.files import write_text
 
 _BASE = "base"
@@ -32,16 +32,16 @@ def study(
 ) -> None:
     """Train and evaluate a params file and its variants over several seeds, and compare them."""
     with exit_on_error():
-        first, runs, known = read_params(params).seed, dict[str, Settings](), list[Any]()
+        first, runs, known = read_params(params).seed, dict[str, Cell](), list[Any]()
         for name, changes in ({_BASE: dict[str, Any]()} | (_read_variants(variants) if variants else {})).items():
             with blaming(f"the variant {name}"):  # A mistake in the last should not wait for the others.
-                own = {f"{name}-{n}": read_params(params, changes | {"seed": n}) for n in range(first, first + seeds)}
-                if (resolved := resolve(own[f"{name}-{first}"]).settings.model_dump()) in known:
+                own = {f"{name}-{n}": vary(params, {}, changes | {"seed": n}) for n in range(first, first + seeds)}
+                if (resolved := [resolve(stage).settings.model_dump() for stage in own[f"{name}-{first}"]]) in known:
                     raise InputError("it has the settings of an earlier one.")
             runs, known = runs | own, [*known, resolved]
-        for number, (name, settings) in enumerate(runs.items(), 1):
+        for number, (name, cell) in enumerate(runs.items(), 1):
             print(f"Run {number} of {len(runs)}: {name}", flush=True)
-            _train_and_evaluate(settings, out / name)
+            _train_and_evaluate(cell, out / name)
     compare([str(out / name) for name in runs])
 
 
@@ -58,7 +58,8 @@ def exploit(
     with exit_on_error():
         setup = only_game(load_with(params, env, episodes=episodes))
         changes = {"model.name": model} | ({"train.horizon": horizon} if horizon else {})
-        _train_and_evaluate(with_overrides(_against(setup, checkpoint), changes), out)
+        settings = with_overrides(_against(setup, checkpoint), changes)
+        _train_and_evaluate(Cell(settings, settings), out)
         _print_winnings(out)
 
 
@@ -66,6 +67,8 @@ def _read_variants(path: Path) -> dict[str, dict[str, Any]]:
     variants = read_yaml(path)
     if not isinstance(variants, dict) or not all(isinstance(changes, dict) for changes in variants.values()):
         raise InputError(f"{path}: each line should be a name and its changes, as in `lamer: {{credit.reward: ...}}`.")
+    if _BASE in variants:
+        raise InputError(f"{path}: `{_BASE}` is the name of the params file itself. Choose another.")
     for name in variants:
         if not re.fullmatch(r"\w[\w.-]{0,39}", str(name)):
             raise InputError(f"{path}: {name!r:.80} cannot name a folder. Use up to 40 letters, digits, - and _.")
@@ -89,15 +92,14 @@ def _against(setup: GameSetup, checkpoint: str) -> dict[str, Any]:
     }
 
 
-def _train_and_evaluate(settings: Settings, out: Path) -> None:
+def _train_and_evaluate(cell: Cell, out: Path) -> None:
     from mage_pipeline.pipeline.workspace import Workspace
 
     workspace = Workspace(out)
-    workspace.protect_inputs(resolve(settings, out))
-    write_text(
-        params := workspace.resolved("params.yaml"), to_yaml(settings.model_dump(mode="json", exclude_unset=True))
-    )
-    for stage in ("train", "evaluate"):
+    workspace.protect_inputs(resolve(cell.train, out))
+    for stage, settings in cell._asdict().items():
+        params = workspace.resolved(f"{stage}.yaml")
+        write_text(params, to_yaml(settings.model_dump(mode="json", exclude_unset=True)))
         flow = f"flows.{stage}" if Path("flows", f"{stage}.py").is_file() else f"mage_pipeline.flows.{stage}"
         if status := subprocess.run([sys.executable, "-m", flow, "--params", params, "--out", out]).returncode:
             raise typer.Exit(status if status > 0 else 1)
