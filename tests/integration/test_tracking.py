@@ -13,7 +13,7 @@ import httpx
 import pytest
 from mlflow import MlflowClient
 from project import Project
-from support import ROOT, PlainRun, make_experiment, write_params
+from support import ROOT, PlainRun, command, make_experiment, write_params
 from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_fixed
 
 from flows.evaluate import evaluate
@@ -113,6 +113,10 @@ def test_the_champion_loads_as_a_model_and_as_an_agent(tiny_run, monkeypatch):
 def test_the_champion_is_an_opponent_by_its_name_and_is_known_wherever_it_lies(tiny_run, monkeypatch):
     with open_store(Path("outputs"), "mage") as store, store.track("league", {}) as tracker:
         records.crown(tracker, "mage-rps", "any", folder := tiny_run / "train/checkpoint")
+    monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
+    with pytest.raises(InputError, match="needs MLFLOW_TRACKING_URI"):
+        Agent("models:/mage-rps@champion")
+    assert not Path("mlflow.db").exists()
     monkeypatch.setenv("MLFLOW_TRACKING_URI", local_store(Path("outputs").absolute()))
     named, copy = (
         {"name": name, "kind": "agent", "options": {"checkpoint": checkpoint}}
@@ -122,6 +126,9 @@ def test_the_champion_is_an_opponent_by_its_name_and_is_known_wherever_it_lies(t
     assert {len(trial.opponent.steps) for trial in trials} == {3}
     with pytest.raises(InputError, match="'named'"):
         make_experiment(population={"train": [named], "heldout": [copy]})
+    write_params(evaluate={"trials": 4})
+    by_name, by_path = (command("eval", "--agent", own["options"]["checkpoint"], "--json") for own in (named, copy))
+    assert by_name == by_path
 
 
 @pytest.mark.extra

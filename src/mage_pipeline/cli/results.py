@@ -17,7 +17,7 @@ from mage_pipeline.storage.files import FORMAT
 
 
 def evaluate(
-    agent: Annotated[str, typer.Option(help="base, random, a checkpoint folder, or an opponent's or guest's name.")],
+    agent: Annotated[str, typer.Option(help="base, random, a checkpoint, or an opponent's or guest's name.")],
     params: Params = PARAMS,
     trials: Annotated[int | None, typer.Option(help="Per opponent, in place of evaluate.trials.")] = None,
     episodes: Episodes = None,

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from itertools import groupby
-from pathlib import Path
 from typing import Any
 
 from mage_pipeline.core.rollout import check_failures, play_trials, report_failures
@@ -20,7 +19,8 @@ from mage_pipeline.experiment.base_model import base_model
 from mage_pipeline.experiment.trials import PlayerRef, evaluation_matchups, load_player, new_trials
 from mage_pipeline.log import warn
 from mage_pipeline.prompts import PastEpisode
-from mage_pipeline.storage.checkpoint import Checkpoint, Weights
+from mage_pipeline.storage.agents import find_checkpoint
+from mage_pipeline.storage.checkpoint import Weights
 
 Summary = dict[str, Any]
 """What summary.json holds: an agent's results, and for a control, the agent's lead over it."""
@@ -90,7 +90,7 @@ def evaluate_games(experiment: Experiment, agent: PlayerRef, controls: bool = Fa
 
 
 def find_player(experiment: Experiment, name: str, flag: str) -> PlayerRef:
-    """`name` is `base`, the name of an opponent, guest or kind, or a checkpoint folder. `flag` is what gave it."""
+    """`name` is `base`, the name of an opponent, guest or kind, or a checkpoint. `flag` is what gave it."""
     first = experiment.games[0].game
     names = dict.fromkeys(["base", *opponent_kinds(first.environment), *first.opponents])
     if name == "base":
@@ -99,9 +99,9 @@ def find_player(experiment: Experiment, name: str, flag: str) -> PlayerRef:
         for setup in experiment.games:  # A kind may need options, and then this says so.
             setup.game.opponent(name, f"{flag}, in {setup.label}" if setup.label else flag)
         return name
-    if not Path(name).is_dir():
+    if not (checkpoint := find_checkpoint(name)).folder.is_dir():
         raise InputError(f"{flag}: '{name}' is neither a checkpoint folder nor a known player. {suggest(name, names)}")
-    state, settings = (checkpoint := Checkpoint(Path(name))).read_state(), experiment.settings.model_dump(mode="json")
+    state, settings = checkpoint.read_state(), experiment.settings.model_dump(mode="json")
     for section, key in _MEMORY_KEYS if state.spec else ():
         if (trained := state.spec["settings"][section][key]) != (here := settings[section][key]):
             warn(f"{name} was trained with {section}.{key} '{trained}', and plays here with '{here}'.")

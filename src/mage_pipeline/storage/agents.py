@@ -1,5 +1,6 @@
 """A trained agent by its name: the folder of a checkpoint, or a model in MLflow's registry."""
 
+import os
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -22,9 +23,12 @@ class FrozenAgent:
 def find_checkpoint(name: Path | str) -> Checkpoint:
     if not str(name).startswith("models:/"):
         return Checkpoint(Path(name).absolute())
-    from mlflow.artifacts import download_artifacts  # It takes seconds to import.
+    from mlflow import is_tracking_uri_set  # It takes seconds to import.
+    from mlflow.artifacts import download_artifacts
     from mlflow.exceptions import MlflowException
 
+    if not (is_tracking_uri_set() or "MLFLOW_REGISTRY_URI" in os.environ):  # MLflow would make an empty store here.
+        raise InputError(f"{name} needs MLFLOW_TRACKING_URI. A project's own store is sqlite:///outputs/mlflow.db.")
     try:
         return Checkpoint(Path(download_artifacts(str(name))))
     except MlflowException as error:
