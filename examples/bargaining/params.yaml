@@ -9,4 +9,4 @@ trial:
   episodes: 4
 
 evaluate:
-  trials: 32
+  trials: 128

@@ -50,11 +50,12 @@ def test_single_runs_keep_their_own_intervals_and_claim_no_lead(variant, tiny_ru
 
 def test_seeds_are_pooled_and_their_spread_counts(variant, tiny_run):
     shifts = [0.1, 0.5, 0.6]
-    seeds = [variant(f"s{seed}", shift, seed=seed, **{"train.kl": 1}) for seed, shift in enumerate(shifts)]
+    seeds = [variant(f"s-{seed}", shift, seed=seed, **{"train.kl": 1}) for seed, shift in enumerate(shifts)]
     assert "lead" not in compared(tiny_run, *seeds)[1]["results"][0]
     first, pooled = compared(tiny_run, variant("again", seed=1), *seeds)
     assert pooled["results"][0]["by_seed"] == approx([first["results"][0]["last_episode"] + shift for shift in shifts])
     assert (pooled["runs"], pooled["seeds"]) == (seeds, [0, 1, 2])
+    assert f"{tiny_run}, again   s-{{0,1,2}}" in command("compare", tiny_run, "again", *seeds)
     interval = stats.ttest_1samp(shifts, 0).confidence_interval()
     assert (pooled["results"][0]["lead_low"], pooled["results"][0]["lead_high"]) == approx(tuple(interval), abs=0.005)
 

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+from mlflow import MlflowClient
 from project import Project, iterations_run
 from support import SMALL, PlainRun, command, make_experiment, merged, shake
 
@@ -20,6 +21,7 @@ def test_a_study_ends_with_the_comparison_and_trains_nothing_twice(prefect_url):
     assert iterations_run(output) == [1]
     assert "outputs/study/lamer-7" in output
     assert ["credit.reward", "final", "cumulative"] in [line.split() for line in output.splitlines()]
+    assert len(MlflowClient("sqlite:///outputs/mlflow.db").search_runs(["1"], "run_name LIKE 'train%'")) == 2
 
 
 def test_an_exploiter_finds_the_habit_of_its_target(prefect_url):

@@ -1,5 +1,6 @@
 """Commands that train and evaluate agents of their own. They run the flows, so each resumes where it stopped."""
 
+import os
 import re
 import subprocess
 import sys
@@ -32,6 +33,8 @@ def study(
 ) -> None:
     """Train and evaluate a params file and its variants over several seeds, and compare them."""
     with exit_on_error():
+        from mage_pipeline.pipeline.tracking import create_local_store, local_store
+
         first, runs, known = read_params(params).seed, dict[str, Cell](), list[Any]()
         for name, changes in ({_BASE: dict[str, Any]()} | (_read_variants(variants) if variants else {})).items():
             with blaming(f"the variant {name}"):  # A mistake in the last should not wait for the others.
@@ -39,6 +42,8 @@ def study(
                 if (resolved := [resolve(stage).settings.model_dump() for stage in own[f"{name}-{first}"]]) in known:
                     raise InputError("it has the settings of an earlier one.")
             runs, known = runs | own, [*known, resolved]
+        create_local_store(project := Path("outputs").absolute())  # All the runs stand side by side in its MLflow.
+        os.environ.setdefault("MLFLOW_TRACKING_URI", local_store(project))
         for number, (name, cell) in enumerate(runs.items(), 1):
             print(f"Run {number} of {len(runs)}: {name}", flush=True)
             _train_and_evaluate(cell, out / name)
@@ -56,7 +61,10 @@ def exploit(
 ) -> None:
     """Train a fresh agent against a frozen checkpoint, and report what it wins."""
     with exit_on_error():
-        setup = only_game(load_with(params, env, episodes=episodes))
+        from mage_pipeline.pipeline.workspace import Workspace
+
+        setup = only_game(experiment := load_with(params, env, episodes=episodes))
+        Workspace(out).protect_inputs(experiment)  # The last exploiter may be in the file's pool by now.
         changes = {"model.name": model} | ({"train.horizon": horizon} if horizon else {})
         settings = with_overrides(_against(setup, checkpoint), changes)
         _train_and_evaluate(Cell(settings, settings), out)

@@ -198,8 +198,15 @@ def comparison_sheets(groups: Sequence[dict[str, Any]]) -> Iterator[Sheet]:
         yield from _sheets([*own], f"Runs in {game}" if game else "Runs")
 
 
+def _label(names: Sequence[str]) -> str:
+    """Names that differ only in their last part become `outputs/a-{0,1}`, so that many seeds do not widen a column."""
+    start = names[0].rpartition("-")[0] + "-"
+    is_series = len(names) > 1 and all(name.startswith(start) for name in names)
+    return f"{start}{{{','.join(name.removeprefix(start) for name in names)}}}" if is_series else ", ".join(names)
+
+
 def _sheets(groups: Sequence[dict[str, Any]], heading: str) -> Iterator[Sheet]:
-    labels = [", ".join(group["runs"]) for group in groups]
+    labels = [_label(group["runs"]) for group in groups]
     differences = [[key, *(f"{group['settings'][key]!s:.60}" for group in groups)] for key in groups[0]["settings"]]
     seeds = ["seeds", *(", ".join(map(str, group["seeds"])) for group in groups)]
     tokens = ["tokens in an evaluation", *(f"{group['tokens']:,}" if group["tokens"] else "" for group in groups)]

@@ -1,6 +1,7 @@
 """Players that were only evaluated, and what `study` and `exploit` refuse before they train."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -61,3 +62,9 @@ def test_there_must_be_someone_to_exploit():
     assert "is not a checkpoint" in command("exploit", "nowhere", status=2)
     assert "a game for one" in command("exploit", "nowhere", "--env", "sokoban", status=2)
     assert not Path("outputs").exists()
+
+
+def test_a_new_exploiter_does_not_replace_one_that_is_in_the_pool(tiny_run):
+    shutil.copytree(target := tiny_run / "train/checkpoint", last := "outputs/exploiter/train/checkpoint")
+    write_params(population={"train": [{"name": "last", "kind": "agent", "options": {"checkpoint": last}}]})
+    assert f"the opponent 'last': this run would overwrite {last}" in command("exploit", target, status=2)
