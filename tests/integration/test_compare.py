@@ -76,3 +76,11 @@ def test_what_would_mislead_is_refused(variant, tiny_run):
     assert "Evaluate it again" in command("report", "--out", "stale", status=2)
     assert "not a trained and evaluated run" in command("compare", ".", status=2)
     assert "'gone' is no folder" in command("compare", "gone", status=2)
+
+
+def test_pools_are_shown_by_what_differs(variant, tiny_run):
+    pool = read_params(tiny_run / "train/params.yaml").population.model_dump()["train"]
+    wider = variant("wider", **{"population.train": [*pool, {"name": "cycler", "kind": "cycler"}]})
+    table = command("compare", tiny_run, wider)
+    [row] = (line.split() for line in table.splitlines() if line.strip().startswith("population.train"))
+    assert row[1:6] == ["…", "…", "and", "[{'name':", "'cycler',"]

@@ -205,9 +205,17 @@ def _label(names: Sequence[str]) -> str:
     return f"{start}{{{','.join(name.removeprefix(start) for name in names)}}}" if is_series else ", ".join(names)
 
 
+def _contrasted(values: Sequence[Any]) -> list[str]:
+    """Long pools begin alike, so the opponents that all of them have are left out."""
+    if all(isinstance(pool, list) and all(isinstance(entry, dict) for entry in pool) for pool in values):
+        own = [[entry for entry in pool if any(entry not in other for other in values)] for pool in values]
+        values = [f"… and {rest}" if rest else "…" for rest in own] if any(own) else values
+    return [f"{value!s:.60}" for value in values]
+
+
 def _sheets(groups: Sequence[dict[str, Any]], heading: str) -> Iterator[Sheet]:
     labels = [_label(group["runs"]) for group in groups]
-    differences = [[key, *(f"{group['settings'][key]!s:.60}" for group in groups)] for key in groups[0]["settings"]]
+    differences = [[key, *_contrasted([group["settings"][key] for group in groups])] for key in groups[0]["settings"]]
     seeds = ["seeds", *(", ".join(map(str, group["seeds"])) for group in groups)]
     tokens = ["tokens in an evaluation", *(f"{group['tokens']:,}" if group["tokens"] else "" for group in groups)]
     yield Sheet([heading, *labels], [seeds, *differences, tokens])
