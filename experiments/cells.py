@@ -49,7 +49,7 @@ def read_cells() -> Iterator[Cell]:
             if variant not in variants:
                 raise InputError(f"{name}.variants: {VARIANTS} has no '{variant}'. {suggest(variant, variants)}")
             for seed in seeds:
-                common = {**dict(flatten(study.changes)), "seed": seed, "league.publish_every": 0}
+                common = {**dict(flatten(study.changes, keep_empty=True)), "seed": seed, "league.publish_every": 0}
                 train, evaluate = vary(Path(study.preset), common, variants[variant])
                 yield Cell(name, variant, seed, train, evaluate, study.split)
 

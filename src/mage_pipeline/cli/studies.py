@@ -80,7 +80,7 @@ def _read_variants(path: Path) -> dict[str, dict[str, Any]]:
     for name in variants:
         if not re.fullmatch(r"\w[\w.-]{0,39}", str(name)):
             raise InputError(f"{path}: {name!r:.80} cannot name a folder. Use up to 40 letters, digits, - and _.")
-    return {str(name): dict(flatten(changes)) for name, changes in variants.items()}
+    return {str(name): dict(flatten(changes, keep_empty=True)) for name, changes in variants.items()}
 
 
 def _against(setup: GameSetup, checkpoint: str) -> dict[str, Any]:

@@ -101,11 +101,11 @@ def to_yaml(data: dict[str, Any]) -> str:
     return text.getvalue()
 
 
-def flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flatten(settings: Mapping[str, Any], prefix: str = "", keep_empty: bool = False) -> Iterator[tuple[str, Any]]:
     """The values of nested settings, each with its dotted key."""
     for key, value in settings.items():
-        if isinstance(value, Mapping):
-            yield from flatten(value, f"{prefix}{key}.")
+        if isinstance(value, Mapping) and (value or not keep_empty):
+            yield from flatten(value, f"{prefix}{key}.", keep_empty)
         else:
             yield f"{prefix}{key}", value
 

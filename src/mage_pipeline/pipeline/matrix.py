@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mage_pipeline.config import Settings
+from mage_pipeline.config.games import split_games
 from mage_pipeline.config.params import read_params, with_overrides
 from mage_pipeline.errors import InputError
 
@@ -29,6 +30,11 @@ def vary(params: Path, common: dict[str, Any], changes: dict[str, Any]) -> Cell:
     if not own.train.horizon and "iterations" not in own.train.model_fields_set:
         own = own.changed(train={"iterations": base.train.iterations})
     judged: dict[str, Any] = {"evaluate.episodes": own.evaluate.episodes or base.evaluation_episodes}
-    if own.env.name == base.env.name and own.population.train != base.population.train:
-        judged["population.train"] = base.population.model_dump()["train"]
+    filed = split_games(base)
+    for label, game in split_games(own).items():
+        is_held_out = label and own.games[label].heldout
+        same = game if is_held_out else filed.get(label, game)
+        if game.env.name == same.env.name and game.population.train != same.population.train:
+            key = f"games.{label}.population.train" if label else "population.train"
+            judged[key] = same.population.model_dump()["train"]
     return Cell(own, with_overrides(own.model_dump(exclude_unset=True), judged))

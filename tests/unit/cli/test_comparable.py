@@ -45,6 +45,7 @@ def test_an_evaluation_replaces_neither_a_trained_runs_nor_a_users_file(file):
         ("a: {seed: 5}", "the variant a: it has the settings of an earlier one"),
         ("a: {credit.reward: single}\nb: {credit.rewrd: single}", "the variant b: credit.rewrd"),
         ("a: {trial.episodes: 5}", "the variant a: trials of 5 cannot make up a group of 12 episodes"),
+        ("a: {credit.reward: single, games: {nowhere: {}}}", "the variant a: games.nowhere"),
         ("base: {credit.reward: single}", "the name of the params file itself"),
         ("../a: {credit.reward: single}", "cannot name a folder"),
         ("credit.reward: single", "each line should be a name and its changes"),
