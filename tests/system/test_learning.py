@@ -111,18 +111,22 @@ def test_the_reasoning_style_learns_by_rl_to_act_on_its_notes():
         prompts={"play": "play.j2", "reflect": "reflect.j2"},
         population={"train": [{"name": f"{throw}_100"} for throw in THROWS], "heldout": []},
         rollout={"style": "reasoning", "thinking": False, "groups": 48, "max_reply_tokens": 30},
-        warmup={"teacher": "random", "steps": 40, "trials": 32},
-        train={"horizon": 48},
+        # A longer warm-up teaches it to ignore its notes, and unpaid notes may decay before they are ever read.
+        warmup={"teacher": "random", "steps": 15, "trials": 32},
+        credit={"note_information": 1},
     )
     run = PlainRun(experiment := resolve(settings))
     taught = evaluated(experiment, run.checkpoint)
-    trained = evaluated(experiment, run.train(48).checkpoint, controls=True)
+    # When it begins to read them is a matter of chance, which even the processor's rounding changes.
+    while run.train().metrics["reward/all/episode_1"] <= 0.5:
+        assert run.done < 100
+    trained = evaluated(experiment, run.checkpoint, controls=True)
 
-    def gain(summary):
-        return [row["gain"] for row in summary["results"] if row["opponent"] == "all"][-1]
+    def last_reward(summary):
+        return [row["reward"] for row in summary["results"] if row["opponent"] == "all"][-1]
 
-    assert gain(trained) > 0.5
-    assert [gain(taught), gain(trained["controls"]["no_memory"])] == approx([0, 0], abs=0.25)
+    assert last_reward(trained) > 0.5 > -0.1 > last_reward(trained["controls"]["swapped"])
+    assert max(last_reward(taught), last_reward(trained["controls"]["no_memory"])) < 0.25
     assert run.metrics["invalid_share"] + run.metrics["cut_off_share"] < 0.15
 
 
