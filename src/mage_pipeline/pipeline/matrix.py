@@ -30,11 +30,12 @@ def vary(params: Path, common: dict[str, Any], changes: dict[str, Any]) -> Cell:
     if not own.train.horizon and "iterations" not in own.train.model_fields_set:
         own = own.changed(train={"iterations": base.train.iterations})
     judged: dict[str, Any] = {"evaluate.episodes": own.evaluate.episodes or base.evaluation_episodes}
-    filed = split_games(base)
+    base_games = split_games(base)
     for label, game in split_games(own).items():
-        is_held_out = label and own.games[label].heldout
-        same = game if is_held_out else filed.get(label, game)
-        if game.env.name == same.env.name and game.population.train != same.population.train:
+        if label not in base_games or (label and own.games[label].heldout):
+            continue
+        base_game = base_games[label]
+        if game.env.name == base_game.env.name and game.population.train != base_game.population.train:
             key = f"games.{label}.population.train" if label else "population.train"
-            judged[key] = same.population.model_dump()["train"]
+            judged[key] = base_game.population.model_dump()["train"]
     return Cell(own, with_overrides(own.model_dump(exclude_unset=True), judged))
