@@ -122,11 +122,14 @@ def test_the_reasoning_style_learns_by_rl_to_act_on_its_notes():
         assert run.done < 100
     trained = evaluated(experiment, run.checkpoint, controls=True)
 
-    def last_reward(summary):
-        return [row["reward"] for row in summary["results"] if row["opponent"] == "all"][-1]
+    def last(summary):
+        return [row for row in summary["results"] if row["opponent"] == "all"][-1]
 
-    assert last_reward(trained) > 0.5 > -0.1 > last_reward(trained["controls"]["swapped"])
-    assert max(last_reward(taught), last_reward(trained["controls"]["no_memory"])) < 0.25
+    controls = [last(taught), last(trained["controls"]["no_memory"])]
+    assert last(trained)["gain"] > 0.5
+    assert last(trained)["reward"] > 0.5 > -0.1 > last(trained["controls"]["swapped"])["reward"]
+    assert [row["gain"] for row in controls] == approx([0, 0], abs=0.25)
+    assert max(row["reward"] for row in controls) < 0.25
     assert run.metrics["invalid_share"] + run.metrics["cut_off_share"] < 0.15
 
 
